@@ -1,0 +1,1 @@
+"""Find and fix memory leaks in training runs."""

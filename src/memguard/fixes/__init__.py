@@ -1,0 +1,1 @@
+"""Opt-in remedies, one file each."""

@@ -1,0 +1,21 @@
+"""What every fix is given and what it gives back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What a fix did or, if it did nothing, why not. The caller measures the bytes."""
+
+    applied: bool
+    note: str
+
+
+@dataclass(frozen=True)
+class Protected:
+    """What no fix may touch: the live model, its optimizers, the current batch, ``ignore``."""
+
+    objects: frozenset[int] = frozenset()  # ids; a fix neither changes nor enters these
+    addresses: frozenset[int] = frozenset()  # where their storages and arrays start

@@ -1,0 +1,1 @@
+"""The conductor: measure, analyse, fix, report."""

@@ -1,0 +1,1 @@
+"""Live objects in, plain records out."""

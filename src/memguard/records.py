@@ -1,0 +1,187 @@
+"""What memguard reports, as frozen plain data: names, types, shapes and sizes, never values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Literal
+
+HOST = "cpu"
+
+Unit = Literal["epoch", "fit", "step"]
+
+
+class Label(str, Enum):
+    """An enum that compares equal to its plain string and prints as it."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Kind(Label):
+    """What sort of leak a finding is. A cause gets the first kind that fits."""
+
+    CHECKPOINT_RETAINED = "checkpoint-retained"
+    BUFFER_GROWTH = "buffer-growth"
+    GRAPH_RETAINED = "graph-retained"
+    RETRACING = "retracing"
+    FIT_LEFTOVER = "fit-leftover"
+    VALIDATION_LEAK = "validation-leak"
+    HOLDER_GROWTH = "holder-growth"
+    CYCLE_GARBAGE = "cycle-garbage"
+    WORKER_GROWTH = "worker-growth"
+    BATCH_SPIKE = "batch-spike"
+    NATIVE_GROWTH = "native-growth"
+    FRAGMENTATION = "fragmentation"
+
+
+class Status(Label):
+    SUSPECTED = "suspected"
+    CONFIRMED = "confirmed"
+    FIXED = "fixed"
+    SETTLED = "settled"
+
+
+class Phase(Label):
+    TRAIN = "train"
+    VALIDATION = "validation"
+    CHECKPOINT = "checkpoint"
+    EPOCH_END = "epoch_end"
+    BETWEEN_FITS = "between_fits"
+
+
+class Outcome(Label):
+    """How a process's latest fit stands."""
+
+    RUNNING = "running"
+    FINISHED = "finished"
+    STOPPED = "stopped"  # by on_leak or on_limit
+    FAILED = "failed"
+    OUT_OF_MEMORY = "out of memory"
+    KILLED = "killed"  # a log says "running" and its process is gone
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A ceiling on memory, and how much of it is used by the ceiling's own way of counting."""
+
+    source: str  # "memory_limit", "cgroup", "rlimit", "machine" or "device"
+    total: int
+    used: int
+
+    @property
+    def headroom(self) -> int:
+        return max(0, self.total - self.used)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """One device's counters at one moment."""
+
+    in_use: int  # allocated and not yet freed: says whether the run leaks
+    resident: int  # anonymous RSS, or what a device's allocator reserves: says when it dies
+    peak: int = 0  # the allocator's or the kernel's own high-water mark
+    limit: Limit | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The counters as one phase, or one slice of a long phase, ends."""
+
+    time: float  # seconds since the Unix epoch
+    phase: Phase
+    memory: Mapping[str, Memory]  # by device: "cpu", "cuda:0", ...
+    fit: int = 0
+    epoch: int = 0
+    step: int = 0
+    workers: int | None = None  # private bytes of child processes, where they were read
+    rank: int = 0
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """Where one device's memory is, in bytes."""
+
+    baseline: int = 0  # in use by no known tensor: the interpreter, libraries, workspaces
+    parameters: int = 0
+    buffers: int = 0
+    gradients: int = 0
+    optimizer_state: int = 0
+    other_tensors: int = 0
+    allocator_cache: int = 0  # resident or reserved, and free for reuse
+
+    @property
+    def total(self) -> int:
+        return sum(vars(self).values())
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """When growth at the present rate reaches the tightest limit."""
+
+    limit: Limit
+    left: float  # in the finding's ``growth_per`` unit
+    seconds: float  # from ``made_at``
+    made_at: float  # seconds since the Unix epoch
+    epoch: float | None = None  # epochs done by then, where the run has epochs of known length
+    planned_epochs: float | None = None
+    before_end: bool | None = None  # None: the run has no planned end
+
+
+@dataclass(frozen=True)
+class FixResult:
+    """What one fix did about one finding, with bytes in use as measured around it."""
+
+    name: str
+    applied: bool  # False: it declined, and ``note`` says why
+    note: str
+    bytes_before: int = 0  # around the latest application that freed something
+    bytes_after: int = 0
+    freed_bytes: int = 0  # over all applications
+    times: int = 0
+    time: float = 0.0  # of the first application
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause of wasted memory."""
+
+    kind: Kind
+    status: Status
+    phase: Phase
+    holder: str | None = None
+    location: str | None = None  # "path:line" of the statement that stores into the holder
+    device: str = HOST
+    rank: int = 0
+    retained_bytes: int = 0
+    growth_bytes: int = 0  # 0 for waste that does not grow
+    growth_per: Unit = "epoch"
+    help: str = ""
+    fixes: tuple[FixResult, ...] = ()
+
+    function: str | None = None  # the function around ``location``
+    evidence: str = ""  # completes "28.0 MiB on cpu ...": "in 56 tensors, rising for 6 epochs"
+    fix_hint: str = ""  # what the ``fix`` or ``drop`` option would do about it
+    forecast: Forecast | None = None
+    ranks: tuple[int, ...] = ()  # every rank with this cause, in a merged report
+    curve: tuple[tuple[float, int], ...] = ()  # (time, bytes held), recent and bounded
+
+
+@dataclass(frozen=True)
+class Summary:
+    """All that one process has concluded so far."""
+
+    rank: int = 0
+    outcome: Outcome = Outcome.RUNNING
+    phase: Phase = Phase.TRAIN  # the phase that the process was last in
+    fits: int = 0
+    epochs: int = 0  # over all fits
+    findings: tuple[Finding, ...] = ()  # of every status
+    breakdown: Mapping[str, Breakdown] = field(default_factory=dict)  # by device
+    largest: tuple[tuple[str, int], ...] = ()  # (holder, bytes), largest first
+    remarks: tuple[str, ...] = ()  # what could not be measured, where a checkpoint went, ...
+    overhead_seconds: float = 0.0  # spent inside memguard's hooks and threads

@@ -1,0 +1,1 @@
+"""Findings in; text, log files and HTML out."""
