@@ -1,0 +1,141 @@
+"""One report for a run, however many processes it had."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from memguard.records import Breakdown, Finding, Outcome, Sample, Status, Summary
+from memguard.reporting import text, wording
+from memguard.reporting.codec import encode
+
+_GRAVEST_STATUS_FIRST = (Status.CONFIRMED, Status.FIXED, Status.SUSPECTED, Status.SETTLED)
+_GRAVEST_OUTCOME_FIRST = (
+    Outcome.OUT_OF_MEMORY,
+    Outcome.KILLED,
+    Outcome.FAILED,
+    Outcome.RUNNING,
+    Outcome.STOPPED,
+    Outcome.FINISHED,
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What memguard has found in a run. Print it, or leave it last in a notebook cell.
+
+    Attributes:
+        findings: Confirmed and fixed findings, gravest first.
+        notes: Suspected and settled ones.
+        breakdown: Where memory is, by device: ``"cpu"``, and ``"cpu (rank 1)"`` for later ranks.
+        samples: The counters over time, thinned in long runs.
+        remarks: What could not be measured, where a checkpoint went, and the like.
+        outcome: How the run stands; the gravest outcome of any rank.
+        overhead_seconds: Time spent in memguard, on the rank that spent most.
+        log_dir: The run's log folder, if one was written.
+    """
+
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[Finding] = field(default_factory=list)
+    breakdown: dict[str, Breakdown] = field(default_factory=dict)
+    samples: list[Sample] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    outcome: Outcome = Outcome.RUNNING
+    overhead_seconds: float = 0.0
+    log_dir: Path | None = None
+    _summaries: tuple[Summary, ...] = ()
+
+    @classmethod
+    def merge(
+        cls,
+        summaries: Iterable[Summary],
+        samples: Iterable[Sample] = (),
+        log_dir: Path | None = None,
+    ) -> Report:
+        """Join what several ranks, or several call sites, have concluded."""
+        by_rank = tuple(sorted(summaries, key=lambda summary: summary.rank))
+        findings = _merge_findings(by_rank)
+        overhead: dict[int, float] = {}
+        for summary in by_rank:
+            overhead[summary.rank] = overhead.get(summary.rank, 0) + summary.overhead_seconds
+        outcomes = (summary.outcome for summary in by_rank)
+        return cls(
+            findings=[finding for finding in findings if wording.is_leak(finding)],
+            notes=[finding for finding in findings if not wording.is_leak(finding)],
+            breakdown=_merge_breakdowns(by_rank),
+            samples=sorted(samples, key=lambda sample: sample.time),
+            remarks=list(dict.fromkeys(remark for s in by_rank for remark in s.remarks)),
+            outcome=min(outcomes, key=_GRAVEST_OUTCOME_FIRST.index, default=Outcome.RUNNING),
+            overhead_seconds=max(overhead.values(), default=0.0),
+            log_dir=log_dir,
+            _summaries=by_rank,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The attributes as plain dicts, lists, strings and numbers."""
+        public = {name: value for name, value in vars(self).items() if name != "_summaries"}
+        public["log_dir"] = self.log_dir and str(self.log_dir)
+        return dict(json.loads(encode(public)))
+
+    def __str__(self) -> str:
+        findings = (*self.findings, *self.notes)
+        distributed = len({summary.rank for summary in self._summaries}) > 1
+        blocks = [text.format_block(self._verdict(), self._facts())]
+        blocks += [text.format_finding(finding, distributed=distributed) for finding in findings]
+        return "\n\n".join(blocks)
+
+    def __repr__(self) -> str:
+        return f"<memguard.Report: {self._verdict()}>"
+
+    def _verdict(self) -> str:
+        return wording.verdict((*self.findings, *self.notes), self.outcome, self._summaries)
+
+    def _facts(self) -> list[wording.Row]:
+        rows = text.breakdown_rows(self.breakdown)
+        if self.outcome in (Outcome.OUT_OF_MEMORY, Outcome.KILLED):
+            rows = self._last_seen() + rows
+        return rows + [("note", remark) for remark in self.remarks] + text.log_rows(self.log_dir)
+
+    def _last_seen(self) -> list[wording.Row]:
+        for summary in self._summaries:
+            if summary.outcome == self.outcome:
+                return text.last_seen_rows(summary, self.samples)
+        return []
+
+
+def _merge_findings(summaries: Sequence[Summary]) -> list[Finding]:
+    causes: dict[object, list[Finding]] = {}
+    for summary in summaries:
+        # What one process reports as two findings stays two, however alike they look.
+        seen: Counter[object] = Counter()
+        for finding in summary.findings:
+            cause = _cause(finding)
+            seen[cause] += 1
+            causes.setdefault((cause, seen[cause]), []).append(replace(finding, rank=summary.rank))
+    merged = [
+        replace(min(alike, key=_gravity), ranks=tuple(sorted({each.rank for each in alike})))
+        for alike in causes.values()
+    ]
+    return sorted(merged, key=_gravity)
+
+
+def _cause(finding: Finding) -> object:
+    device_type = finding.device.partition(":")[0]  # each rank has a GPU of its own
+    return finding.kind, finding.holder or finding.phase, device_type
+
+
+def _gravity(finding: Finding) -> tuple[int, int, int]:
+    status = _GRAVEST_STATUS_FIRST.index(finding.status)
+    return status, -finding.growth_bytes, -finding.retained_bytes
+
+
+def _merge_breakdowns(summaries: Sequence[Summary]) -> dict[str, Breakdown]:
+    return {
+        device if summary.rank == summaries[0].rank else f"{device} (rank {summary.rank})": parts
+        for summary in summaries
+        for device, parts in summary.breakdown.items()
+    }

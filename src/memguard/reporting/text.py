@@ -1,0 +1,83 @@
+"""Plain text for the console. Every block starts with ``memguard:``, so logs can be grepped."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from memguard.records import Breakdown, Finding, Outcome, Sample, Status, Summary
+from memguard.reporting import wording
+from memguard.reporting.wording import Row
+from memguard.units import format_bytes
+
+_LARGEST_SHOWN = 5
+
+
+def format_block(title: str, rows: Iterable[Row] = ()) -> str:
+    lines = [f"memguard: {title}", *(f"  {label:<7} {text}" for label, text in rows)]
+    return "\n".join(map(wording.printable, lines))
+
+
+def format_finding(finding: Finding, *, distributed: bool = False) -> str:
+    title = f"{finding.kind}: {wording.headline(finding, distributed=distributed)}"
+    return format_block(title, wording.details(finding))
+
+
+def format_closing(summary: Summary, log_dir: Path | None) -> str:
+    """One line for a healthy run; otherwise a line more for each finding."""
+    title = wording.verdict(summary.findings, summary.outcome, [summary]) + _on_rank(summary)
+    leaks = [finding for finding in summary.findings if wording.is_leak(finding)]
+    if not leaks and summary.outcome in (Outcome.FINISHED, Outcome.RUNNING):
+        suspects = [f for f in summary.findings if f.status == Status.SUSPECTED]
+        if suspects:
+            worst = max(suspects, key=lambda finding: finding.growth_bytes)
+            others = f" and {len(suspects) - 1} more" if len(suspects) > 1 else ""
+            title += f"; {wording.headline(worst)}{others}"
+        return format_block(title)
+    rows = [
+        ("leak" if wording.is_leak(f) else "note", f"{f.kind}: {wording.headline(f)}")
+        for f in sorted(summary.findings, key=wording.is_leak, reverse=True)
+    ]
+    rows += [("note", remark) for remark in summary.remarks]
+    return format_block(title, rows + log_rows(log_dir))
+
+
+def format_out_of_memory(summary: Summary) -> str:
+    title = f"out of memory {wording.WHEN[summary.phase]}{_on_rank(summary)}"
+    return format_block(title, _largest_rows(summary) + breakdown_rows(summary.breakdown))
+
+
+def last_seen_rows(summary: Summary, samples: Sequence[Sample]) -> list[Row]:
+    """Where a process that died had got to, and what was filling it."""
+    state = [f"seen {wording.WHEN[summary.phase]}{_on_rank(summary)}"]
+    if last := next((s for s in reversed(samples) if s.rank == summary.rank), None):
+        state += [
+            f"{device} at {format_bytes(limit.used)} of {format_bytes(limit.total)}"
+            f" ({limit.source})"
+            for device, memory in last.memory.items()
+            if (limit := memory.limit)
+        ]
+    return [("last", ", ".join(state)), *_largest_rows(summary)]
+
+
+def breakdown_rows(breakdowns: Mapping[str, Breakdown]) -> list[Row]:
+    return [("memory", f"{device}: {_shares(parts)}") for device, parts in breakdowns.items()]
+
+
+def log_rows(log_dir: Path | None) -> list[Row]:
+    return [("log", wording.short_path(log_dir))] if log_dir else []
+
+
+def _largest_rows(summary: Summary) -> list[Row]:
+    largest = summary.largest[:_LARGEST_SHOWN]
+    return [("holder", f"{format_bytes(size):>10}  {holder}") for holder, size in largest]
+
+
+def _shares(breakdown: Breakdown) -> str:
+    sizes = ((label, getattr(breakdown, name)) for name, label in wording.SHARES.items())
+    parts = ", ".join(f"{label} {format_bytes(size)}" for label, size in sizes if size)
+    return format_bytes(breakdown.total) + (f" ({parts})" if parts else "")
+
+
+def _on_rank(summary: Summary) -> str:
+    return f" (rank {summary.rank})" if summary.rank else ""

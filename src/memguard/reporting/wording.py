@@ -1,0 +1,190 @@
+"""Phrases about findings, shared by the console and the HTML page."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable, Sequence
+
+from memguard.records import Finding, FixResult, Forecast, Kind, Outcome, Phase, Status, Summary
+from memguard.units import counted, format_bytes, format_duration
+
+Row = tuple[str, str]
+
+_DAY = 86400
+
+WHEN = {
+    Phase.TRAIN: "during training",
+    Phase.VALIDATION: "during validation",
+    Phase.CHECKPOINT: "while saving a checkpoint",
+    Phase.EPOCH_END: "at the end of the epoch",
+    Phase.BETWEEN_FITS: "between fits",
+}
+
+SHARES = {
+    "baseline": "baseline",
+    "parameters": "parameters",
+    "buffers": "buffers",
+    "gradients": "gradients",
+    "optimizer_state": "optimizer state",
+    "other_tensors": "other tensors",
+    "allocator_cache": "allocator cache",
+}
+
+_NO_HOLDER = {
+    Kind.CYCLE_GARBAGE: "uncollected garbage",
+    Kind.WORKER_GROWTH: "the loader workers' memory",
+    Kind.NATIVE_GROWTH: "memory that no Python object holds",
+    Kind.FRAGMENTATION: "memory that the allocator keeps unused",
+    Kind.FIT_LEFTOVER: "memory left by earlier fits",
+    Kind.RETRACING: "compiled code",
+    Kind.BATCH_SPIKE: "one batch",
+}
+
+_ENDING = {
+    Outcome.RUNNING: "the run is still going",
+    Outcome.STOPPED: "memguard stopped the run",
+    Outcome.FAILED: "the run ended with an error",
+    Outcome.OUT_OF_MEMORY: "the run ran out of memory",
+    Outcome.KILLED: "the process was killed or crashed",
+}
+
+
+def printable(text: str) -> str:
+    """Escape whatever could move the cursor, change colours, reorder text or start a line."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def short_path(path: str | os.PathLike[str]) -> str:
+    """A path as the user would type it from the working directory."""
+    try:
+        return os.fspath(path).removeprefix(os.path.join(os.getcwd(), ""))
+    except OSError:  # the working directory has been deleted
+        return os.fspath(path)
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """``rank 1``, ``ranks 0, 1``, ``ranks 0-63``."""
+    if len(ranks) > 2 and list(ranks) == list(range(ranks[0], ranks[-1] + 1)):
+        return f"ranks {ranks[0]}-{ranks[-1]}"
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {', '.join(map(str, ranks))}"
+
+
+def is_leak(finding: Finding) -> bool:
+    """Whether the evidence was ever enough; anything else is only a note."""
+    return finding.status in (Status.CONFIRMED, Status.FIXED)
+
+
+def subject(finding: Finding) -> str:
+    return finding.holder or _NO_HOLDER.get(finding.kind, "memory with no known holder")
+
+
+def headline(finding: Finding, *, distributed: bool = False) -> str:
+    """What is wrong, in words that stand alone. Rank 0 is named only in a distributed run."""
+    ranks = finding.ranks or (finding.rank,)
+    place = f" on {name_ranks(ranks)}" if distributed or ranks != (0,) else ""
+    rate = f"{format_bytes(finding.growth_bytes)} per {finding.growth_per}"
+    size = format_bytes(finding.retained_bytes)
+    if finding.status == Status.SETTLED:
+        claim = f"stopped growing at {size}"
+    elif finding.status == Status.FIXED:
+        claim = f"grew {rate}" if finding.growth_bytes > 0 else "wasted memory"
+    elif finding.growth_bytes > 0:
+        claim = f"grows {rate}"
+    elif finding.kind == Kind.BATCH_SPIKE:
+        claim = f"raises the peak by {size}"
+    else:
+        claim = f"{'keeps' if finding.holder else 'takes'} {size}"
+    status = "" if finding.status == Status.CONFIRMED else f" ({finding.status})"
+    return f"{subject(finding)} {claim}{place}{status}"
+
+
+def details(finding: Finding) -> list[Row]:
+    """The labelled lines below a headline."""
+    size = f"{format_bytes(finding.retained_bytes)} on {finding.device} {finding.evidence}".strip()
+    rows = [("where", _where(finding)), ("holds", size)]
+    if finding.forecast and finding.status in (Status.CONFIRMED, Status.SUSPECTED):
+        rows.append(("limit", _limit(finding.forecast, finding.growth_per)))
+    if finding.help and finding.status != Status.SETTLED:
+        rows.append(("help", finding.help))
+    rows += [("fix", _fix(result)) for result in finding.fixes]
+    if finding.status == Status.CONFIRMED:
+        if finding.fix_hint:
+            rows.append(("fix", finding.fix_hint))
+        rows.append(("meant?", f"ignore: [{_quoted(finding.holder or finding.kind)}]"))
+    return rows
+
+
+def verdict(findings: Iterable[Finding], outcome: Outcome, summaries: Sequence[Summary]) -> str:
+    """``1 leak confirmed, 1 fixed in 12 epochs``, and how the run ended unless it finished."""
+    if not summaries:
+        return "nothing has been measured yet"
+    statuses = [finding.status for finding in findings]
+    confirmed, fixed = statuses.count(Status.CONFIRMED), statuses.count(Status.FIXED)
+    if confirmed:
+        found = f"{counted(confirmed, 'leak')} confirmed" + (f" and {fixed} fixed" if fixed else "")
+    elif fixed:
+        found = f"{counted(fixed, 'leak')} fixed"
+    else:
+        found = "no leak confirmed" if Status.SUSPECTED in statuses else "no leak found"
+    ending = f"; {_ENDING[outcome]}" if outcome in _ENDING else ""
+    return f"{found}{_extent(summaries)}{ending}"
+
+
+def _extent(summaries: Sequence[Summary]) -> str:
+    # Ranks run the same epochs side by side, so one rank's count is the run's.
+    first = [summary for summary in summaries if summary.rank == summaries[0].rank]
+    epochs, fits = sum(s.epochs for s in first), sum(s.fits for s in first)
+    parts = [counted(epochs, "epoch")] if epochs else []
+    if fits > 1:
+        parts.append(counted(fits, "fit"))
+    return f" in {' over '.join(parts)}" if parts else ""
+
+
+def _where(finding: Finding) -> str:
+    line = finding.location and short_path(finding.location)
+    function = finding.function and f"in {finding.function}"
+    return ", ".join(filter(None, (line, function, WHEN[finding.phase])))
+
+
+def _limit(forecast: Forecast, unit: str) -> str:
+    reached = f"{format_bytes(forecast.limit.total)} ({forecast.limit.source}) is reached"
+    if forecast.epoch is not None:
+        progress = f"near epoch {_roughly(forecast.epoch)}"
+    else:
+        progress = f"after {_roughly(forecast.left)} more {unit}s"
+    clock = f"in about {format_duration(forecast.seconds)}"
+    if 120 <= forecast.seconds < 30 * _DAY:
+        moment = time.localtime(forecast.made_at + forecast.seconds)
+        clock += time.strftime(", at %H:%M on %b %d", moment)
+    if forecast.planned_epochs is not None:
+        order = "before the run ends" if forecast.before_end else "the run ends"
+        end = f" ({order} at {forecast.planned_epochs:,.0f})"
+    elif forecast.before_end is not None:
+        end = " (before the run ends)" if forecast.before_end else " (the run ends first)"
+    else:
+        end = ""
+    return f"{reached} {progress}{end}, {clock}"
+
+
+def _roughly(number: float) -> str:
+    return f"{float(f'{number:.3g}'):,.0f}"
+
+
+def _fix(result: FixResult) -> str:
+    if not result.applied:
+        return f"{result.name} declined: {result.note}"
+    if result.freed_bytes <= 0:
+        effect = "freed nothing"
+    else:
+        change = f"{format_bytes(result.bytes_before)} -> {format_bytes(result.bytes_after)}"
+        rounds = f" in {result.times:,} rounds, last" if result.times > 1 else ","
+        effect = f"freed {format_bytes(result.freed_bytes)}{rounds} {change}"
+    return f"{result.name} {effect}" + (f": {result.note}" if result.note else "")
+
+
+def _quoted(text: str) -> str:
+    """A string literal that YAML and Python read alike, also once ``printable`` has escaped it."""
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
