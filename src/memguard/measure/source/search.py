@@ -1,0 +1,136 @@
+"""Choosing, among the statements that could store into a holder, the one that does."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from memguard.measure.source.holder import Holder, Match
+from memguard.measure.source.names import Scope, last_name
+from memguard.measure.source.phases import Fit
+from memguard.measure.source.program import File, Program
+from memguard.measure.source.writes import Force, is_constructor, line_of
+from memguard.records import Phase
+
+
+@dataclass(frozen=True)
+class Store:
+    location: str  # "path:line"
+    function: str | None
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    file: File
+    scope: Scope
+    line: int
+    force: Force
+    match: Match
+    fit: Fit
+
+    @property
+    def is_convincing(self) -> bool:
+        return self.force > Force.SETS_UP and self.match > Match.DOUBTFUL
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        return (
+            self.force > Force.SETS_UP,
+            self.match > Match.DOUBTFUL,
+            self.force > Force.USES,
+            self.fit > Fit.WRONG,
+            self.force,
+            self.fit,
+            self.match,
+            -self.file.order,
+        )
+
+
+def find_store(
+    files: Sequence[str],
+    names: Sequence[str],
+    *,
+    owners: Sequence[str] = (),
+    scope: str | None = None,
+    phase: Phase | None = None,
+    calls: Sequence[str] = (),
+) -> Store | None:
+    """The statement that stores into a holder, or ``None`` where that would be a guess.
+
+    Args:
+        files: The user's source files, likeliest first.
+        names: The holder's variables, attributes and string keys from the root down. Where the
+            user's code never stores into the deepest, the answer is the line that feeds its parent.
+        owners: The class names, in method resolution order, of the nearest user-defined object.
+        scope: The function whose local or closure variable ``names[0]`` is.
+        phase: The phase in which the holder grew.
+        calls: Functions that store into a library's registry, to look for instead of the names.
+    """
+    program = Program(files)
+    if calls:
+        return _choose(list(_registrations(program, calls, names, owners, phase)), owners)
+    holder = Holder(names, owners, scope)
+    last_resort: list[_Candidate] = []
+    for level in reversed(range(len(names))):
+        candidates = list(_stores(program, holder, level, phase))
+        if any(candidate.is_convincing for candidate in candidates):
+            return _choose(candidates, owners)
+        is_deepest = level == len(names) - 1
+        last_resort = last_resort or [
+            c for c in candidates if is_deepest or c.force > Force.SETS_UP
+        ]
+    return _choose(last_resort, owners)
+
+
+def _stores(
+    program: Program, holder: Holder, level: int, phase: Phase | None
+) -> Iterator[_Candidate]:
+    for file, write in program.writes_through(holder.names[level]):
+        if match := holder.match(write, level, file.names):
+            fit = file.phases.fit(write.scope, write.line, phase)
+            yield _Candidate(file, write.scope, write.line, write.force, match, fit)
+
+
+def _registrations(
+    program: Program,
+    calls: Sequence[str],
+    names: Sequence[str],
+    owners: Sequence[str],
+    phase: Phase | None,
+) -> Iterator[_Candidate]:
+    for file in program.mentioning(*calls):
+        for node, scope in file.names.nodes:
+            uses = [node] if isinstance(node, ast.Call) else getattr(node, "decorator_list", ())
+            for use in uses:
+                if last_name(use) not in calls:
+                    continue
+                runs_once = scope.node is None or is_constructor(scope)
+                receivers = file.names.resolve(getattr(use, "func", use), scope)
+                is_named = any(step.name in names for each in receivers for step in each.steps)
+                yield _Candidate(
+                    file,
+                    scope,
+                    line_of(use),
+                    Force.FEEDS if runs_once else Force.ADDS,
+                    Match.CERTAIN if is_named or scope.cls in owners else Match.PLAUSIBLE,
+                    file.phases.fit(scope, use.lineno, phase),
+                )
+
+
+def _choose(candidates: list[_Candidate], owners: Sequence[str]) -> Store | None:
+    if not candidates:
+        return None
+    best = max(candidate.rank for candidate in candidates)
+    tied = [candidate for candidate in candidates if candidate.rank == best]
+    tied = [c for c in tied if not any(_overrides(other.scope, c.scope, owners) for other in tied)]
+    first = min(tied, key=lambda candidate: candidate.line)
+    if any(other.scope is not first.scope and other.line != first.line for other in tied):
+        return None
+    return Store(f"{first.file.path}:{first.line}", first.scope.name)
+
+
+def _overrides(method: Scope, other: Scope, owners: Sequence[str]) -> bool:
+    if method.name != other.name or method.cls not in owners or other.cls not in owners:
+        return False
+    return owners.index(method.cls) < owners.index(other.cls)
