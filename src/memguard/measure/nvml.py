@@ -1,0 +1,73 @@
+"""How full a GPU is, by the driver's count, which covers every process that uses it.
+
+NVML creates no CUDA context. It ignores ``CUDA_VISIBLE_DEVICES`` and may order devices unlike
+CUDA, so a device is found by its UUID and never by a framework's index.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+from memguard.records import Limit
+
+
+def device_limit(uuid: str) -> Limit | None:
+    """The memory of the GPU or MIG instance with this UUID, if the driver knows it."""
+    return _limit(_handle(uuid))
+
+
+def sole_device_limit() -> Limit | None:
+    """For frameworks that give no UUID: the memory of the machine's GPU, if it has just one."""
+    return _limit(_sole_handle())
+
+
+def _limit(handle: Any) -> Limit | None:
+    if handle is None:
+        return None
+    nvml = _nvml()
+    try:
+        memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+    except nvml.NVMLError:  # a MIG parent, memory shared with the host, or a lost GPU
+        return None
+    # Unlike ``used``, this counts the driver's own reserve in every version of the call.
+    return Limit("device", memory.total, memory.total - memory.free)
+
+
+@cache
+def _handle(uuid: str) -> Any:
+    nvml = _nvml()
+    if nvml is None:
+        return None
+    # torch leaves the prefix out, so a bare UUID may be of either sort.
+    for prefix in ("",) if uuid.startswith(("GPU-", "MIG-")) else ("GPU-", "MIG-"):
+        try:
+            return nvml.nvmlDeviceGetHandleByUUID(prefix + uuid)
+        except nvml.NVMLError:
+            continue
+    return None
+
+
+@cache
+def _sole_handle() -> Any:
+    nvml = _nvml()
+    if nvml is None:
+        return None
+    try:
+        return nvml.nvmlDeviceGetHandleByIndex(0) if nvml.nvmlDeviceGetCount() == 1 else None
+    except nvml.NVMLError:
+        return None
+
+
+@cache
+def _nvml() -> Any:
+    """The initialised module, or ``None`` with no driver. It stays up until the process ends."""
+    try:
+        import pynvml
+    except ImportError:
+        return None
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    return pynvml
