@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+PINS := requirements-dev.txt
+
+# Compiling every module of the frameworks takes minutes, and most are never imported. Python
+# caches the others on first import instead, as long as it is allowed to.
+INSTALL := $(BIN)/python -m pip install --no-compile --constraint $(PINS)
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint bench
+.NOTPARALLEL:
+
+demo: $(VENV)/demo.stamp
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/dev.stamp
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: $(VENV)/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/bench.stamp
+	$(BIN)/python benchmarks/run.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/demo.stamp: $(PINS) setup.cfg | $(BIN)/pip
+	$(INSTALL) --editable . torch lightning scikit-learn
+	touch $@
+
+$(VENV)/dev.stamp: $(PINS) setup.cfg | $(BIN)/pip
+	grep -vE '^(tf_keras|memray)==' $(PINS) > $(VENV)/requirements.txt
+	$(INSTALL) --editable . --requirement $(VENV)/requirements.txt
+	$(INSTALL) --no-deps tf_keras
+	touch $@ $(VENV)/demo.stamp
+
+$(VENV)/bench.stamp: $(VENV)/dev.stamp
+	$(INSTALL) memray
+	touch $@
