@@ -23,14 +23,16 @@ FIX_LEVELS = {"off": (), "safe": SAFE_FIXES, "aggressive": FIXES}
 _YES = ("true", "yes", "on", "y", "1")
 _NO = ("false", "no", "off", "n", "0")
 _NOTHING = ("none", "null", "")
+_CURLY_QUOTES = "\u2018\u2019\u201c\u201d"  # pasted from a document; YAML leaves them in
 _KINDS = tuple(kind.value for kind in Kind)
 
-_QUANTITY = re.compile(r"([+-]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*([a-z%]*)")
+_QUANTITY = re.compile(r"([+-]?(?:\d[\d_]*(?:\.\d*)?|\.\d+)(?:e[+-]?\d{1,3})?)\s*([a-z%]*)")
 _BYTES_PER_UNIT = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("b", 1000), ("", 1000), ("ib", 1024), ("i", 1024))
 }
+_USUAL_UNITS = ("KB", "MB", "GB", "TB", "KiB", "MiB", "GiB", "TiB")
 _LARGEST = 2**63
 _SMALLEST_LIMIT = 10**6  # anything less is a number of GB or MB that lacks its unit
 
@@ -105,9 +107,7 @@ def size(value: object) -> int:
     wanted = "expected a size such as 512MB, 1.5 GiB or 1e6"
     number, unit = _quantity(value, wanted)
     if unit not in _BYTES_PER_UNIT:
-        raise ValueError(
-            wanted + suggestion(["KB", "MB", "GB", "TB", "KiB", "MiB", "GiB", "TiB"], unit)
-        )
+        raise ValueError(wanted + suggestion(_USUAL_UNITS, unit))
     return round(number * _BYTES_PER_UNIT[unit])
 
 
@@ -140,7 +140,10 @@ def folder(value: object) -> str | Path:
         return word
     if not isinstance(value, str | os.PathLike) or word in _YES + _NO + _NOTHING:
         raise ValueError("expected auto or the path of a folder")
-    return Path(os.path.expanduser(value))
+    path = os.path.expanduser(value)
+    if re.search(r"[\x00-\x1f]", path):
+        raise ValueError("it holds a control character; write a Windows path in single quotes")
+    return Path(path)
 
 
 def optional_folder(value: object) -> str | Path | None:
@@ -158,7 +161,7 @@ def _quantity(value: object, wanted: str) -> tuple[Decimal, str]:
     word = _word(value)
     if "," in word:
         raise ValueError(f"{wanted}, with no comma: it could mark decimals or thousands")
-    match = _QUANTITY.fullmatch(word[:100])
+    match = _QUANTITY.fullmatch(word)
     if match is None or not 0 <= Decimal(match[1]) < _LARGEST:
         raise ValueError(wanted)
     return Decimal(match[1]), match[2]
@@ -166,15 +169,16 @@ def _quantity(value: object, wanted: str) -> tuple[Decimal, str]:
 
 def _strings(value: object) -> tuple[str, ...]:
     """A list of strings, from a list, from nothing, or from one string."""
-    if _word(value) in _NOTHING:
+    word = _word(value)
+    if word in ("false", "off", *_NOTHING):
         return ()
-    if isinstance(value, str):
+    if isinstance(value, str) and word not in ("true", "on", "yes"):
         value = _split_at_commas(value)
-    if isinstance(value, Iterable) and not isinstance(value, Mapping):
+    if isinstance(value, Iterable) and not isinstance(value, str | Mapping):
         items = [item for item in value if item is not None]
         if all(isinstance(item, str) for item in items):
-            return tuple(text for item in items if (text := item.strip()))
-    raise ValueError("expected a string or a list of strings")
+            return tuple(text for item in items if (text := item.strip().strip(_CURLY_QUOTES)))
+    raise ValueError("expected a name or a list of names")
 
 
 def _split_at_commas(text: str) -> list[str]:

@@ -61,6 +61,8 @@ def read_entries(path: Path, options: Collection[str]) -> list[Entry]:
         raise ConfigError(f"{path}:{_syntax_problem(error, text)}") from None
     except yaml.YAMLError:
         raise ConfigError(f"{path}: not a text file") from None
+    except (ValueError, OverflowError) as error:  # how PyYAML fails on an escape beyond Unicode
+        raise ConfigError(f"{path}: not valid YAML: {error}") from None
     except RecursionError:
         raise ConfigError(f"{path}: nested too deeply, or an alias contains itself") from None
 
