@@ -63,8 +63,16 @@ class Group:
         return sum(int(match[1]) for match in found if match)
 
     def _read(self, name: str) -> str:
-        with open(f"{self.folder}/{name}", "rb", buffering=0) as file:
-            return file.read().decode()
+        return read_kernel_file(f"{self.folder}/{name}")
+
+
+def read_kernel_file(path: str) -> str:
+    """A small file under /proc or /sys, in half the system calls that ``open`` would make."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 1 << 16).decode("latin-1")
+    finally:
+        os.close(descriptor)
 
 
 def find_groups(proc: Path = Path("/proc/self")) -> list[Group]:

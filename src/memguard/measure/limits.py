@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import psutil
 
-from memguard.measure.cgroup import find_groups
+from memguard.measure.cgroup import find_groups, read_kernel_file
 from memguard.records import Limit
 from memguard.units import KIB
 
@@ -33,24 +33,26 @@ class HostLimits:
         yield Limit("machine", machine.total, machine.total - machine.available)
 
 
-def _rlimits() -> Iterator[Limit]:
+def _rlimits() -> list[Limit]:
     """Read on every call, because programs set them mid-run.
 
     Windows has none, and macOS has no counter to hold against them.
     """
+    found: list[Limit] = []
     if sys.platform == "linux":
         import resource
 
-        for which, counter in ((resource.RLIMIT_DATA, b"VmData"), (resource.RLIMIT_AS, b"VmSize")):
+        for which, counter in ((resource.RLIMIT_DATA, "VmData"), (resource.RLIMIT_AS, "VmSize")):
             soft, _ = resource.getrlimit(which)
             if soft > 0 and (used := _process_counter(counter)) is not None:  # -1 is unlimited
-                yield Limit("rlimit", soft, used)
+                found.append(Limit("rlimit", soft, used))
+    return found
 
 
-def _process_counter(name: bytes) -> int | None:
+def _process_counter(name: str) -> int | None:
     try:
-        with open("/proc/self/status", "rb", buffering=0) as status:
-            match = re.search(rb"\n%b:\s*(\d+) kB" % name, status.read())
+        status = read_kernel_file("/proc/self/status")
     except OSError:
         return None
+    match = re.search(rf"\n{name}:\s*(\d+) kB", status)
     return int(match[1]) * KIB if match else None
