@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from memguard.records import Breakdown, Finding, Outcome, Sample, Status, Summary
 from memguard.reporting import text, wording
 from memguard.reporting.codec import encode
+from memguard.reporting.page.render import Content, render_fragment, render_page
 
 _GRAVEST_STATUS_FIRST = (Status.CONFIRMED, Status.FIXED, Status.SUSPECTED, Status.SETTLED)
 _GRAVEST_OUTCOME_FIRST = (
@@ -81,30 +83,53 @@ class Report:
         public["log_dir"] = self.log_dir and str(self.log_dir)
         return dict(json.loads(encode(public)))
 
+    def to_html(self) -> str:
+        """One page that works offline. Save it as UTF-8. Needs Jinja2 and plotly."""
+        return render_page(self._content())
+
     def __str__(self) -> str:
-        findings = (*self.findings, *self.notes)
-        distributed = len({summary.rank for summary in self._summaries}) > 1
-        blocks = [text.format_block(self._verdict(), self._facts())]
-        blocks += [text.format_finding(finding, distributed=distributed) for finding in findings]
+        facts = self._last_seen() + text.breakdown_rows(self.breakdown) + self._footnotes()
+        blocks = [text.format_block(self._verdict(), facts)]
+        for finding in (*self.findings, *self.notes):
+            blocks.append(text.format_finding(finding, distributed=self._is_distributed()))
         return "\n\n".join(blocks)
 
     def __repr__(self) -> str:
         return f"<memguard.Report: {self._verdict()}>"
 
+    def _repr_mimebundle_(self, **_options: object) -> dict[str, str]:
+        bundle = {"text/plain": str(self)}
+        with suppress(ImportError):
+            bundle["text/html"] = render_fragment(self._content())
+        return bundle
+
+    def _content(self) -> Content:
+        spent = [("cost", f"{self.overhead_seconds:,.2f} s inside memguard")]
+        return Content(
+            verdict=self._verdict(),
+            outcome=self.outcome,
+            facts=self._last_seen() + self._footnotes() + (spent if self._summaries else []),
+            findings=(*self.findings, *self.notes),
+            distributed=self._is_distributed(),
+            breakdown=self.breakdown,
+            samples=self.samples,
+            summaries=self._summaries,
+        )
+
     def _verdict(self) -> str:
         return wording.verdict((*self.findings, *self.notes), self.outcome, self._summaries)
 
-    def _facts(self) -> list[wording.Row]:
-        rows = text.breakdown_rows(self.breakdown)
-        if self.outcome in (Outcome.OUT_OF_MEMORY, Outcome.KILLED):
-            rows = self._last_seen() + rows
-        return rows + [("note", remark) for remark in self.remarks] + text.log_rows(self.log_dir)
+    def _is_distributed(self) -> bool:
+        return any(summary.rank for summary in self._summaries)
 
     def _last_seen(self) -> list[wording.Row]:
-        for summary in self._summaries:
-            if summary.outcome == self.outcome:
-                return text.last_seen_rows(summary, self.samples)
-        return []
+        dead = [
+            s for s in self._summaries if s.outcome == self.outcome and s.outcome in wording.DEATHS
+        ]
+        return text.last_seen_rows(dead[-1], self.samples) if dead else []
+
+    def _footnotes(self) -> list[wording.Row]:
+        return [("note", remark) for remark in self.remarks] + text.log_rows(self.log_dir)
 
 
 def _merge_findings(summaries: Sequence[Summary]) -> list[Finding]:

@@ -13,6 +13,8 @@ Row = tuple[str, str]
 
 _DAY = 86400
 
+DEATHS = (Outcome.OUT_OF_MEMORY, Outcome.KILLED)
+
 WHEN = {
     Phase.TRAIN: "during training",
     Phase.VALIDATION: "during validation",

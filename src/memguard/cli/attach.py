@@ -1,0 +1,95 @@
+"""Makes a framework add the callback by itself. Used only below ``memguard run``."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import importlib
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+from memguard.reporting.console import say
+from memguard.reporting.text import format_block
+
+
+def guard_trainers(package: ModuleType) -> None:
+    """Give each Trainer of a Lightning package a callback, unless it has one.
+
+    The private method wrapped here runs after the model's ``configure_callbacks``, the last place
+    where a user can add their own, and in the process that trains, also under ``ddp_spawn``.
+    """
+    connectors = importlib.import_module(
+        f"{package.__name__}.trainer.connectors.callback_connector"
+    )
+    connector = connectors._CallbackConnector
+    attach, reorder = connector._attach_model_callbacks, connector._reorder_callbacks
+
+    @functools.wraps(attach)
+    def attach_with_guard(self: Any) -> None:
+        attach(self)
+        with _or_unguarded():
+            from memguard.lightning import MemGuard
+
+            if not any(isinstance(callback, MemGuard) for callback in self.trainer.callbacks):
+                # A new list: the Trainer's is the very one that the user passed.
+                self.trainer.callbacks = reorder([*self.trainer.callbacks, MemGuard()])
+
+    connector._attach_model_callbacks = attach_with_guard
+
+
+def guard_fits(keras: ModuleType) -> None:
+    """Give each ``fit`` of Keras 3 or tf_keras a new callback, unless it has one."""
+    fit = keras.Model.fit
+    position = list(inspect.signature(fit).parameters).index("callbacks") - 1
+
+    @functools.wraps(fit)
+    def fit_with_guard(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with _or_unguarded():
+            if len(args) > position:
+                callbacks = _with_guard(args[position], self, keras)
+                args = (*args[:position], callbacks, *args[position + 1 :])
+            else:
+                kwargs["callbacks"] = _with_guard(kwargs.get("callbacks"), self, keras)
+        return fit(self, *args, **kwargs)
+
+    keras.Model.fit = fit_with_guard
+
+
+def _with_guard(callbacks: Any, model: Any, keras: ModuleType) -> Any:
+    from memguard.keras import MemGuard
+
+    prebuilt = isinstance(callbacks, keras.callbacks.CallbackList)
+    present = list(_flatten(callbacks.callbacks if prebuilt else callbacks))
+    if any(isinstance(callback, MemGuard) for callback in present):
+        return callbacks
+    guard = MemGuard()
+    if not prebuilt:
+        return [*present, guard]
+    # fit introduces itself only to the lists that it builds.
+    guard.set_model(model)
+    guard.set_params(getattr(callbacks, "params", None) or {})
+    extended = copy.copy(callbacks)
+    extended.callbacks = [*present, guard]
+    return extended
+
+
+def _flatten(callbacks: Any) -> Iterator[Any]:
+    """Keras accepts no callback, a bare one, or any nest of them."""
+    if isinstance(callbacks, dict):
+        callbacks = [callbacks[key] for key in sorted(callbacks)]
+    if isinstance(callbacks, list | tuple):
+        for each in callbacks:
+            yield from _flatten(each)
+    elif callbacks is not None:
+        yield callbacks
+
+
+@contextmanager
+def _or_unguarded() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        say(format_block(f"this fit runs unguarded: {error!r}"))

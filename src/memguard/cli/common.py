@@ -1,0 +1,37 @@
+"""What the commands share."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from memguard.config import Config
+from memguard.errors import MemGuardError
+
+OK = 0
+LEAK_FOUND = 1
+BAD_INPUT = 2
+
+
+class CommandError(MemGuardError):
+    """A command cannot do what was asked."""
+
+
+def log_root(config: Config) -> Path:
+    return config.log_dir if isinstance(config.log_dir, Path) else Path("memguard_logs")
+
+
+def show(text: str) -> None:
+    """Print a command's result, whatever standard output can encode."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from None

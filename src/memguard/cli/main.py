@@ -1,0 +1,60 @@
+"""Parses the command line, and turns every expected failure into one line."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from typing import NoReturn
+
+from memguard.cli import init, report, run
+from memguard.cli.common import BAD_INPUT, CommandError
+from memguard.errors import MemGuardError
+from memguard.reporting.console import say
+from memguard.reporting.text import format_block
+
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise CommandError(f"{message} (see {self.prog} --help)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    own, program = run.split_arguments(sys.argv[1:] if argv is None else argv)
+    try:
+        arguments = _parser().parse_args(own, argparse.Namespace(program=program))
+        return int(arguments.execute(arguments))
+    except MemGuardError as error:
+        say(format_block(f"error: {error}"))
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes stdout once more as it exits, and would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="memguard", description="Find and fix memory leaks in training runs.")
+    parser.add_argument("--version", action="version", version=f"memguard {_version()}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, module in (("run", run), ("report", report), ("init", init)):
+        summary = (module.__doc__ or "").strip()
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(execute=module.execute)
+    return parser
+
+
+def _version() -> str:
+    try:
+        return metadata.version("memguard-ml")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"

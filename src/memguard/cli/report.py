@@ -1,0 +1,47 @@
+"""Show the report of a finished, killed or running run."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+
+from memguard.cli.common import LEAK_FOUND, OK, CommandError, log_root, show, writing
+from memguard.config import resolve_config
+from memguard.reporting.console import say
+from memguard.reporting.logfile import load_report
+from memguard.reporting.report import Report
+from memguard.reporting.text import format_block
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "log",
+        nargs="?",
+        type=Path,
+        metavar="LOG_DIR",
+        help="a run's folder, or a folder of runs for the newest (default: memguard_logs)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page to FILE")
+    parser.add_argument(
+        "--fail-on-leak", action="store_true", help="exit with 1 if a leak was confirmed or fixed"
+    )
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    report = load_report(arguments.log or log_root(resolve_config(None, {})))
+    if arguments.html:
+        _write_page(report, arguments.html)
+    show(json.dumps(report.to_dict(), indent=2) if arguments.json else str(report))
+    return LEAK_FOUND if arguments.fail_on_leak and report.findings else OK
+
+
+def _write_page(report: Report, path: Path) -> None:
+    try:
+        page = report.to_html()
+    except ImportError as error:
+        raise CommandError(str(error)) from None
+    with writing(path):
+        path.write_bytes(page.encode())
+    say(format_block(f"wrote {path}"))

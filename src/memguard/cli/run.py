@@ -1,0 +1,99 @@
+"""Run an unedited script with every Lightning or Keras fit guarded."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+
+from memguard.cli import supervisor
+from memguard.cli.common import CommandError, log_root, writing
+from memguard.config import Config, resolve_config
+from memguard.errors import LogError
+from memguard.records import Outcome
+from memguard.reporting.console import say
+from memguard.reporting.logfile import load_report
+from memguard.reporting.text import format_block
+
+_OPTIONS_WITH_A_VALUE = ("--config", "--fix")
+_STARTUP_FOLDER = Path(__file__).absolute().with_name("startup")
+_KILLED = (-9, 128 + 9)  # by SIGKILL, directly or as a launcher passes it on
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [--config FILE] [--fix LEVEL] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.add_argument("--config", metavar="FILE", help="YAML settings (see memguard init)")
+    parser.add_argument("--fix", metavar="LEVEL", help="off, safe, aggressive, or names: a,b")
+
+
+def split_arguments(argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    """memguard's own arguments, and the program's, which argparse must not get to interpret."""
+    if not argv or argv[0] != "run":
+        return list(argv), []
+    end = 1
+    while end < len(argv) and argv[end].startswith("-") and not argv[end].startswith("-m"):
+        if argv[end] == "--":
+            return list(argv[:end]), list(argv[end + 1 :])
+        end += 2 if argv[end] in _OPTIONS_WITH_A_VALUE else 1
+    return list(argv[:end]), list(argv[end:])
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    _check_program(arguments.program)
+    config = resolve_config(arguments.config, _overrides(arguments.fix))
+    folder = log_root(config).absolute() / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    settings = _save_settings(config, folder)
+    search_path = filter(None, (str(_STARTUP_FOLDER), os.environ.get("PYTHONPATH")))
+    environment = {
+        **os.environ,
+        "MEMGUARD_CONFIG": str(settings),
+        "MEMGUARD_RUN_DIR": str(folder),
+        "PYTHONPATH": os.pathsep.join(search_path),
+    }
+    status = supervisor.run([sys.executable, *arguments.program], environment)
+    if config.enabled:
+        _explain(status, folder)
+    return supervisor.end_like(status)
+
+
+def _check_program(program: list[str]) -> None:
+    if program in ([], ["-m"]):
+        raise CommandError("name a script, or a module after -m (see memguard run --help)")
+    if not program[0].startswith("-m") and not os.path.exists(program[0]):
+        raise CommandError(f"no such script: {program[0]}")
+
+
+def _overrides(fix: str | None) -> dict[str, object]:
+    if fix is None:
+        return {}
+    return {"fix": [name.strip() for name in fix.split(",")] if "," in fix else fix}
+
+
+def _save_settings(config: Config, folder: Path) -> Path:
+    """A file reaches every child process, and callbacks that the script makes itself."""
+    path = folder / "settings.yaml"
+    options = {n: str(v.absolute()) if isinstance(v, Path) else v for n, v in config}
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        path.write_text(yaml.safe_dump(options, sort_keys=False), encoding="utf-8")
+    return path
+
+
+def _explain(status: int, folder: Path) -> None:
+    """Say what the program could not say for itself."""
+    if status in _KILLED:
+        say(format_block("the program was killed (SIGKILL), as happens when memory runs out"))
+    try:
+        report = load_report(folder)
+    except LogError:
+        if status == 0 or status in _KILLED:
+            say(format_block("no Lightning or Keras fit was logged"))
+        return
+    died_with_findings = report.outcome == Outcome.KILLED and (report.findings or report.notes)
+    if status in _KILLED or (status != 0 and died_with_findings):
+        say(str(report))

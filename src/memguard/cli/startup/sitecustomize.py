@@ -1,0 +1,74 @@
+"""Python imports this as it starts, in every process below ``memguard run``.
+
+It waits for the program to import a framework, and imports memguard only then: the process may
+be an unrelated tool, or another interpreter that lacks memguard.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+
+TYPE_CHECKING = False  # importing typing would slow down every process
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+_INSTALLERS = {
+    "lightning.pytorch": "guard_trainers",
+    "pytorch_lightning": "guard_trainers",
+    "keras": "guard_fits",
+    "tf_keras": "guard_fits",
+}
+
+
+class _FrameworkFinder:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in _INSTALLERS:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                if spec.loader is not None:
+                    spec.loader = _GuardingLoader(spec.loader)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class _GuardingLoader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__
+        name = module.__spec__.name
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        try:
+            getattr(importlib.import_module("memguard.cli.attach"), _INSTALLERS[name])(module)
+        except Exception as error:
+            print(f"memguard: cannot guard {name} in this process: {error!r}", file=sys.stderr)
+
+
+def _step_aside() -> None:
+    """Leave ``sys.path`` as the program expects it, and run the file that this one hides."""
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    this = sys.modules.pop(__name__)
+    try:
+        importlib.import_module(__name__)
+    except ImportError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, this)
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _FrameworkFinder())
+    _step_aside()

@@ -1,0 +1,87 @@
+"""Filling the templates. Jinja2 and plotly are optional, so they are imported on use."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import importlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+from memguard import units
+from memguard.records import Breakdown, Finding, Outcome, Sample, Status, Summary
+from memguard.reporting import wording
+from memguard.reporting.page import curve, source, timeline
+
+
+@dataclass(frozen=True)
+class Content:
+    """What a page shows."""
+
+    verdict: str
+    outcome: Outcome
+    facts: Sequence[wording.Row]
+    findings: Sequence[Finding]
+    distributed: bool
+    breakdown: Mapping[str, Breakdown]
+    samples: Sequence[Sample]
+    summaries: Sequence[Summary]
+
+    @property
+    def tone(self) -> str:
+        statuses = {finding.status for finding in self.findings}
+        if Status.CONFIRMED in statuses or self.outcome in wording.DEATHS:
+            return "bad"
+        return "unsure" if Status.SUSPECTED in statuses or not self.summaries else "good"
+
+
+def render_page(content: Content) -> str:
+    """A whole document that loads nothing, and lets no script run but its own two."""
+    panels = timeline.panels(content.samples, content.summaries)
+    plotly = _require("plotly.offline")
+    scripts = [plotly.get_plotlyjs(), _asset("charts.js")] if panels else []
+    allowed = " ".join(f"'sha256-{_digest(script)}'" for script in scripts) or "'none'"
+    return _fill("page.html", content, panels=panels, scripts=scripts, allowed_scripts=allowed)
+
+
+def render_fragment(content: Content) -> str:
+    """For a notebook: no timeline, since plotly's 5 MB would be saved with every cell."""
+    return _fill("report.html", content, panels=[])
+
+
+def _fill(template: str, content: Content, **values: object) -> str:
+    jinja2 = _require("jinja2")
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        finalize=_printable,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(bytes=units.format_bytes, duration=units.format_duration)
+    environment.globals.update(wording=wording, curve=curve.curve, excerpt=source.excerpt)
+    return str(environment.get_template(template).render(content=content, **values))
+
+
+def _printable(value: object) -> object:
+    is_text = isinstance(value, str) and not hasattr(value, "__html__")
+    return wording.printable(str(value)) if is_text else value
+
+
+def _require(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        message = "the HTML report needs Jinja2 and plotly: pip install Jinja2 plotly"
+        raise ImportError(message, name=error.name) from error
+
+
+def _asset(name: str) -> str:
+    return (resources.files(__package__) / "templates" / name).read_text(encoding="utf-8")
+
+
+def _digest(script: str) -> str:
+    return base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
