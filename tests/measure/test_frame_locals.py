@@ -82,7 +82,7 @@ def test_a_locals_dict_that_the_user_holds_is_not_rewritten():
     def function():
         rate = 1
         held = locals()
-        rate = 2  # noqa: F841
+        rate = 2
         return callers_locals()["rate"], dict(held)
 
     if sys.gettrace():

@@ -74,7 +74,11 @@ class Holder:
             return Match.NONE
         above = [step.name for step in path[:-1] if step.name != ANY]
         if level and above[-1] == self.names[level - 1]:
-            return self.match(write, level - 1, source)
+            parent = self.match(write, level - 1, source)
+            # Two attribute names in a row are no coincidence, whichever class they are read in.
+            return (
+                max(parent, Match.PLAUSIBLE) if len(above) > 1 and not path[-1].is_key else parent
+            )
         if target.cls and len(path) == 2:
             return self._match_own_attribute(target.cls, level, source)
         if target.is_alias or path[-1].is_key or (level and len(above) > 1):

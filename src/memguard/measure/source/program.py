@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import linecache
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -31,8 +32,9 @@ class Program:
         self._files: dict[str, File | None] = {}
 
     def mentioning(self, *words: str) -> Iterator[File]:
+        whole_word = re.compile("|".join(rf"(?<!\w){re.escape(word)}(?!\w)" for word in words))
         for order, (path, text) in enumerate(self._texts.items()):
-            if any(word in text for word in words):
+            if any(word in text for word in words) and whole_word.search(text):
                 if path not in self._files:
                     self._files[path] = _parse(path, order, text)
                 if file := self._files[path]:
@@ -65,7 +67,7 @@ class Program:
     def _definitions(self, callee: str, origin: File) -> list[tuple[File, Scope]]:
         found = [
             (file, function)
-            for file in self.mentioning(f"def {callee}(", f"class {callee}")
+            for file in self.mentioning(f"def {callee}", f"class {callee}")
             for function in file.names.functions
             if function.name == callee or (function.cls, function.name) == (callee, "__init__")
         ]

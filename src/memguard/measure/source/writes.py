@@ -48,7 +48,8 @@ _READING_METHOD = re.compile(
     r"_*(get|is_|has_|to_|named_|load|reset|clear|compute|result|pop|remove|discard|close|zero"
     r"|sample|sort|index|count|plot|find|read|format|join|split|starts|ends|cache_|set_)"
     r"|(to|cpu|cuda|float|half|double|type|view|reshape|size|mean|sum|std|var|min|max|norm|item"
-    r"|items|keys|values|train|eval|copy|clone|numpy|state_dict|parameters|backward)$"
+    r"|items|keys|values|train|eval|copy|clone|numpy|state_dict|parameters|backward"
+    r"|compile|fit|evaluate|predict|test|validate)$"
 )
 _KEEPS_NOTHING = _words("detach_ fill_ requires_grad_ share_memory_ zero_")
 _BLANKS = _words(
@@ -140,8 +141,14 @@ def _writes(
     for target in targets:
         if not (is_constructor(scope) and target.cls):
             yield Write(target, force, line_of(place), scope, rebinds)
-        elif force is Force.ADDS:  # perhaps to a class attribute, once for each instance
+        elif force is Force.ADDS and _is_class_attribute(names, target):
             yield Write(target, Force.SETS_UP, line_of(place), scope)
+
+
+def _is_class_attribute(names: Names, target: Reference) -> bool:
+    """A constructor can make only such an attribute grow: once for each instance."""
+    cls, steps = target.cls, target.steps
+    return bool(cls and steps and not names.attribute_values(cls, steps[0].name))
 
 
 def _assignment_writes(
@@ -214,6 +221,7 @@ def _is_trim(value: ast.expr) -> bool:
         )
     if isinstance(value, ast.Call):
         joins = any(isinstance(part, ast.BinOp | ast.Starred) for part in ast.walk(value))
+        joins |= last_name(value) in ("max", "min") and len(value.args) > 1
         inner = getattr(value.func, "value", None)
         if isinstance(inner, ast.Call) and not _is_trim(inner):
             return False
