@@ -1,0 +1,80 @@
+"""Keras' ``clear_session`` for its effect on the backend's caches, with the settings kept."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from typing import Any
+
+from memguard.fixes.base import Attempt
+
+_BACKEND_CACHES = {
+    "tensorflow": "tensorflow's default graph and kernel cache",
+    "torch": "torch.compile's caches",
+    "jax": "jax's compilation caches",
+}
+
+
+def clear_session() -> Attempt:
+    """Clear the session of each imported Keras and collect. Call it only as a fit ends."""
+    state = sys.modules.get("keras.src.backend.common.global_state")
+    legacy = sys.modules.get("tf_keras.src.backend")
+    if "keras" not in sys.modules and "tf_keras" not in sys.modules:
+        return Attempt(False, "keras is not imported")
+    if obstacle := _tensorflow_obstacle():
+        return Attempt(False, obstacle)
+
+    backends = set()
+    if hasattr(state, "GLOBAL_STATE_TRACKER"):
+        backends.add(_clear_keras(sys.modules["keras"], state))
+    if hasattr(legacy, "PER_GRAPH_OBJECT_NAME_UIDS"):
+        _clear_tf_keras(legacy)
+        backends.add("tensorflow")
+    if not backends:
+        return Attempt(False, "this version of keras keeps its settings in an unknown place")
+    gc.collect()
+    caches = " and ".join(_BACKEND_CACHES.get(name, "the session") for name in sorted(backends))
+    return Attempt(True, f"cleared {caches} and collected garbage, keeping the keras settings")
+
+
+def _tensorflow_obstacle() -> str | None:
+    """Both live on the default graph, which ``clear_session`` replaces."""
+    tf = sys.modules.get("tensorflow")
+    if tf is not None and tf.distribute.has_strategy():
+        return "inside a tf.distribute scope, which clear_session would break"
+    if tf is not None and not tf.executing_eagerly():
+        return "tensorflow is building a graph, which clear_session would discard"
+    return None
+
+
+def _clear_keras(keras: Any, state: Any) -> str:
+    # The tracker holds every thread's settings, seeds, name counters and open scopes, and no
+    # model. Putting it back whole also covers settings that a later Keras adds.
+    tracker = state.GLOBAL_STATE_TRACKER
+    distribution = keras.distribution.distribution()
+    try:
+        keras.backend.clear_session(free_memory=False)
+    finally:
+        state.GLOBAL_STATE_TRACKER = tracker
+        keras.distribution.set_distribution(distribution)
+    backend: str = keras.backend.backend()
+    if backend == "jax":
+        sys.modules["jax"].clear_caches()
+    return backend
+
+
+def _clear_tf_keras(backend: Any) -> None:
+    counters = backend.PER_GRAPH_OBJECT_NAME_UIDS
+    layer_names = backend.get_default_graph_uid_map()
+    prefixes = counters.get(backend.get_graph())
+    observed_names = set(backend.OBSERVED_NAMES)
+    phase = backend.learning_phase() if backend.global_learning_phase_is_set() else None
+    try:
+        backend.clear_session()
+    finally:
+        backend.get_default_graph_uid_map().update(layer_names)
+        if prefixes is not None:
+            counters[backend.get_graph()] = prefixes
+        backend.OBSERVED_NAMES.update(observed_names)
+        if phase is not None:
+            backend.deprecated_internal_set_learning_phase(phase)
