@@ -1,1 +1,24 @@
-"""What each array library knows."""
+"""What each array library knows, loaded only once the user has imported that library."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+
+from memguard.runtimes.base import Runtime
+
+# The order decides who reads a type that two libraries claim: a Keras layer is a torch module.
+_MODULES = {
+    "keras": "keras",
+    "tf_keras": "keras",
+    "torch": "torch",
+    "tensorflow": "tensorflow",
+    "jax": "jax",
+    "numpy": "numpy",
+}
+
+
+def loaded() -> list[Runtime]:
+    """The runtimes of the libraries imported so far."""
+    wanted = dict.fromkeys(ours for theirs, ours in _MODULES.items() if sys.modules.get(theirs))
+    return [importlib.import_module(f"{__name__}.{name}").RUNTIME for name in wanted]

@@ -1,0 +1,134 @@
+"""How to read each type that a walk meets, worked out once for each walk."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import logging
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from memguard import runtimes
+from memguard.introspect import class_dict, class_module, class_name, derives, mro
+from memguard.measure import members
+from memguard.measure.containers import Container, container_for
+from memguard.measure.user_code import is_ours, is_user_class
+from memguard.paths import UNNAMED
+from memguard.runtimes.base import INERT, Edge, Reader
+
+_PLAIN = Reader()
+_NEVER_ENTERED = (
+    types.ModuleType,
+    types.CodeType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    weakref.ReferenceType,
+    weakref.ProxyType,
+    weakref.CallableProxyType,
+    logging.Manager,
+    threading.Thread,
+    ctypes.CDLL,
+)
+_HEADER = 16  # the collector's, in front of each object
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """Everything that a walk needs to know about one type."""
+
+    cls: type
+    name: str
+    size: Callable[[Any], int]
+    reader: Reader = _PLAIN
+    container: Container | None = None
+    members: members.Members | None = None
+    native: bool = False
+    user: bool = False
+
+
+class Catalogue:
+    """Layouts by type. It refers to the user's classes, so it must not outlive its walk."""
+
+    def __init__(self, *, library_classes: bool = False) -> None:
+        self.runtimes = runtimes.loaded()
+        self._library_classes = library_classes
+        self._layouts: dict[int, Layout] = {}  # by id, since hashing a class asks its metaclass
+
+    def of(self, obj: object) -> Layout:
+        layout = self._layouts.get(id(type(obj)))
+        if layout is None:
+            layout = self._layouts[id(type(obj))] = self._work_out(type(obj))
+        return layout
+
+    @contextmanager
+    def reading(self) -> Iterator[Catalogue]:
+        """Make reading safe: no subclass hook runs, and no collection runs a finalizer."""
+        with ExitStack() as stack:
+            if gc.isenabled():
+                gc.disable()
+                stack.callback(gc.enable)
+            for runtime in self.runtimes:
+                stack.enter_context(runtime.reading())
+            yield self
+
+    def _work_out(self, cls: type) -> Layout:
+        name, size = class_name(cls), _sizer(cls)
+        reader = next(filter(None, (runtime.reader(cls) for runtime in self.runtimes)), None)
+        if reader is INERT or any(derives(cls, base) for base in _NEVER_ENTERED):
+            return Layout(cls, name, size)
+        if reader is not None and (reader.array or reader.members or reader.traces):
+            return Layout(
+                cls, name, size, reader, None, reader.members, reader.native, is_user_class(cls)
+            )
+        if any(map(is_ours, mro(cls))):
+            return Layout(cls, name, lambda _: 0)
+        if derives(cls, type):
+            return Layout(cls, name, lambda _: 0, members=self._class_members)
+        container = members.FUNCTION_CACHE if cls is members.CACHED_FUNCTION else container_for(cls)
+        return Layout(
+            cls,
+            name,
+            size,
+            reader or _PLAIN,
+            container,
+            members.members_for(cls),
+            native=container is None and _is_extension(cls),
+            user=is_user_class(cls),
+        )
+
+    def _class_members(self, cls: type) -> list[Edge]:
+        if is_ours(cls) or not (self._library_classes or is_user_class(cls)):
+            return []
+        return [*members.class_attributes(cls), *((UNNAMED, base) for base in mro(cls)[1:2])]
+
+
+def _is_extension(cls: type) -> bool:
+    """Whether instances come from a compiled library, and so may own memory that we cannot see."""
+    return any(
+        not members.is_pure_python(base)
+        and class_module(base).partition(".")[0] not in sys.stdlib_module_names
+        and all(map(members.is_pure_python, mro(base)[1:]))
+        for base in mro(cls)[:-1]
+    )
+
+
+def _sizer(cls: type) -> Callable[[Any], int]:
+    """``sys.getsizeof`` by the nearest ``__sizeof__`` of the interpreter's own."""
+    for base in mro(cls):
+        method = class_dict(base).get("__sizeof__")
+        if type(method) is types.MethodDescriptorType:
+            if class_module(base).partition(".")[0] in sys.stdlib_module_names:
+                break
+    else:
+        method = object.__sizeof__
+    if class_name(base) == "OrderedDict":
+        method = dict.__sizeof__  # its own is no more exact, and slower
+    return lambda obj: int(method(obj)) + _HEADER

@@ -1,0 +1,71 @@
+"""Taking a census: one walk from the roots to a frozen record."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterable
+
+from memguard.measure.catalogue import Catalogue
+from memguard.measure.garbage import Scan
+from memguard.measure.live import LiveState
+from memguard.measure.roots import Roots, Subject, library_roots
+from memguard.measure.walk import Walk
+from memguard.observations import Census, Holding
+from memguard.records import Breakdown
+from memguard.units import MIB
+
+_OWNER_OBJECTS = 30_000  # for each tier of roots
+_HEAP_OBJECTS = 1_000_000
+_OWNER_HOLDINGS = 600
+_HEAP_HOLDINGS = 4000
+
+
+def take_census(
+    subject: Subject,
+    thread: int,
+    *,
+    whole_heap: bool = False,
+    garbage: bool = False,
+    earlier_models: Iterable[int] = (),
+    previous: Census | None = None,
+) -> Census:
+    """Walk from the program's own roots or, with ``whole_heap``, from every loaded module too.
+
+    ``garbage`` also looks for recent garbage; a heap walk always looks for all of it.
+    ``earlier_models`` are ids. Holdings equal to those in ``previous`` share their memory.
+    """
+    with Catalogue(library_classes=whole_heap).reading() as catalogue:
+        # The scan goes first: the walk's own objects would only add to its work.
+        scan = Scan(young_only=not whole_heap) if garbage or whole_heap else None
+        roots = Roots(subject, thread, catalogue)
+        live = LiveState(subject, catalogue)
+        walk = Walk(catalogue, live, _HEAP_OBJECTS if whole_heap else _OWNER_OBJECTS)
+        walk.reserve(roots.reserved)
+        for tier in [*roots.tiers, library_roots()] if whole_heap else roots.tiers:
+            walk.run(tier)
+        holdings, totals = walk.fold()
+        kept = heapq.nlargest(_HEAP_HOLDINGS if whole_heap else _OWNER_HOLDINGS, holdings, _interest)
+        known = previous.holdings if previous else {}
+        kept = [known[h.route] if known.get(h.route) == h else h for h in kept]
+        return Census(
+            holdings={holding.route: holding for holding in kept},
+            totals=dict(totals),
+            breakdown=_breakdown(live, walk),
+            objects=walk.objects,
+            garbage=scan.garbage(catalogue, walk.counted) if scan else None,
+            orphans=scan.orphans(catalogue, walk.counted) if scan and whole_heap else None,
+            stranded=sum(model not in walk.seen for model in earlier_models),
+            state_dicts=walk.state_dicts,
+        )
+
+
+def _interest(holding: Holding) -> int:
+    telling = holding.stale or holding.traces or holding.graph_size
+    return holding.size + (64 * MIB if telling else 0)
+
+
+def _breakdown(live: LiveState, walk: Walk) -> dict[str, Breakdown]:
+    parts = {device: {"other_tensors": size} for device, size in walk.tensor_sizes.items()}
+    for (device, role), size in live.sizes.items():
+        parts.setdefault(device, {})[role.value] = size
+    return {device: Breakdown(**sizes) for device, sizes in parts.items()}

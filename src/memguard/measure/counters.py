@@ -1,0 +1,127 @@
+"""The counters: cheap totals for the host, each device and the loader workers."""
+
+from __future__ import annotations
+
+import multiprocessing
+import sys
+import time
+from functools import cache
+
+import psutil
+
+from memguard import runtimes
+from memguard.measure import nvml
+from memguard.measure.limits import HostLimits
+from memguard.observations import Reading
+from memguard.records import HOST, Limit, Memory
+from memguard.runtimes.base import DeviceCounters
+from memguard.units import MIB
+
+_PYTHON_BLOCK = 56  # a typical small object; these bypass malloc
+_SLOW_HEAP_READ = 0.005  # seconds
+_PATIENCE_WITH_SLOW_HEAP = 400  # times the last read's duration, until the next
+
+
+def heap_in_use() -> int:
+    heap = psutil.heap_info()
+    return int(heap.heap_used + heap.mmap_used)
+
+
+@cache
+def heap_is_counted() -> bool:
+    """Whether malloc's counters follow allocations. Under jemalloc or musl they do not."""
+    if not hasattr(psutil, "heap_info"):
+        return False
+    for _ in range(3):  # another thread may free memory meanwhile
+        before = heap_in_use()
+        probe = bytes(8 * MIB)
+        if heap_in_use() - before >= len(probe) // 2:
+            return True
+        del probe
+    return False
+
+
+def anonymous_rss(process: psutil.Process) -> int:
+    info = process.memory_info()
+    return int(info.rss - getattr(info, "shared", 0))
+
+
+def peak_rss() -> int:
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def device_counters() -> dict[str, DeviceCounters]:
+    return {name: c for runtime in runtimes.loaded() for name, c in runtime.devices().items()}
+
+
+class Counters:
+    """Reads the counters of this process."""
+
+    def __init__(self, memory_limit: int | None) -> None:
+        self._process = psutil.Process()
+        self._limits = HostLimits(memory_limit)
+        self._heap = self._resident_then = 0
+        self._next_heap_read = 0.0
+        self._blocks = self._resident_at_blocks = 0
+        self._workers = 0
+        self._workers_copied = 0
+
+    def read(self, *, thorough: bool = False, workers: bool = False) -> Reading:
+        """``thorough`` recounts Python's small objects, which costs a millisecond for each GiB."""
+        resident = anonymous_rss(self._process)
+        if thorough or abs(resident - self._resident_at_blocks) > 2 * MIB:
+            self._blocks, self._resident_at_blocks = sys.getallocatedblocks(), resident
+        in_use, exact = self._host_in_use(resident)
+        private = self._read_workers() if workers else None
+        limit = self._limits.tightest(resident + self._workers)
+        memory = {HOST: Memory(in_use, resident, peak_rss(), limit)}
+        for name, device in device_counters().items():
+            memory[name] = Memory(device.in_use, device.reserved, device.peak, _device_limit(device))
+        return Reading(time.time(), memory, exact, private)
+
+    def discount_workers(self) -> None:
+        """Leave out what the workers gained since their last reading: our walk copied it."""
+        before = self._workers
+        if self._read_workers() is not None:
+            self._workers_copied += max(0, self._workers - before)
+
+    def _host_in_use(self, resident: int) -> tuple[int, bool]:
+        if not heap_is_counted():
+            return resident, False
+        # Reading walks malloc's free lists while it holds their locks, so a long read backs off.
+        exact = time.monotonic() >= self._next_heap_read
+        if exact:
+            started = time.thread_time()
+            self._heap, self._resident_then = heap_in_use(), resident
+            if (spent := time.thread_time() - started) > _SLOW_HEAP_READ:
+                self._next_heap_read = time.monotonic() + spent * _PATIENCE_WITH_SLOW_HEAP
+        return self._heap + resident - self._resident_then + self._blocks * _PYTHON_BLOCK, exact
+
+    def _read_workers(self) -> int | None:
+        """Private memory only: a forked worker's resident memory is mostly the parent's."""
+        children = multiprocessing.active_children()
+        self._workers = sum(_private_bytes(child.pid) for child in children)
+        return self._workers - self._workers_copied if children else None
+
+
+def _private_bytes(pid: int | None) -> int:
+    try:
+        return int(psutil.Process(pid).memory_full_info().uss)
+    except psutil.Error:  # it has just exited, or belongs to someone else
+        return 0
+
+
+def _device_limit(device: DeviceCounters) -> Limit | None:
+    """What the allocator has reserved but not handed out is still free for this program."""
+    if device.uuid and (whole := nvml.device_limit(device.uuid)):
+        return Limit("device", whole.total, max(0, whole.used - device.reserved) + device.in_use)
+    if device.capacity:
+        return Limit("device", device.capacity, device.in_use)
+    # TensorFlow reserves nearly the whole device at the start, so only NVML's total is of use.
+    whole = nvml.sole_device_limit()
+    return Limit("device", whole.total, device.in_use) if whole else None

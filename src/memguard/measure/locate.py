@@ -1,0 +1,46 @@
+"""The source line that stores into a holder."""
+
+from __future__ import annotations
+
+from types import FunctionType
+
+from memguard import paths
+from memguard.introspect import class_name, is_a, mro
+from memguard.measure.resolve import Resolver
+from memguard.measure.source import Store, find_store
+from memguard.measure.user_code import is_user_class, is_user_file, methods
+from memguard.paths import Route
+from memguard.records import Phase
+
+# Registries inside libraries, and the calls by which a program adds to them.
+_FILLED_BY = {
+    "_forward_hooks": ("register_forward_hook",),
+    "_forward_pre_hooks": ("register_forward_pre_hook",),
+    "_backward_hooks": ("register_full_backward_hook", "register_backward_hook", "register_hook"),
+    "_gradient_registry": ("custom_gradient",),
+    "Gcf": ("figure", "subplots", "subplot_mosaic"),
+}
+
+
+def locate(resolver: Resolver, route: Route, phase: Phase) -> Store | None:
+    """Search the user's files for the store, those that define the objects on the route first."""
+    files: list[str] = []
+    owners: list[str] = []
+    scope = resolver.roots.scopes.get(route[0])
+    for step, objects in zip(route[1:], resolver.trail(route, most=8), strict=False):
+        for obj in objects[:1]:
+            if type(obj) is FunctionType:
+                files.insert(0, obj.__code__.co_filename)
+                if step.startswith((paths.CLOSURE, paths.DEFAULT)):
+                    scope, owners = obj.__code__.co_name, []
+            elif classes := list(filter(is_user_class, mro(obj if is_a(obj, type) else type(obj)))):  # type: ignore[arg-type]
+                scope, owners = None, list(map(class_name, classes))
+                files[:0] = [m.__code__.co_filename for cls in classes for m in methods(cls)]
+    files = list(filter(is_user_file, dict.fromkeys([*files, *resolver.roots.files()])))
+    words = {word for step in route for word in step.split(".")}
+    calls = [call for name in words & _FILLED_BY.keys() for call in _FILLED_BY[name]]
+    is_variable = len(route) == 1 or not any(
+        name == route[0] for name, _ in resolver.roots.reserved
+    )
+    names = paths.names(route if is_variable else route[1:])
+    return find_store(files, names, owners=owners, scope=scope, phase=phase, calls=calls)

@@ -1,0 +1,229 @@
+"""The walk: from named roots to the bytes that each route alone keeps alive.
+
+It goes breadth first by route, not by object, so an object gets its shortest name, and a route
+with a million objects costs no more than one with a thousand.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from memguard.introspect import derives
+from memguard.measure.catalogue import Catalogue, Layout
+from memguard.measure.live import LiveState
+from memguard.measure.state_dicts import replaced_blocks
+from memguard.measure.tally import Tally
+from memguard.observations import Holding
+from memguard.paths import UNNAMED
+from memguard.runtimes.base import Array, Edge, Graph, Role
+from memguard.runtimes.mapped import DISK
+from memguard.units import KIB
+
+_SAMPLE = 2048  # objects read at one route
+_SMALL_SAMPLE = 256  # ... once it has so many that they can only be alike
+_ALIKE = 16 * _SAMPLE
+_GRAPH_NODES = 4000  # for the whole walk
+_GRAPH_NODES_EACH = 16  # ... and for a tensor met after that
+_AGED_TENSORS = 4  # with more graphs at one route, their number says enough
+_OUR_REFERENCES = 4  # to an entry of one container, while ``_offer`` looks at it
+
+_NUMBERS = {id(int): 32, id(float): 32, id(complex): 32, id(bool): 0, id(type(None)): 0}
+_TEXT = {id(str), id(bytes)}
+_CONTAINERS = {id(cls) for cls in (dict, list, tuple, set, frozenset, OrderedDict)}
+
+
+class Walk:
+    """One walk's state. It refers to the user's objects, so it must be dropped afterwards."""
+
+    def __init__(self, catalogue: Catalogue, live: LiveState, most_objects: int) -> None:
+        self.seen: dict[int, object] = dict(live.tensors)
+        self.counted: set[int] = set(live.roles)  # addresses
+        self.tensor_sizes: Counter[str] = Counter()  # by device, the live model aside
+        self.state_dicts = 0
+        self.objects = 0
+        self._catalogue = catalogue
+        self._live = live
+        self._most_objects = most_objects
+        self._unplaced_buffers = set(live.buffers)
+        self._reserved: set[int] = set()
+        self._nodes_left = _GRAPH_NODES
+        self._tops: dict[str, Tally] = {}
+        self._queue: deque[Tally] = deque()
+
+    def reserve(self, roots: Iterable[Edge]) -> None:
+        """Keep these objects for their own roots, whatever else leads to them first."""
+        for _, obj in roots:
+            self.seen[id(obj)] = obj
+            self._reserved.add(id(obj))
+
+    def run(self, roots: Sequence[Edge]) -> None:
+        for name, obj in roots:
+            if id(obj) in self._reserved:
+                self._reserved.remove(id(obj))
+            elif id(obj) in self.seen or id(type(obj)) in _NUMBERS:
+                continue
+            self.seen[id(obj)] = obj
+            self._enqueue(self._tops.setdefault(name, Tally((name,))), obj, 1.0)
+        most = self.objects + self._most_objects
+        while self._queue:
+            tally = self._queue.popleft()
+            batch, tally.pending = tally.pending, []
+            if self.objects < most:
+                self._read(tally, batch)
+
+    def fold(self) -> tuple[list[Holding], Counter[str]]:
+        """The holdings, and all that the walk sized by device. Ends the walk."""
+        holdings = [h for top in self._tops.values() for h in top.fold(self._live.trained_shapes)]
+        totals: Counter[str] = Counter()
+        for top in self._tops.values():
+            totals.update({device: round(size) for device, size in top.sizes().items()})
+        for (device, role), size in self._live.sizes.items():
+            if role is not Role.BUFFER:  # those are in the tallies
+                totals[device] += size
+        return holdings, totals
+
+    def _enqueue(self, tally: Tally, obj: object, weight: float) -> None:
+        if not tally.pending:
+            self._queue.append(tally)
+        tally.pending.append((obj, weight))
+
+    def _read(self, tally: Tally, batch: list[tuple[Any, float]]) -> None:
+        if len(batch) > _SAMPLE:
+            batch = _thin(batch, _SAMPLE)
+        self.objects += len(batch)
+        containers = []
+        for obj, weight in batch:
+            layout = self._catalogue.of(obj)
+            tally.type_name = tally.type_name or layout.name
+            if layout.reader.array:
+                self._read_tensor(tally, obj, layout.reader.array, weight, len(batch))
+                continue
+            tally.host += layout.size(obj) * weight
+            if layout.container:
+                containers.append((obj, weight))
+            if layout.members or layout.native or layout.reader.traces:
+                self._read_object(tally, obj, layout, weight)
+        if containers:
+            self._read_containers(tally, containers)
+
+    def _read_object(self, tally: Tally, obj: object, layout: Layout, weight: float) -> None:
+        reader, is_live = layout.reader, id(obj) in self._live.modules
+        if reader.model and not is_live:
+            tally.models += weight
+        traces = reader.traces(obj) if reader.traces else 0
+        if layout.native or traces:
+            tally.traces += traces * weight
+            tally.units += (traces or 1) * weight
+            tally.sized = False
+        for step, member in layout.members(obj) if layout.members else ():
+            if is_live and id(member) in self._unplaced_buffers:
+                self._read_buffer(tally.child(step, layout.name), member)
+            elif id(type(member)) not in _NUMBERS:
+                self._offer(tally, step, member, weight, layout.name)
+        if layout.user:
+            self._offer(tally, UNNAMED, layout.cls, 1.0, layout.name)
+
+    def _read_containers(self, tally: Tally, batch: list[tuple[Any, float]]) -> None:
+        readers = [self._catalogue.of(obj).container for obj, _ in batch]
+        lengths = [r.length(obj) if r else 0 for r, (obj, _) in zip(readers, batch, strict=True)]
+        tally.entries += sum(n * weight for n, (_, weight) in zip(lengths, batch, strict=True))
+        total = sum(lengths)
+        most = _SAMPLE if total <= _ALIKE else _SMALL_SAMPLE
+        if total > most:
+            # Containers at one route resemble each other more than the entries of one do.
+            tally.sampled = True
+            batch = _thin(batch, max(4, len(batch) * most // total))
+        for obj, weight in batch:
+            layout = self._catalogue.of(obj)
+            assert layout.container is not None
+            length = layout.container.length(obj)
+            edges, read = layout.container.sample(obj, _SAMPLE if length <= _ALIKE else most)
+            if derives(layout.cls, dict):
+                if dict.__contains__(obj, "__builtins__"):
+                    continue  # a module's globals, met through a frame
+                self._note_state_dict(tally, obj)
+            tally.bounded = tally.bounded or layout.container.bounded(obj)
+            weight *= length / max(1, read)
+            for step, entry in edges:
+                self._offer(tally, step, entry, weight, tally.owner)
+
+    def _offer(self, tally: Tally, step: str, obj: Any, weight: float, owner: str) -> None:
+        kind = id(type(obj))
+        if kind in _NUMBERS or (kind in _TEXT and len(obj) < KIB):
+            if sys.getrefcount(obj) <= _OUR_REFERENCES + 1:
+                tally.host += (_NUMBERS[kind] if kind in _NUMBERS else 56 + len(obj)) * weight
+        elif id(obj) not in self.seen and (kind not in _CONTAINERS or len(obj)):
+            if weight > 1:  # a sampled object stands for others only if they do not share it
+                weight = max(1.0, weight / max(1, sys.getrefcount(obj) - _OUR_REFERENCES - 1))
+            self.seen[id(obj)] = obj
+            self._enqueue(tally.child(step, owner), obj, weight)
+
+    def _read_buffer(self, tally: Tally, buffer: object) -> None:
+        self._unplaced_buffers.remove(id(buffer))
+        layout = self._catalogue.of(buffer)
+        array = layout.reader.array
+        assert array is not None
+        tally.buffer, tally.type_name = True, layout.name
+        tally.tensors += 1
+        for _, device, size in array.blocks(buffer):
+            tally.add(device, size)
+        if array.graph and (graph := array.graph(buffer)):
+            self._read_graph(tally, graph, 1.0, aged=True)
+
+    def _read_tensor(self, tally: Tally, tensor: object, array: Array, weight: float, peers: int) -> None:
+        tally.tensors += weight
+        tally.host += array.overhead * weight
+        if size := self._charge(tally, tensor, array, weight):
+            tally.tensor_size += size
+            tally.visible += array.visible(tensor) * weight if array.visible else size
+            if (shape := array.shape(tensor)) in self._live.shapes:
+                tally.weight_size += size
+                if shape not in tally.shapes:
+                    tally.shapes |= {shape}
+        if array.graph and (graph := array.graph(tensor)):
+            self._read_graph(tally, graph, weight, aged=peers <= _AGED_TENSORS)
+        elif array.gradient and (gradient := array.gradient(tensor)) is not None:
+            self._offer(tally, UNNAMED, gradient, weight, tally.owner)
+
+    def _charge(self, tally: Tally, tensor: object, array: Array, weight: float) -> float:
+        if weight > 1 and array.sharers:
+            weight = max(1.0, weight / array.sharers(tensor))
+        charged = 0.0
+        for address, device, size in array.blocks(tensor):
+            if address not in self.counted and device != DISK:
+                self.counted.add(address)
+                self.tensor_sizes[device] += round(size * weight)
+                tally.add(device, size * weight)
+                charged += size * weight
+        return charged
+
+    def _read_graph(self, tally: Tally, graph: Graph, weight: float, *, aged: bool) -> None:
+        before = len(self.seen)
+        size, held, whole = graph.explore(self.seen, max(self._nodes_left, _GRAPH_NODES_EACH))
+        self._nodes_left -= len(self.seen) - before
+        tally.host += size * weight
+        tally.graph_size += size * weight
+        tally.units += weight + (graph.age() if aged else 0)
+        tally.sized = tally.sized and whole
+        for obj in held:
+            if array := self._catalogue.of(obj).reader.array:
+                tally.graph_size += self._charge(tally, obj, array, weight)
+
+    def _note_state_dict(self, tally: Tally, mapping: object) -> None:
+        blocks = replaced_blocks(mapping, self._live, self._catalogue)
+        if blocks is not None:
+            self.state_dicts += 1
+            owned = {address: size for address, device, size in blocks if device != DISK}
+            tally.stale += sum(owned[address] for address in owned.keys() - self.counted)
+
+
+def _thin(batch: list[tuple[Any, float]], most: int) -> list[tuple[Any, float]]:
+    """An even sample of ``batch`` that carries the weight of the whole."""
+    if len(batch) <= most:
+        return batch
+    kept = [batch[index * len(batch) // most] for index in range(most)]
+    scale = sum(weight for _, weight in batch) / sum(weight for _, weight in kept)
+    return [(obj, weight * scale) for obj, weight in kept]

@@ -1,0 +1,90 @@
+"""The one interface behind which an array library's knowledge sits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NamedTuple, Protocol
+
+Block = tuple[int, str, int]  # address (or another identity), device, bytes
+Edge = tuple[str, object]  # a step of a route, and the object it leads to
+
+
+class Role(Enum):
+    """What an object is to the model in training. The values are fields of ``Breakdown``."""
+
+    MODULE = "module"
+    PARAMETER = "parameters"
+    BUFFER = "buffers"
+    GRADIENT = "gradients"
+    OPTIMIZER = "optimizer_state"
+
+
+class Array(NamedTuple):
+    """How to read one type of tensor."""
+
+    blocks: Callable[[Any], Iterable[Block]]  # the whole storages that it keeps alive
+    shape: Callable[[Any], tuple[int, ...]]
+    overhead: int  # host bytes of bookkeeping for each instance
+    visible: Callable[[Any], int] | None = None  # bytes it shows, where views exist
+    sharers: Callable[[Any], int] | None = None  # how many tensors use its storage
+    graph: Callable[[Any], Graph | None] | None = None
+    gradient: Callable[[Any], object] | None = None
+
+
+class Graph(Protocol):
+    """The autograd graph behind one tensor."""
+
+    def age(self) -> int:
+        """A number that rises as the graph spans more steps. Cheap for a graph of any size."""
+
+    def explore(self, seen: dict[int, object], most: int) -> tuple[int, list[object], bool]:
+        """Visit about ``most`` new nodes: their bytes, what they hold, and whether that is all."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reader:
+    """How to read instances of one type. With no field set, they hold nothing of interest."""
+
+    array: Array | None = None
+    members: Callable[[Any], Iterable[Edge]] | None = None  # replaces the plain attribute listing
+    state: Callable[[Any], Iterable[tuple[Role, str, object]]] | None = None
+    traces: Callable[[Any], int] | None = None
+    model: bool = False  # a module, an optimizer or a traced graph
+    native: bool = False  # holds memory that cannot be sized
+
+
+INERT = Reader()
+
+
+class DeviceCounters(NamedTuple):
+    in_use: int
+    reserved: int
+    peak: int
+    capacity: int | None = None  # what the allocator may use, where it says
+    uuid: str | None = None
+
+
+class Runtime(Protocol):
+    """What one library knows. Nothing here may run user code or start a device."""
+
+    def reader(self, cls: type) -> Reader | None:
+        """How to read instances of ``cls``, if it is one of this library's types."""
+
+    def reading(self) -> AbstractContextManager[object]:
+        """The context in which this library's readers are safe to call."""
+        return nullcontext()
+
+    def devices(self) -> Mapping[str, DeviceCounters]:
+        """Allocator counters of the accelerators that the program already uses."""
+        return {}
+
+    def compiled(self) -> Iterable[Edge]:
+        """Roots for compilation caches that no variable of the program leads to."""
+        return ()
+
+    def release_cache(self) -> None:
+        """Return a caching allocator's free blocks to the device."""
+        return

@@ -1,0 +1,67 @@
+"""JAX arrays, jitted functions and device allocators."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+
+from memguard.introspect import class_module, class_name, derives, instance_dict
+from memguard.paths import UNNAMED
+from memguard.records import HOST
+from memguard.runtimes.base import INERT, Array, Block, DeviceCounters, Edge, Reader, Runtime
+
+
+def _name(device: Any) -> str:
+    return HOST if device.platform == "cpu" else f"{device.platform}:{device.id}"
+
+
+def _blocks(array: Any) -> Iterator[Block]:
+    if array.is_deleted():  # donated to a later step, yet it still reports its size
+        return
+    size = math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+    for shard, device in enumerate(array.sharding.addressable_devices):
+        yield id(array) + (shard << 64), _name(device), size
+
+
+def _traces(function: Any) -> int:
+    return int(function._cache_size()) if hasattr(function, "_cache_size") else 0
+
+
+def _function_members(function: Any) -> Iterator[Edge]:
+    yield UNNAMED, instance_dict(function).get("__wrapped__")
+
+
+# Types that JAX does not export. ``jax.Array`` itself also covers tracers.
+_READERS = {
+    "ArrayImpl": Reader(array=Array(_blocks, lambda array: tuple(array.shape), overhead=900)),
+    "PjitFunction": Reader(traces=_traces, members=_function_members),
+}
+
+
+class Jax(Runtime):
+    def reader(self, cls: type) -> Reader | None:
+        if not class_module(cls).startswith(("jax.", "jaxlib.")):
+            return None
+        if derives(cls, jax.sharding.Sharding) or derives(cls, jax.Device):
+            return INERT
+        return _READERS.get(class_name(cls))
+
+    def devices(self) -> Mapping[str, DeviceCounters]:
+        # Listing devices starts the backend, which takes most of every GPU.
+        if not getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
+            return {}
+        counters = {}
+        for device in jax.local_devices():
+            if device.platform != "cpu" and (stats := device.memory_stats()):
+                in_use = stats.get("bytes_in_use", 0)
+                counters[_name(device)] = DeviceCounters(
+                    in_use, in_use, stats.get("peak_bytes_in_use", 0), stats.get("bytes_limit")
+                )
+        return counters
+
+
+RUNTIME = Jax()

@@ -1,0 +1,148 @@
+"""TensorFlow tensors, variables, traced functions and device allocators."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from memguard.introspect import class_module, class_name, derives, instance_dict, is_a, mro
+from memguard.paths import UNNAMED
+from memguard.records import HOST
+from memguard.runtimes.base import INERT, Array, Block, DeviceCounters, Edge, Reader, Role, Runtime
+
+_EAGER_TENSOR = getattr(tf.__internal__, "EagerTensor", type(None))
+
+
+def _device(name: str) -> str:
+    kind, _, index = name.rpartition("device:")[2].lower().partition(":")
+    return HOST if kind in ("cpu", "") else f"{kind}:{index}"
+
+
+def _item_size(dtype: Any) -> int:
+    return 0 if dtype in (tf.resource, tf.variant) else int(dtype.size)
+
+
+def _tensor_shape(tensor: Any) -> tuple[int, ...]:
+    return tuple(tensor.shape)
+
+
+def _tensor_blocks(tensor: Any) -> tuple[Block]:
+    size = math.prod(_tensor_shape(tensor)) * _item_size(tensor.dtype)
+    return ((id(tensor), _device(tensor.backing_device), size),)
+
+
+def _components(variable: Any) -> list[dict[str, Any]]:
+    """The attributes of each real variable: one for each replica of a distributed one."""
+    attributes = instance_dict(variable)
+    replicas = attributes.get("_values")
+    parts = map(instance_dict, replicas) if type(replicas) is tuple else [attributes]
+    return [part for part in parts if type(part.get("_handle")) is _EAGER_TENSOR]
+
+
+def _component_shape(component: dict[str, Any]) -> tuple[int, ...]:
+    if component["_shape"].is_fully_defined():
+        return tuple(component["_shape"])
+    try:
+        return tuple(tf.raw_ops.VariableShape(input=component["_handle"]).numpy().tolist())
+    except tf.errors.OpError:  # not initialised yet
+        return (0,)
+
+
+def _variable_shape(variable: Any) -> tuple[int, ...]:
+    return next(map(_component_shape, _components(variable)), ())
+
+
+def _variable_blocks(variable: Any) -> Iterator[Block]:
+    for part in _components(variable):
+        size = math.prod(_component_shape(part)) * _item_size(part["_dtype"])
+        yield id(part["_handle"]), _device(part["_handle"].device), size
+
+
+def _traces(function: Any) -> int:
+    """A decorated method has one function for each instance, kept on the one in its class."""
+    per_instance = instance_dict(function).get("_descriptor_cache", {})
+    copies = list(getattr(per_instance, "data", {}).values())
+    return sum(int(each.experimental_get_tracing_count()) for each in (function, *copies))
+
+
+def _function_members(function: Any) -> Iterator[Edge]:
+    yield UNNAMED, instance_dict(function).get("_python_function")
+
+
+def _module_state(module: Any) -> Iterator[tuple[Role, str, object]]:
+    pending = [(name, value) for name, value in instance_dict(module).items() if name[:6] != "_self_"]
+    while pending:
+        name, value = pending.pop()
+        if is_a(value, tf.Variable):
+            yield Role.PARAMETER if instance_dict(value).get("_trainable") else Role.BUFFER, name, value
+        elif is_a(value, tf.Module):
+            yield Role.MODULE, name, value
+        elif is_a(value, list) and list.__len__(value) <= 1000:
+            pending += [(name, item) for item in list.copy(value) if not is_a(item, list)]
+
+
+def _public_members(obj: Any) -> Iterator[Edge]:
+    """Attributes without the checkpoint bookkeeping, which is a second route to each of them."""
+    for name, member in instance_dict(obj).copy().items():
+        if type(name) is str and not name.startswith("_self_"):
+            yield f".{name}", member
+
+
+def _list_members(wrapper: Any) -> Iterator[Edge]:
+    yield UNNAMED, instance_dict(wrapper).get("_storage")
+
+
+def _dict_members(wrapper: Any) -> Iterator[Edge]:
+    yield UNNAMED, wrapper.__wrapped__
+
+
+_GRAPH = Reader(model=True, native=True, members=lambda _: ())
+_READERS = (
+    (_EAGER_TENSOR, Reader(array=Array(_tensor_blocks, _tensor_shape, overhead=600))),
+    (tf.Variable, Reader(array=Array(_variable_blocks, _variable_shape, overhead=1500))),
+    (tf.Graph, _GRAPH),
+    (tf.Operation, _GRAPH),
+    (tf.Tensor, _GRAPH),  # a symbolic one, which keeps its graph alive
+    (tf.types.experimental.ConcreteFunction, _GRAPH),
+    (tf.GradientTape, Reader(native=True, members=lambda _: ())),
+    (tf.Module, Reader(members=_public_members, state=_module_state, model=True)),
+    *((cls, INERT) for cls in (tf.DType, tf.TensorShape, tf.TypeSpec, tf.distribute.Strategy)),
+)
+# Types that TensorFlow does not export.
+_READERS_BY_NAME = {
+    "Function": Reader(traces=_traces, members=_function_members),
+    "ListWrapper": Reader(members=_list_members),
+    "_DictWrapper": Reader(members=_dict_members),
+    "_TupleWrapper": Reader(members=_dict_members),
+}
+
+
+class TensorFlow(Runtime):
+    def reader(self, cls: type) -> Reader | None:
+        for base, reader in _READERS:
+            if derives(cls, base):
+                return reader
+        ours = (class_name(base) for base in mro(cls) if class_module(base).startswith("tensorflow."))
+        return next((_READERS_BY_NAME[name] for name in ours if name in _READERS_BY_NAME), None)
+
+    def devices(self) -> Mapping[str, DeviceCounters]:
+        if not _started():
+            return {}
+        counters = {}
+        for index, _ in enumerate(tf.config.list_logical_devices("GPU")):
+            info = tf.config.experimental.get_memory_info(f"GPU:{index}")
+            counters[f"gpu:{index}"] = DeviceCounters(info["current"], info["current"], info["peak"])
+        return counters
+
+
+def _started() -> bool:
+    """Whether the program has started the runtime. Listing devices would, and fix their setup."""
+    contexts = sys.modules.get("tensorflow.python.eager.context")
+    return bool(getattr(getattr(contexts, "_context", None), "_initialized", False))
+
+
+RUNTIME = TensorFlow()
