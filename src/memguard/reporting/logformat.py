@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import Any
@@ -58,7 +59,7 @@ def apply_changes(summary: dict[str, Any], changes: dict[str, Any]) -> dict[str,
     """The inverse of ``summary_changes``, on parsed JSON."""
     updated = {**summary, **changes}
     if "findings" in changes:
-        earlier = chain(summary.get("findings", ()), repeat({}))
+        earlier: Iterable[dict[str, Any]] = chain(summary.get("findings", ()), repeat({}))
         pairs = zip(earlier, changes["findings"], strict=False)
         updated["findings"] = [{**old, **new} for old, new in pairs]
     return updated

@@ -1,0 +1,126 @@
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import yaml
+
+from memguard.records import FixResult, Kind, Outcome, Phase, Status
+from memguard.reporting.text import format_closing, format_finding, format_out_of_memory
+from memguard.units import MIB
+from tests.reporting.made_up import FORECAST, HOSTILE, SPILL, finding, summary
+
+
+def row(text, label):
+    return next(line[10:] for line in text.splitlines() if line.startswith(f"  {label} "))
+
+
+def test_a_confirmed_finding_names_holder_rate_line_phase_and_remedy():
+    assert format_finding(finding()).splitlines() == [
+        "memguard: validation-leak: model.val_outputs grows 4.0 MiB per epoch",
+        "  where   train.py:41, in validation_step, during validation",
+        "  holds   28.0 MiB on cpu in 56 tensors, rising for 6 epochs",
+        "  help    clear the list at the end of on_validation_epoch_end",
+        '  fix     fix="safe" moves it to disk and keeps every value',
+        '  meant?  ignore: ["model.val_outputs"]',
+    ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "ending"),
+    [
+        ({"growth_bytes": 0}, "model.val_outputs keeps 28.0 MiB"),
+        ({"status": Status.FIXED}, "grew 4.0 MiB per epoch (fixed)"),
+        ({"status": Status.SETTLED}, "stopped growing at 28.0 MiB (settled)"),
+        ({"status": Status.SUSPECTED, "growth_per": "fit"}, "grows 4.0 MiB per fit (suspected)"),
+        ({"holder": None, "kind": Kind.NATIVE_GROWTH}, "object holds grows 4.0 MiB per epoch"),
+        ({"holder": None, "kind": Kind.BATCH_SPIKE, "growth_bytes": 0}, "the peak by 28.0 MiB"),
+        ({"rank": 1}, "per epoch on rank 1"),
+        ({"ranks": (0, 2)}, "per epoch on ranks 0, 2"),
+        ({"ranks": tuple(range(64))}, "per epoch on ranks 0-63"),
+    ],
+)
+def test_the_headline_fits_the_finding(changes, ending):
+    assert format_finding(finding(**changes)).splitlines()[0].endswith(ending)
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, "near epoch 3,850 (the run ends at 100), in about 11 h, at "),
+        ({"epoch": 40, "before_end": True}, "near epoch 40 (before the run ends at 100)"),
+        ({"epoch": None, "planned_epochs": None, "before_end": None}, "after 3,840 more epochs, "),
+        ({"planned_epochs": None}, "(the run ends first)"),
+        ({"seconds": 1e13}, " days"),
+    ],
+)
+def test_the_forecast_is_given_in_epochs_and_clock_time(changes, expected):
+    limit = row(format_finding(finding(forecast=replace(FORECAST, **changes))), "limit")
+    assert limit.startswith("16.0 GiB (cgroup) is reached ")
+    assert expected in limit
+
+
+def test_a_fixed_finding_shows_what_was_measured_and_keeps_the_remedy():
+    declined = FixResult("detach", False, "the graph is live")
+    text = format_finding(finding(status=Status.FIXED, fixes=(SPILL, declined), forecast=FORECAST))
+    assert text.splitlines()[3:] == [
+        "  help    clear the list at the end of on_validation_epoch_end",
+        "  fix     spill freed 28.0 MiB, 528.0 MiB -> 500.0 MiB: moved 56 tensors",
+        "  fix     detach declined: the graph is live",
+    ]
+
+
+@pytest.mark.parametrize("holder", ["model.net[*].{mean,var}", "cache['a: #b']", HOSTILE])
+@pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
+def test_the_ignore_line_is_yaml_that_names_the_holder(holder, encoding):
+    line = row(format_finding(finding(holder=holder)), "meant?")
+    assert yaml.safe_load(line.encode(encoding, "backslashreplace")) == {"ignore": [holder]}
+
+
+def test_with_no_holder_the_ignore_line_names_the_kind():
+    text = format_finding(finding(holder=None, kind=Kind.NATIVE_GROWTH))
+    assert row(text, "meant?") == 'ignore: ["native-growth"]'
+
+
+def test_names_cannot_control_the_terminal():
+    text = format_finding(finding(holder=HOSTILE, function=HOSTILE, evidence=HOSTILE))
+    assert len(text.splitlines()) == len(format_finding(finding()).splitlines())
+    assert text.replace("\n", "").isprintable()
+    assert r"\x1b[31m\n\u202e" in text
+
+
+def test_paths_below_the_working_directory_are_short():
+    text = format_finding(finding(location=f"{Path.cwd() / 'train.py'}:3"))
+    assert row(text, "where").startswith("train.py:3,")
+
+
+@pytest.mark.parametrize("findings", [(), (finding(status=Status.SETTLED),)])
+def test_a_healthy_run_closes_with_one_line(findings):
+    closing = format_closing(summary(*findings, remarks=("no NVML",)), Path("logs"))
+    assert closing == "memguard: no leak found in 7 epochs"
+
+
+def test_a_suspicion_fits_in_the_closing_line():
+    assert format_closing(summary(finding(status=Status.SUSPECTED), fits=3), None) == (
+        "memguard: no leak confirmed in 7 epochs over 3 fits; "
+        "model.val_outputs grows 4.0 MiB per epoch (suspected)"
+    )
+
+
+def test_a_stopped_run_closes_with_its_leaks_checkpoint_and_log():
+    stopped = summary(finding(), outcome=Outcome.STOPPED, remarks=("saved last.ckpt",))
+    assert format_closing(stopped, Path("logs")).splitlines() == [
+        "memguard: 1 leak confirmed in 7 epochs; memguard stopped the run",
+        "  leak    validation-leak: model.val_outputs grows 4.0 MiB per epoch",
+        "  note    saved last.ckpt",
+        "  log     logs",
+    ]
+
+
+def test_out_of_memory_gives_phase_holders_and_breakdown():
+    dying = summary(phase=Phase.VALIDATION, rank=2, largest=(("model.cache", 28 * MIB),))
+    assert format_out_of_memory(dying).splitlines() == [
+        "memguard: out of memory during validation (rank 2)",
+        "  holder    28.0 MiB  model.cache",
+        "  memory  cpu: 346.0 MiB "
+        "(baseline 300.0 MiB, parameters 18.0 MiB, other tensors 28.0 MiB)",
+    ]
