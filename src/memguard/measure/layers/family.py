@@ -32,6 +32,3 @@ class Family(Protocol):
 
     def prepare(self, copy: Any, call: Call) -> AbstractContextManager[Callable[[], None]]:
         """A function that runs the copy as training would, and returns when it has finished."""
-
-    def device_bytes(self) -> dict[str, int]:
-        """Bytes in use on each accelerator."""

@@ -10,11 +10,7 @@ from typing import Any
 
 from memguard.introspect import is_a
 from memguard.measure.layers.calls import Call, Shape, describe, leaves
-from memguard.measure.layers.torch_layers import (
-    run_backward,
-    torch_device_bytes,
-    without_collectives,
-)
+from memguard.measure.layers.torch_layers import run_backward, without_collectives
 
 # For the dimensions that a model leaves open.
 _BATCH_SIZE = 8
@@ -94,20 +90,6 @@ class KerasLayers:
         }[self._backend]
         with self._alone():
             yield make_step(copy, call)
-
-    def device_bytes(self) -> dict[str, int]:
-        if self._backend == "torch":
-            return torch_device_bytes()
-        if self._backend == "jax":
-            stats = {
-                f"{d.platform}:{d.id}": d.memory_stats() for d in sys.modules["jax"].local_devices()
-            }
-            return {name: each.get("bytes_in_use", 0) for name, each in stats.items() if each}
-        config = sys.modules["tensorflow"].config
-        return {
-            f"gpu:{index}": config.experimental.get_memory_info(device.name)["current"]
-            for index, device in enumerate(config.list_logical_devices("GPU"))
-        }
 
     def _alone(self) -> AbstractContextManager[Any]:
         return without_collectives() if self._backend == "torch" else nullcontext()

@@ -71,7 +71,8 @@ def _other_tensorflow_seeds() -> Iterator[None]:
     context = sys.modules["tensorflow.python.eager.context"].context()
     generators: Any = sys.modules["tensorflow.python.ops.stateful_random_ops"]
     saved = context._seed, getattr(context, "_rng", None), generators.global_generator
-    context._seed, context._rng = _PRIVATE_SEED, _SameSeed()
+    context._rng = _SameSeed() if context._seed is None else random.Random()
+    context._seed = _PRIVATE_SEED
     generators.global_generator = None
     try:
         yield
@@ -80,7 +81,7 @@ def _other_tensorflow_seeds() -> Iterator[None]:
 
 
 class _SameSeed:
-    """A new op seed for each call would cache a new kernel for each, which looks like a leak."""
+    """Under a global seed each eager call caches a kernel: a leak that an unseeded run lacks."""
 
     def randint(self, low: int, high: int) -> int:
         return _PRIVATE_SEED

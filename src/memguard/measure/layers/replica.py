@@ -27,8 +27,6 @@ _MAX_OBJECTS = 500_000
 _CONTAINERS: tuple[Any, ...] = (OrderedDict, defaultdict, dict, list, set, deque)
 # Their objects are constants or machinery, apart from those that the ``_copy_*`` methods know.
 _SHARED_PACKAGES = sys.stdlib_module_names | {"jax", "jaxlib", "memguard", "numpy", "tensorflow"}
-# A functional Keras model finds its tensors by ``id``.
-_SHARED_CLASSES = {"KerasTensor", "Trainer", "Fabric"}
 
 # Attributes of a layer that lead to the user's hooks, the training loop or the other layers.
 _EMPTIED = {
@@ -44,7 +42,7 @@ _DROPPED_CLASSES = {"BaseOptimizer", "_BaseOptimizer", "History", "Optimizer"}
 
 
 class CannotCopyError(Exception):
-    """The layer is too large to copy, or its state is spread over several processes."""
+    """There is no way to run the layer apart from the live model. The message says why."""
 
 
 @contextmanager
@@ -161,11 +159,14 @@ class Replicator:
             return self._copy_attributes(value, SimpleNamespace())
         if _class_names(cls) & _DROPPED_CLASSES:
             return None
-        if _is_shared(cls):
+        is_layer = bool(_class_names(cls) & {"Layer", "Module"})
+        if _is_shared(cls) and not is_layer:
             return value
         try:
             twin = object.__new__(_without_finalizer(cls))
         except TypeError:  # a native object
+            if is_layer:
+                raise CannotCopyError("its state is in native code") from None
             return value
         return self._copy_attributes(value, twin)
 
@@ -227,9 +228,12 @@ def _class_names(cls: type) -> set[str]:
 
 
 def _is_shared(cls: type) -> bool:
-    if issubclass(cls, type | Enum) or _class_names(cls) & _SHARED_CLASSES:
+    # A functional Keras model finds its symbolic tensors by ``id``.
+    if issubclass(cls, type | Enum) or "KerasTensor" in _class_names(cls):
         return True
-    return class_module(cls).partition(".")[0] in _SHARED_PACKAGES
+    package = class_module(cls).partition(".")[0]
+    is_loop = "lightning" in package and cls.__name__ in ("Fabric", "Trainer")
+    return is_loop or package in _SHARED_PACKAGES
 
 
 def _without_finalizer(cls: type) -> type:

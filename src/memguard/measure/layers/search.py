@@ -13,9 +13,9 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-import psutil
 from tqdm import tqdm
 
+from memguard.measure.counters import device_counters, heap_in_use, heap_is_counted
 from memguard.measure.layers.calls import Call
 from memguard.measure.layers.family import Family
 from memguard.measure.layers.keras_layers import KerasLayers, keras_of
@@ -23,7 +23,7 @@ from memguard.measure.layers.randomness import preserved_streams, streams_are_qu
 from memguard.measure.layers.replica import CannotCopyError, replicate
 from memguard.measure.layers.torch_layers import TorchLayers, is_torch_module
 from memguard.records import HOST
-from memguard.units import KIB, MIB, counted
+from memguard.units import KIB, counted
 
 _ROUNDS = 5
 _CALLS_PER_ROUND = 6
@@ -134,7 +134,7 @@ class _Search:
             parts.append(f"{leaking} of them leak")
         if skipped:
             parts.append(f"skipped {len(skipped)} (first {skipped[0]})")
-        if not _heap_is_counted():
+        if not heap_is_counted():
             parts.append("this allocator has no counters, so host leaks were not visible")
         return "; ".join(parts)
 
@@ -187,11 +187,11 @@ class _Search:
     def _steady_growth(self, run_round: Callable[[], None]) -> dict[str, int]:
         """Bytes per call on each device that grows in every round after a warm-up."""
         run_round()
-        before = self._bytes_in_use()
+        before = _bytes_in_use()
         rises: dict[str, list[float]] = {device: [] for device in before}
         for _ in range(_ROUNDS):
             run_round()
-            after = self._bytes_in_use()
+            after = _bytes_in_use()
             for device in list(rises):
                 rises[device].append((after[device] - before[device]) / _CALLS_PER_ROUND)
             # One flat round is forgiven: the collector may have freed something unrelated.
@@ -205,15 +205,17 @@ class _Search:
             before = after
         return {device: round(median(each)) for device, each in rises.items()}
 
-    def _bytes_in_use(self) -> dict[str, int]:
-        # Only the young generations, which the allocations here would have collected anyway.
-        if gc.isenabled():
-            gc.collect(1)
-        return {HOST: _heap_bytes(), **self._family.device_bytes()}
-
 
 class _Progress(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # tqdm's monitor thread would outlive the bar
+
+
+def _bytes_in_use() -> dict[str, int]:
+    # Only the young generations, which the allocations here would have collected anyway.
+    if gc.isenabled():
+        gc.collect(1)
+    devices = {name: counters.in_use for name, counters in device_counters().items()}
+    return {HOST: heap_in_use() if heap_is_counted() else 0, **devices}
 
 
 def _repeat(step: Callable[[], None]) -> None:
@@ -224,16 +226,3 @@ def _repeat(step: Callable[[], None]) -> None:
 def _reason(error: Exception) -> str:
     # Another error's message could quote the user's data.
     return str(error) if isinstance(error, CannotCopyError) else f"it raised {type(error).__name__}"
-
-
-def _heap_bytes() -> int:
-    if not hasattr(psutil, "heap_info"):
-        return 0
-    heap = psutil.heap_info()
-    return int(heap.heap_used + heap.mmap_used)
-
-
-def _heap_is_counted() -> bool:
-    before = _heap_bytes()
-    probe = bytes(4 * MIB)
-    return _heap_bytes() - before > len(probe) / 2

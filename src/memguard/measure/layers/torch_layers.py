@@ -31,6 +31,26 @@ def named_children(module: Any) -> Iterator[tuple[str, Any]]:
             yield (f".{name}" if name.isidentifier() else f".get_submodule({name!r})"), child
 
 
+def hookable_modules(model: Any) -> Iterator[tuple[str, Any]]:
+    """Each module once, with its path, short of those that a hook would make run differently."""
+    pending, seen = [("", model)], set()
+    while pending:
+        path, module = pending.pop()
+        if id(module) not in seen and not _minds_hooks(module):
+            seen.add(id(module))
+            yield path, module
+            if compiled_source(module) is None:
+                pending += [(path + step, child) for step, child in named_children(module)][::-1]
+
+
+def _minds_hooks(module: Any) -> bool:
+    torch = sys.modules["torch"]
+    # With a hook anywhere inside it, this layer leaves its fused inference kernel.
+    has_fast_path = isinstance(module, torch.nn.TransformerEncoderLayer) and not module.training
+    is_compiled = vars(module).get("_compiled_call_impl") is not None
+    return has_fast_path or is_compiled or isinstance(module, torch.jit.ScriptModule)
+
+
 def call_hook(note: Callable[[Call | None], None]) -> Callable[[Any, Any, Any], None]:
     """A forward pre-hook that passes on a description of each call."""
     torch = sys.modules["torch"]
@@ -52,19 +72,6 @@ def run_backward(outputs: Any) -> None:
     roots = [x for x in leaves(outputs) if is_a(x, torch.Tensor) and x.requires_grad]
     if roots:
         torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
-
-
-def torch_device_bytes() -> dict[str, int]:
-    torch = sys.modules["torch"]
-    in_use = {}
-    for name in ("cuda", "xpu"):
-        backend = getattr(torch, name, None)
-        if backend and backend.is_initialized():
-            for index in range(backend.device_count()):
-                in_use[f"{name}:{index}"] = backend.memory_allocated(index)
-    if torch.backends.mps.is_available():
-        in_use["mps:0"] = torch.mps.current_allocated_memory()
-    return in_use
 
 
 def without_collectives() -> AbstractContextManager[Any]:
@@ -131,9 +138,6 @@ class TorchLayers:
         copy.train(self._training)
         with without_collectives():
             yield step
-
-    def device_bytes(self) -> dict[str, int]:
-        return torch_device_bytes()
 
     def _forward(self, copy: Any, call: Call) -> Any:
         torch = self._torch
