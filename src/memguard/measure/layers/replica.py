@@ -163,7 +163,7 @@ class Replicator:
         if _is_shared(cls) and not is_layer:
             return value
         try:
-            twin = object.__new__(_without_finalizer(cls))
+            twin: object = object.__new__(_without_finalizer(cls))
         except TypeError:  # a native object
             if is_layer:
                 raise CannotCopyError("its state is in native code") from None
