@@ -79,7 +79,7 @@ function drawHistory(element, panel) {
   const traces = [
     {
       ...counter("in use", panel.inUse, { color: colour("blue"), width: 2.2 }),
-      text: panel.moment, hovertemplate: "%{y}<br>%{text}",
+      text: panel.moment, hovertemplate: "%{y}<br>%{text}", zorder: 1,
     },
     counter(panel.residentName, panel.resident, { color: colour("grey"), width: 1.5 }),
   ];
