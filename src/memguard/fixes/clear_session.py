@@ -11,7 +11,6 @@ from memguard.fixes.base import Attempt
 _BACKEND_CACHES = {
     "tensorflow": "tensorflow's default graph and kernel cache",
     "torch": "torch.compile's caches",
-    "jax": "jax's compilation caches",
 }
 
 
@@ -58,8 +57,6 @@ def _clear_keras(keras: Any, state: Any) -> str:
         state.GLOBAL_STATE_TRACKER = tracker
         keras.distribution.set_distribution(distribution)
     backend: str = keras.backend.backend()
-    if backend == "jax":
-        sys.modules["jax"].clear_caches()
     return backend
 
 

@@ -25,7 +25,6 @@ _Gradient = Callable[..., Any]
 _ENTRY_PREFIX = "CustomGradient-"
 _FUNCTION_KEY = "type"
 _CLOSURE_MODULE = "tensorflow.python.ops.custom_gradient"
-_GRAPH_ATTRIBUTE = "_memguard_gradients"
 _CLOSURE_PARTS = (types.CellType, tuple, list, dict)
 _MOST_CLOSURE_PARTS = 10_000
 
@@ -56,7 +55,7 @@ def weaken() -> Attempt:
             continue
         for graph in graphs:
             for owner in _with_outer_functions(graph):
-                vars(owner).setdefault(_GRAPH_ATTRIBUTE, {})[name] = closure
+                setattr(owner, f"_memguard_{name}", closure)
         _weakened[name] = weakref.ref(closure)
         entries[name][_FUNCTION_KEY] = _stand_in(name, closure)
         count += 1

@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
+
 from memguard.fixes.base import Attempt, Protected
 from memguard.fixes.spill import segments
 from memguard.fixes.spill.arrays import Arrays
@@ -15,15 +17,19 @@ from memguard.fixes.spill.blocks import Block, Library, Obstacle
 from memguard.fixes.spill.folders import usable_folder
 from memguard.fixes.spill.tensors import Tensors
 from memguard.fixes.spill.walk import Walk
-from memguard.units import counted, format_bytes
+from memguard.units import format_bytes
 
 _Queue = deque[tuple[str, Block]]
+
+# Keeping track of a value takes about 1 KiB, and memory is short. So a backlog moves in rounds
+# that double in size, each making room for the next.
+_FIRST_ROUND = 4096
 
 
 @dataclass
 class _Tally:
-    left: Counter[tuple[str, Obstacle]]
-    passed_over: set[Obstacle]
+    left: Counter[tuple[str, Obstacle]] = field(default_factory=Counter)
+    passed_over: set[Obstacle] = field(default_factory=set)
     moved: Counter[str] = field(default_factory=Counter)
     moved_bytes: int = 0
     setback: str = ""
@@ -43,14 +49,25 @@ class Spiller:
         """Move what can be moved safely from below the holders. Call it with ``gc`` paused."""
         if sys.platform == "win32":
             return Attempt(False, "spilling is not available on Windows")
-        with ExitStack() as stack:
-            queue, tally = _survey(holders, protected, _libraries(stack))
-            waiting = sum(block.size for _, block in queue)
-            if 0 < waiting < segments.smallest_worthwhile():
-                tally.setback = f"{format_bytes(waiting)} waits until there is enough for a file"
-            else:
-                self._drain(queue, tally)
+        tally, limit = _Tally(), _FIRST_ROUND
+        while not self._round(holders, protected, limit, tally) and not tally.setback:
+            limit *= 2
+            if hasattr(psutil, "heap_trim"):
+                psutil.heap_trim()
         return Attempt(bool(tally.moved), self._describe(tally))
+
+    def _round(
+        self, holders: list[object], protected: Protected, limit: int, tally: _Tally
+    ) -> bool:
+        """Move up to ``limit`` values, and return whether that was all of them."""
+        with ExitStack() as stack:
+            queue, is_all = _survey(holders, protected, _libraries(stack), limit, tally)
+            waiting = sum(block.size for _, block in queue)
+            if waiting >= segments.smallest_worthwhile():
+                self._drain(queue, tally)
+            elif waiting and is_all:
+                tally.setback = f"{format_bytes(waiting)} waits until there is enough for a file"
+        return is_all
 
     def _drain(self, queue: _Queue, tally: _Tally) -> None:
         try:
@@ -65,11 +82,11 @@ class Spiller:
     def _describe(self, tally: _Tally) -> str:
         clauses = []
         if tally.moved:
-            moved = " and ".join(counted(number, noun) for noun, number in tally.moved.items())
+            moved = " and ".join(_counted(number, noun) for noun, number in tally.moved.items())
             clauses.append(f"moved {moved} ({format_bytes(tally.moved_bytes)}) to {self._folder}")
         if tally.setback:
             clauses.append(tally.setback)
-        left = [f"{counted(n, noun)} {why.value}" for (noun, why), n in tally.left.most_common()]
+        left = [f"{_counted(n, noun)} {why.value}" for (noun, why), n in tally.left.most_common()]
         if Obstacle.SMALL in tally.passed_over:
             left.append(f"values {Obstacle.SMALL.value}")
         if Obstacle.PROTECTED in tally.passed_over:
@@ -95,12 +112,13 @@ def _libraries(stack: ExitStack) -> list[Library]:
 
 
 def _survey(
-    holders: list[object], protected: Protected, libraries: list[Library]
-) -> tuple[_Queue, _Tally]:
-    walk = Walk(libraries, protected)
+    holders: list[object], protected: Protected, libraries: list[Library], limit: int, tally: _Tally
+) -> tuple[_Queue, bool]:
+    walk = Walk(libraries, protected, limit)
     walk.run(holders)
     queue: _Queue = deque()
-    tally = _Tally(walk.left, walk.passed_over)
+    # Replaced, because each round meets again whatever the earlier ones left.
+    tally.left, tally.passed_over = walk.left, walk.passed_over
     for library, values in walk.found.items():
         for block in library.blocks(values):
             is_protected = block.address in protected.addresses
@@ -108,7 +126,11 @@ def _survey(
                 tally.left[library.noun, obstacle] += len(block.members)
             else:
                 queue.append((library.noun, block))
-    return queue, tally
+    return queue, walk.room > 0
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _next_batch(queue: _Queue) -> _Queue:

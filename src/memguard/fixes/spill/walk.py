@@ -32,12 +32,16 @@ class _Kind(NamedTuple):
 
 
 class Walk:
-    """``found`` holds the values worth a closer look, and ``left`` counts those ruled out."""
+    """``found`` holds the values worth a closer look, and ``left`` counts those ruled out.
 
-    def __init__(self, libraries: list[Library], protected: Protected) -> None:
+    Past ``limit`` values, the walk goes on only to find more references to the ones it has.
+    """
+
+    def __init__(self, libraries: list[Library], protected: Protected, limit: int) -> None:
         self.found: dict[Library, list[Held]] = {library: [] for library in libraries}
         self.left: Counter[tuple[str, Obstacle]] = Counter()
         self.passed_over: set[Obstacle] = set()
+        self.room = limit
         self._protected = protected
         self._kinds: dict[int, _Kind] = {}
         self._seen: dict[int, Held | None] = {}
@@ -90,8 +94,11 @@ class Walk:
         return obstacle in _TOO_COMMON_TO_COUNT
 
     def _consider(self, value: object, library: Library) -> None:
+        if not self.room:
+            return
         obstacle = library.screen(value)
         if obstacle is None:
+            self.room -= 1
             self._seen[id(value)] = held = Held(value)
             self.found[library].append(held)
         elif obstacle in _TOO_COMMON_TO_COUNT:
