@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import gc
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from memguard.fixes.base import Attempt
@@ -17,18 +19,21 @@ _BACKEND_CACHES = {
 def clear_session() -> Attempt:
     """Clear the session of each imported Keras and collect. Call it only as a fit ends."""
     state = sys.modules.get("keras.src.backend.common.global_state")
-    legacy = sys.modules.get("tf_keras.src.backend")
+    legacy: Any = sys.modules.get("tf_keras.src.backend")
     if "keras" not in sys.modules and "tf_keras" not in sys.modules:
         return Attempt(False, "keras is not imported")
     if obstacle := _tensorflow_obstacle():
         return Attempt(False, obstacle)
 
     backends = set()
-    if hasattr(state, "GLOBAL_STATE_TRACKER"):
-        backends.add(_clear_keras(sys.modules["keras"], state))
-    if hasattr(legacy, "PER_GRAPH_OBJECT_NAME_UIDS"):
-        _clear_tf_keras(legacy)
-        backends.add("tensorflow")
+    with ExitStack() as stack:
+        # Restored last: tf_keras files its names under the default graph, which both replace.
+        if hasattr(legacy, "PER_GRAPH_OBJECT_NAME_UIDS"):
+            stack.enter_context(_tf_keras_state_kept(legacy))
+            legacy.clear_session()
+            backends.add("tensorflow")
+        if hasattr(state, "GLOBAL_STATE_TRACKER"):
+            backends.add(_clear_keras(sys.modules["keras"], state))
     if not backends:
         return Attempt(False, "this version of keras keeps its settings in an unknown place")
     gc.collect()
@@ -60,14 +65,15 @@ def _clear_keras(keras: Any, state: Any) -> str:
     return backend
 
 
-def _clear_tf_keras(backend: Any) -> None:
+@contextmanager
+def _tf_keras_state_kept(backend: Any) -> Iterator[None]:
     counters = backend.PER_GRAPH_OBJECT_NAME_UIDS
     layer_names = backend.get_default_graph_uid_map()
     prefixes = counters.get(backend.get_graph())
     observed_names = set(backend.OBSERVED_NAMES)
     phase = backend.learning_phase() if backend.global_learning_phase_is_set() else None
     try:
-        backend.clear_session()
+        yield
     finally:
         backend.get_default_graph_uid_map().update(layer_names)
         if prefixes is not None:
