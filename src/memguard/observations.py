@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from memguard.paths import Route
-from memguard.records import HOST, Breakdown, Memory, Phase
+from memguard.records import HOST, Breakdown, Memory, Phase, Unit
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,9 +42,11 @@ class Holding:
     sampled: bool = False  # the containers at the route were too large to read whole
     bounded: bool = False  # by construction, like a deque with maxlen
     buffer: bool = False  # a registered buffer of the live model
+    metric: bool = False  # a state of a torchmetrics metric
     weights: bool = False  # shaped like a copy of the model's weights
     views: bool = False  # mostly storage that small views pin
     stale: int = 0  # bytes of replaced tensors in a state dict that otherwise aliases the model
+    stale_device: str = HOST
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +56,7 @@ class Garbage:
     size: int = 0
     device: str = HOST
     objects: int = 0
+    models: int = 0
     types: tuple[str, ...] = ()  # the likeliest members of the cycles
 
 
@@ -94,24 +97,45 @@ class Observation:
 
 
 @dataclass(frozen=True, slots=True)
+class Pass:
+    """The pass over the data that a series of slices lies in."""
+
+    endless: bool = False  # no batch will come round again, so no cache can pay off
+    steps_left: int | None = None
+    training: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Series:
+    """The recent windows of one length, oldest first."""
+
+    unit: Unit
+    observations: tuple[Observation, ...]
+    within: Pass | None = None  # for slices
+
+    @property
+    def last(self) -> Observation:
+        return self.observations[-1]
+
+
+@dataclass(frozen=True, slots=True)
 class Batch:
     """How far one batch raised a device's memory above where it started."""
 
     rise: int
     shapes: tuple[tuple[int, ...], ...] = ()  # empty where the framework does not show batches
+    record: bool = False  # it at least doubled the allocator's own all-time peak
 
 
 @dataclass(frozen=True, slots=True)
 class BatchPair:
-    """An odd batch, and a usual one from the same pass over the data."""
+    """The last batch of a pass over the data, and the hungriest of the usual ones."""
 
     phase: Phase
     device: str
     usual: Batch
-    odd: Batch
-    last: bool = True  # the odd batch ended its pass
+    last: Batch
     first_pass: bool = False
-    epoch: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,91 @@
+"""The evidence for one cause, before it is given a kind and a status."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from memguard import paths
+from memguard.analysis.trend import Trend
+from memguard.observations import BatchPair, Garbage, Holding, Orphans
+from memguard.paths import Route
+from memguard.records import HOST, Phase, Unit
+
+
+class Source(Enum):
+    """Where the memory is."""
+
+    HOLDER = auto()
+    GARBAGE = auto()
+    ORPHANS = auto()  # tensors that only native code refers to
+    WORKERS = auto()
+    SPIKE = auto()
+    NATIVE = auto()
+    SLACK = auto()  # the allocator's
+
+
+@dataclass(frozen=True)
+class Cause:
+    source: Source
+    retained: int
+    phase: Phase = Phase.TRAIN
+    device: str = HOST
+    unit: Unit = "epoch"
+    trend: Trend = field(default_factory=Trend)  # no windows: waste that does not grow
+    sightings_needed: int = 2  # for such waste
+    holdings: tuple[Holding, ...] = ()
+    entries_per_window: float = 0.0
+    charged: bool = False  # sized by the counters, for want of a walk that can
+    searched: int = 0  # objects that a heap walk looked through
+    layer: str | None = None  # what layer inspection named
+    layer_note: str = ""
+    garbage: Garbage | None = None
+    orphans: Orphans | None = None
+    batches: BatchPair | None = None
+
+    @property
+    def grows(self) -> bool:
+        return self.trend.windows > 0
+
+    @property
+    def is_unsearched(self) -> bool:
+        return self.source is Source.NATIVE and not self.searched
+
+    @property
+    def routes(self) -> tuple[Route, ...]:
+        return tuple(holding.route for holding in self.holdings)
+
+    @property
+    def holder(self) -> str | None:
+        if not self.holdings:
+            return self.layer
+        return paths.spell(list(dict.fromkeys(map(_shown, self.holdings))))
+
+    @property
+    def has_graph(self) -> bool:
+        """Whether autograd graphs are most of what it holds."""
+        graphs = self.total("graph_size")
+        return graphs > 0 and (self.charged or 2 * graphs >= self.total("size"))
+
+    def total(self, measure: str) -> int:
+        return sum(getattr(holding, measure) for holding in self.holdings)
+
+    def is_same_as(self, other: Cause) -> bool:
+        if self.source is not other.source:
+            return False
+        if self.source is Source.HOLDER:
+            return any(a[: len(b)] == b[: len(a)] for a in self.routes for b in other.routes)
+        return self.device == other.device and (
+            self.source is not Source.SPIKE or self.phase is other.phase
+        )
+
+
+def _shown(holding: Holding) -> Route:
+    """The part of a route that the user thinks of as the variable."""
+    route = holding.route
+    if holding.stale:
+        return paths.variable(route)
+    if holding.traces and route[0] == "model":  # Keras wraps its step functions in closures
+        wrapped = (n for n, step in enumerate(route) if step.startswith(paths.CLOSURE))
+        return route[: next(wrapped, len(route))]
+    return route

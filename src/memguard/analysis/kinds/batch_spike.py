@@ -1,0 +1,39 @@
+"""The last batch is no larger than the others, yet raises the peak sharply."""
+
+from __future__ import annotations
+
+from memguard.analysis.cause import Cause, Source
+from memguard.observations import Batch
+from memguard.records import Kind, Phase
+from memguard.units import format_bytes
+
+KIND = Kind.BATCH_SPIKE
+
+
+def fits(cause: Cause) -> bool:
+    return cause.source is Source.SPIKE
+
+
+def evidence(cause: Cause) -> str:
+    assert cause.batches is not None
+    last, usual = cause.batches.last, cause.batches.usual
+    return (
+        f"for a moment: the last batch{_shapes(last)} peaks at +{format_bytes(last.rise)}, "
+        f"a usual one{_shapes(usual)} at +{format_bytes(usual.rise)}"
+    )
+
+
+def remedy(cause: Cause) -> str:
+    if cause.phase is Phase.TRAIN:
+        change = "drop it (drop_last=True, drop_remainder=True) or pad it"
+    else:
+        change = "pad it, or choose a batch size that divides the data"
+    return f"the odd shape takes a hungrier kernel: {change}"
+
+
+def fix_hint(cause: Cause) -> str:
+    return ""
+
+
+def _shapes(batch: Batch) -> str:
+    return "".join(f" {list(shape)}" for shape in batch.shapes)

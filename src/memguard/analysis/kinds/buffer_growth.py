@@ -1,0 +1,30 @@
+"""A module buffer grows, or chains the autograd graph."""
+
+from __future__ import annotations
+
+from memguard.analysis.cause import Cause
+from memguard.analysis.kinds import graph_retained, phrases
+from memguard.records import Kind
+from memguard.units import counted
+
+KIND = Kind.BUFFER_GROWTH
+
+
+def fits(cause: Cause) -> bool:
+    return any(holding.buffer for holding in cause.holdings)
+
+
+def evidence(cause: Cause) -> str:
+    buffers = counted(len(cause.holdings), "buffer")
+    what = f"in the autograd graph behind {buffers}" if cause.has_graph else f"in {buffers}"
+    return phrases.with_duration(what, cause)
+
+
+def remedy(cause: Cause) -> str:
+    if cause.has_graph:
+        return "update the buffer under torch.no_grad(), or from detached values"
+    return "give the buffer a fixed size and write into it, or keep only its newest rows"
+
+
+def fix_hint(cause: Cause) -> str:
+    return graph_retained.fix_hint(cause) if cause.has_graph else ""

@@ -1,0 +1,36 @@
+"""Saved state outlives the save, or weight copies pile up."""
+
+from __future__ import annotations
+
+from memguard.analysis.cause import Cause
+from memguard.analysis.kinds import phrases
+from memguard.records import Kind, Phase
+
+KIND = Kind.CHECKPOINT_RETAINED
+
+
+def fits(cause: Cause) -> bool:
+    if cause.total("stale"):
+        return True
+    is_whole_model = cause.unit == "fit" and cause.total("models") > 0
+    if not cause.holdings or is_whole_model or cause.has_graph:
+        return False
+    return cause.phase is Phase.CHECKPOINT or all(holding.weights for holding in cause.holdings)
+
+
+def evidence(cause: Cause) -> str:
+    if cause.grows:
+        return phrases.contents(cause)
+    return "in buffers that the model has replaced since the save; the rest is shared with it"
+
+
+def remedy(cause: Cause) -> str:
+    if cause.grows:
+        return "keep only the best or the latest copy in memory, and the others on disk"
+    return "let go of the dict once it is saved: del it, or build it inside the call that saves"
+
+
+def fix_hint(cause: Cause) -> str:
+    if cause.grows:
+        return phrases.release_hint(cause)
+    return 'fix="aggressive" empties the stale state dict'

@@ -1,0 +1,35 @@
+"""Memory is dead but waits for the cyclic collector."""
+
+from __future__ import annotations
+
+from memguard.analysis.cause import Cause, Source
+from memguard.records import Kind, Phase
+from memguard.units import counted
+
+KIND = Kind.CYCLE_GARBAGE
+
+
+def fits(cause: Cause) -> bool:
+    return cause.source is Source.GARBAGE
+
+
+def evidence(cause: Cause) -> str:
+    assert cause.garbage is not None
+    among = f", among them {', '.join(cause.garbage.types)}" if cause.garbage.types else ""
+    return f"in {counted(cause.garbage.objects, 'unreachable object')}{among}"
+
+
+def remedy(cause: Cause) -> str:
+    if cause.phase is Phase.BETWEEN_FITS:
+        return (
+            "finished models sit in reference cycles: drop them and call gc.collect() "
+            "between fits (with Keras, keras.backend.clear_session())"
+        )
+    return (
+        "break the reference cycle; in an autograd Function, "
+        "keep outputs with ctx.save_for_backward, not as attributes of ctx"
+    )
+
+
+def fix_hint(cause: Cause) -> str:
+    return 'fix="safe" runs the collector at each boundary'

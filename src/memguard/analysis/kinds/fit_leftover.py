@@ -1,0 +1,45 @@
+"""Earlier models, trainers or graphs survive into later fits."""
+
+from __future__ import annotations
+
+from memguard.analysis.cause import Cause, Source
+from memguard.analysis.kinds import phrases
+from memguard.records import Kind
+from memguard.units import counted
+
+KIND = Kind.FIT_LEFTOVER
+
+
+def fits(cause: Cause) -> bool:
+    return cause.unit == "fit" and (cause.total("models") > 0 or cause.source is Source.ORPHANS)
+
+
+def evidence(cause: Cause) -> str:
+    if cause.orphans:
+        what = f"around {counted(cause.orphans.tensors, 'tensor')} that only native code holds"
+    elif _is_gradient_registry(cause):
+        what = "in graphs of earlier fits, which TensorFlow's gradient registry holds"
+    else:
+        what = "in models, optimizers or graphs of earlier fits, which this variable holds"
+    return phrases.with_duration(what, cause)
+
+
+def remedy(cause: Cause) -> str:
+    if cause.orphans:
+        return phrases.FRESH_PROCESS
+    if _is_gradient_registry(cause):
+        return (
+            "clear_session() does not empty the registry: capture no tensor in a "
+            f"tf.custom_gradient closure and use TensorFlow 2.22 or later, or {phrases.FRESH_PROCESS}"
+        )
+    return "keep each fit's scores or checkpoint path, not its model, Trainer or History"
+
+
+def fix_hint(cause: Cause) -> str:
+    if _is_gradient_registry(cause):
+        return 'fix="safe" weakens the registry, so that each graph dies with its model'
+    return phrases.release_hint(cause)
+
+
+def _is_gradient_registry(cause: Cause) -> bool:
+    return phrases.passes_through(cause, "_gradient_registry")

@@ -1,0 +1,30 @@
+"""Resident or reserved memory grows while bytes in use do not."""
+
+from __future__ import annotations
+
+from memguard.analysis.cause import Cause, Source
+from memguard.analysis.kinds import phrases
+from memguard.records import Kind
+
+KIND = Kind.FRAGMENTATION
+
+
+def fits(cause: Cause) -> bool:
+    return cause.source is Source.SLACK
+
+
+def evidence(cause: Cause) -> str:
+    return phrases.with_duration("that is free but not given back", cause)
+
+
+def remedy(cause: Cause) -> str:
+    if cause.device == "cpu":
+        return (
+            "small kept objects split large freed blocks: write results into one preallocated "
+            "tensor, or set MALLOC_MMAP_THRESHOLD_=65536"
+        )
+    return "use fewer input shapes, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+
+
+def fix_hint(cause: Cause) -> str:
+    return 'fix="safe" gives free memory back at each boundary'

@@ -1,0 +1,39 @@
+"""A kept tensor holds an autograd graph, if only until the epoch ends."""
+
+from __future__ import annotations
+
+from memguard.analysis.cause import Cause
+from memguard.analysis.kinds import phrases
+from memguard.records import Kind
+from memguard.units import counted
+
+KIND = Kind.GRAPH_RETAINED
+
+
+def fits(cause: Cause) -> bool:
+    if cause.orphans:
+        return cause.orphans.gradient_graphs > 0
+    return cause.has_graph and not (cause.unit == "fit" and cause.total("models"))
+
+
+def evidence(cause: Cause) -> str:
+    if cause.orphans:
+        tensors = counted(cause.orphans.tensors, "tensor")
+        return phrases.with_duration(f"around {tensors} that only their own gradients hold", cause)
+    what = f"in the autograd graph behind {counted(cause.total('tensors'), 'tensor')}"
+    return phrases.with_duration(what, cause) if cause.grows else f"{what}, until the epoch ends"
+
+
+def remedy(cause: Cause) -> str:
+    if cause.orphans:
+        return (
+            "backward(create_graph=True) ties each parameter to its own .grad: use "
+            "torch.autograd.grad, or call zero_grad(set_to_none=True) after the last step"
+        )
+    return "store value.detach(), or value.item() for a number"
+
+
+def fix_hint(cause: Cause) -> str:
+    if cause.orphans:
+        return ""
+    return 'fix="safe" detaches graphs that no backward could use, fix="aggressive" any'

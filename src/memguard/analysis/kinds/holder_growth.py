@@ -1,0 +1,26 @@
+"""Any other holder grows."""
+
+from __future__ import annotations
+
+from memguard.analysis.cause import Cause, Source
+from memguard.analysis.kinds import phrases
+from memguard.records import Kind
+
+KIND = Kind.HOLDER_GROWTH
+
+
+def fits(cause: Cause) -> bool:
+    return cause.source is Source.HOLDER
+
+
+def evidence(cause: Cause) -> str:
+    return phrases.contents(cause)
+
+
+def remedy(cause: Cause) -> str:
+    when = {"epoch": "at the end of each epoch", "fit": "after each fit", "step": "now and then"}
+    return phrases.holder_remedy(cause, when[cause.unit])
+
+
+def fix_hint(cause: Cause) -> str:
+    return phrases.release_hint(cause)

@@ -1,0 +1,49 @@
+"""Bytes in use grow, and no Python object holds them."""
+
+from __future__ import annotations
+
+from memguard.analysis.cause import Cause, Source
+from memguard.analysis.kinds import phrases
+from memguard.records import Kind
+from memguard.units import counted
+
+KIND = Kind.NATIVE_GROWTH
+
+
+def fits(cause: Cause) -> bool:
+    return cause.source in (Source.NATIVE, Source.ORPHANS)
+
+
+def evidence(cause: Cause) -> str:
+    if cause.orphans:
+        what = f"around {counted(cause.orphans.tensors, 'tensor')} that only native code holds"
+        return phrases.with_duration(what, cause)
+    looked = "the model, optimizers, callbacks, data, your frames and your modules"
+    if cause.searched:
+        looked += f", all other modules and the garbage ({counted(cause.searched, 'object')})"
+    parts = (
+        phrases.with_duration("in native code", cause),
+        f"looked in {looked}",
+        cause.layer_note,
+    )
+    return "; ".join(filter(None, parts))
+
+
+def remedy(cause: Cause) -> str:
+    if cause.layer:
+        return "this layer leaks on its own: replace it, or change its library's version"
+    if cause.unit == "fit":
+        return (
+            "a native cache keeps compiled code for each model: reuse one model, call "
+            f"clear_session() between Keras fits, or {phrases.FRESH_PROCESS}"
+        )
+    return (
+        "if input shapes vary, pad to a few sizes, since kernels are cached for each; "
+        f"if nothing frees it, {phrases.FRESH_PROCESS}"
+    )
+
+
+def fix_hint(cause: Cause) -> str:
+    if cause.unit == "fit":
+        return 'fix="aggressive" clears the Keras session as each fit ends'
+    return "" if cause.layer_note else "inspect_layers=True searches the layers for it"

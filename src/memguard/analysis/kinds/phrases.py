@@ -1,0 +1,64 @@
+"""Wording that several kinds share."""
+
+from __future__ import annotations
+
+import json
+
+from memguard import paths
+from memguard.analysis.cause import Cause
+from memguard.units import counted
+
+FRESH_PROCESS = "run each fit in a process of its own, as examples/fresh_process.py does"
+
+
+def contents(cause: Cause) -> str:
+    """``in 56 tensors, rising for 6 epochs``."""
+    tensors, entries = cause.total("tensors"), cause.total("entries")
+    if tensors:
+        return with_duration(f"in {counted(tensors, 'tensor')}", cause)
+    return with_duration(f"in {counted(entries, 'entry')}" if entries else "", cause)
+
+
+def with_duration(what: str, cause: Cause) -> str:
+    if not cause.grows:
+        return what
+    noun = "window" if cause.unit == "step" else cause.unit
+    duration = f"rising for {counted(cause.trend.windows * cause.trend.period, noun)}"
+    return f"{what}, {duration}" if what else f"and {duration}"
+
+
+def passes_through(cause: Cause, *names: str) -> bool:
+    return any(name in step for route in cause.routes for step in route for name in names)
+
+
+def release_hint(cause: Cause) -> str:
+    """The options that would free a holder's entries."""
+    hints = []
+    if cause.total("tensors") and cause.device == "cpu" and not cause.charged:
+        hints.append('fix="safe" moves torch tensors and arrays to disk and keeps every value')
+    if cause.total("entries") and cause.holder:
+        hints.append(f"drop: [{json.dumps(cause.holder, ensure_ascii=False)}] discards old entries")
+    return "; ".join(hints)
+
+
+def holder_remedy(cause: Cause, when: str) -> str:
+    """What to change for a container that is never emptied."""
+    type_name = cause.holdings[0].type_name
+    if passes_through(cause, "Gcf"):
+        return "call plt.close(figure) once each figure is saved or logged"
+    if passes_through(cause, "_hooks"):
+        return "register the hook once, or call remove() on the handle that registering returns"
+    if type_name == "_lru_cache_wrapper":
+        return "give the cache a maxsize, or call its cache_clear()"
+    if cause.holdings[0].metric:
+        return f"call the metric's reset() {when}, or log the metric object itself"
+    if any(holding.views for holding in cause.holdings):
+        return "store a .clone() or .copy() of the slice: a view keeps its whole tensor alive"
+    if passes_through(cause, paths.DEFAULT):
+        return "a default argument is made once and shared by all calls; default to None"
+    if not cause.total("entries"):
+        return f"keep a bounded part of it, or reset it {when}"
+    noun = next(
+        (n for n in ("list", "dict", "deque", "set") if n in type_name.lower()), "container"
+    )
+    return f"clear the {noun} {when}, or bound its size"

@@ -1,0 +1,25 @@
+"""A holder grows during validation."""
+
+from __future__ import annotations
+
+from memguard.analysis.cause import Cause, Source
+from memguard.analysis.kinds import phrases
+from memguard.records import Kind, Phase
+
+KIND = Kind.VALIDATION_LEAK
+
+
+def fits(cause: Cause) -> bool:
+    return cause.source is Source.HOLDER and cause.phase is Phase.VALIDATION
+
+
+def evidence(cause: Cause) -> str:
+    return phrases.contents(cause)
+
+
+def remedy(cause: Cause) -> str:
+    return phrases.holder_remedy(cause, "at the end of each validation pass")
+
+
+def fix_hint(cause: Cause) -> str:
+    return phrases.release_hint(cause)
