@@ -44,7 +44,9 @@ def take_census(
         for tier in [*roots.tiers, library_roots()] if whole_heap else roots.tiers:
             walk.run(tier)
         holdings, totals = walk.fold()
-        kept = heapq.nlargest(_HEAP_HOLDINGS if whole_heap else _OWNER_HOLDINGS, holdings, _interest)
+        kept = heapq.nlargest(
+            _HEAP_HOLDINGS if whole_heap else _OWNER_HOLDINGS, holdings, _interest
+        )
         known = previous.holdings if previous else {}
         kept = [known[h.route] if known.get(h.route) == h else h for h in kept]
         return Census(

@@ -81,8 +81,14 @@ class Counters:
         limit = self._limits.tightest(resident + self._workers)
         memory = {HOST: Memory(in_use, resident, peak_rss(), limit)}
         for name, device in device_counters().items():
-            memory[name] = Memory(device.in_use, device.reserved, device.peak, _device_limit(device))
+            memory[name] = Memory(
+                device.in_use, device.reserved, device.peak, _device_limit(device)
+            )
         return Reading(time.time(), memory, exact, private)
+
+    @property
+    def is_heap_quick(self) -> bool:
+        return not self._next_heap_read
 
     def discount_workers(self) -> None:
         """Leave out what the workers gained since their last reading: our walk copied it."""
@@ -98,7 +104,8 @@ class Counters:
         if exact:
             started = time.thread_time()
             self._heap, self._resident_then = heap_in_use(), resident
-            if (spent := time.thread_time() - started) > _SLOW_HEAP_READ:
+            spent, self._next_heap_read = time.thread_time() - started, 0.0
+            if spent > _SLOW_HEAP_READ:
                 self._next_heap_read = time.monotonic() + spent * _PATIENCE_WITH_SLOW_HEAP
         return self._heap + resident - self._resident_then + self._blocks * _PYTHON_BLOCK, exact
 

@@ -55,6 +55,7 @@ class Scan:
         """Size the garbage, leaving out the storages in ``counted``, which have owners."""
         sizes: Counter[str] = Counter({HOST: 0})
         telling: Counter[str] = Counter()
+        models = 0
         pending, seen = list(self._dead), set(map(id, self._dead))
         while pending:
             obj = pending.pop()
@@ -63,6 +64,7 @@ class Scan:
                 _add_tensor(sizes, obj, catalogue, counted)
             else:
                 sizes[HOST] += layout.size(obj)
+            models += layout.reader.model
             if layout.user or layout.reader.model or layout.native:
                 telling[layout.name] += 1000 if layout.user else 1
             for part in gc.get_referents(obj):
@@ -71,7 +73,7 @@ class Scan:
                     seen.add(id(part))
                     pending.append(part)
         types = tuple(name for name, _ in telling.most_common(3))
-        return Garbage(sizes.total(), sizes.most_common(1)[0][0], len(self._dead), types)
+        return Garbage(sizes.total(), sizes.most_common(1)[0][0], len(self._dead), models, types)
 
     def orphans(self, catalogue: Catalogue, counted: set[int]) -> Orphans:
         sizes: Counter[str] = Counter()
@@ -81,7 +83,9 @@ class Scan:
             if array and _add_tensor(sizes, obj, catalogue, counted):
                 tensors += 1
                 gradient = array.gradient(obj) if array.gradient else None
-                gradient_graphs += bool(gradient is not None and array.graph and array.graph(gradient))
+                gradient_graphs += bool(
+                    gradient is not None and array.graph and array.graph(gradient)
+                )
         return Orphans(sizes.total(), tensors, gradient_graphs)
 
 

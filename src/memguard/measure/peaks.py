@@ -10,6 +10,7 @@ import psutil
 from memguard.introspect import is_a
 from memguard.measure.catalogue import Catalogue
 from memguard.measure.counters import anonymous_rss, device_counters, heap_in_use, heap_is_counted
+from memguard.observations import Batch
 from memguard.records import HOST
 
 _SHORTEST_PAUSE = 0.002
@@ -20,11 +21,12 @@ _MOST_SHAPES = 4
 class PeakWatch:
     """Polls from a thread until stopped.
 
-    The kernel's and the allocators' own peaks belong to the user and are never reset, so they
+    The allocators' own peaks belong to the user and are never reset, so they
     show a spike only the first time. They still count when they rise.
     """
 
-    def __init__(self, *, heap: bool) -> None:
+    def __init__(self, batch: object, *, heap: bool) -> None:
+        self._shapes = () if batch is None else _shapes(batch)
         self.seconds = 0.0  # of processor time
         self._process = psutil.Process()
         self._heap = heap and heap_is_counted()
@@ -35,14 +37,20 @@ class PeakWatch:
         self._thread = threading.Thread(target=self._poll, name="memguard-peak", daemon=True)
         self._thread.start()
 
-    def stop(self) -> dict[str, int]:
+    def stop(self) -> dict[str, Batch]:
         """By how much each device's memory rose above its level at the start."""
         self._stopped.set()
         self._thread.join()
+        records = set()
         for name, device in device_counters().items():
             if device.peak > self._peaks.get(name, device.peak):
                 self._highest[name] = device.peak
-        return {name: self._highest[name] - start for name, start in self._start.items()}
+                if device.peak >= 2 * self._peaks[name]:
+                    records.add(name)
+        return {
+            name: Batch(self._highest[name] - start, self._shapes, name in records)
+            for name, start in self._start.items()
+        }
 
     def _levels(self) -> dict[str, int]:
         host = heap_in_use() if self._heap else anonymous_rss(self._process)
@@ -62,7 +70,7 @@ class PeakWatch:
             self.seconds = time.thread_time()
 
 
-def batch_shapes(batch: object) -> tuple[tuple[int, ...], ...]:
+def _shapes(batch: object) -> tuple[tuple[int, ...], ...]:
     """The shapes of the first few tensors in a batch."""
     shapes = []
     with Catalogue().reading() as catalogue:

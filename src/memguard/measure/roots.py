@@ -46,7 +46,11 @@ class Roots:
         module_level = list(self._globals())
         taken = {name for name, _ in (*primary, *module_level, *subject.machinery)}
         compiled = [edge for runtime in catalogue.runtimes for edge in runtime.compiled()]
-        self.tiers = [primary, [*module_level, *self._locals(taken)], [*subject.machinery, *compiled]]
+        self.tiers = [
+            primary,
+            [*module_level, *self._locals(taken)],
+            [*subject.machinery, *compiled],
+        ]
         # These keep their own name, also where an earlier tier leads to them.
         classes = [edge for edge in module_level if is_a(edge[1], type)]
         self.reserved = [*primary, *classes, *subject.machinery]
@@ -111,6 +115,21 @@ def library_roots() -> list[Edge]:
             for variable, value in _variables(instance_dict(module)):
                 roots.append((f"{name}.{variable}", value))
     return sorted(roots, key=lambda root: _is_reexported(*root))
+
+
+def variable_of(obj: object, thread: int) -> str | None:
+    """The name by which the user's innermost frame knows an object."""
+    return next((name for name, value in _visible(thread) if value is obj), None)
+
+
+def find_variable(name: str, thread: int) -> object:
+    return next((value for known, value in _visible(thread) if known == name), None)
+
+
+def _visible(thread: int) -> Iterator[Edge]:
+    for frame in user_code.user_frames(thread):
+        yield from _frame_variables(frame).items()
+        yield from _variables(frame.f_globals)
 
 
 def _is_reexported(label: str, value: Any) -> bool:

@@ -11,7 +11,16 @@ from memguard.units import KIB
 
 _DEEPEST = 24
 _SMALLEST_HOLDING = 2 * KIB
-_SUMMED = ("tensors", "tensor_size", "visible", "weight_size", "graph_size", "models", "traces", "units")
+_SUMMED = (
+    "tensors",
+    "tensor_size",
+    "visible",
+    "weight_size",
+    "graph_size",
+    "models",
+    "traces",
+    "units",
+)
 
 
 class Tally:
@@ -22,8 +31,9 @@ class Tally:
     host = entries = tensors = tensor_size = visible = weight_size = 0.0
     graph_size = models = traces = units = 0.0
     stale = 0
+    stale_device = HOST
     sized = True
-    sampled = bounded = buffer = False
+    sampled = bounded = buffer = metric = False
     shapes: frozenset[tuple[int, ...]] = frozenset()  # those that it shares with the model
     devices: dict[str, float] | None = None  # bytes that are not on the host
 
@@ -42,6 +52,7 @@ class Tally:
         if step == UNNAMED or repeats or len(self.route) >= _DEEPEST:
             return self
         found = self.children[step] = Tally((*self.route, step), owner)
+        found.metric = self.metric
         return found
 
     def add(self, device: str, size: float) -> None:
@@ -92,9 +103,11 @@ class Tally:
             sampled=self.sampled,
             bounded=self.bounded,
             buffer=self.buffer,
+            metric=self.metric,
             weights=self._looks_like_weights(trained_shapes),
             views=self.visible < self.tensor_size / 2,
             stale=self.stale,
+            stale_device=self.stale_device,
         )
 
     def _looks_like_weights(self, trained_shapes: set[tuple[int, ...]]) -> bool:

@@ -81,7 +81,11 @@ def is_user_class(cls: type) -> bool:
 
 
 def user_modules() -> list[ModuleType]:
-    return [sys.modules[name] for name in _user_module_names(len(sys.modules), len(_adopted)) if name in sys.modules]
+    return [
+        sys.modules[name]
+        for name in _user_module_names(len(sys.modules), len(_adopted))
+        if name in sys.modules
+    ]
 
 
 @lru_cache(maxsize=1)

@@ -113,6 +113,8 @@ class Walk:
         reader, is_live = layout.reader, id(obj) in self._live.modules
         if reader.model and not is_live:
             tally.models += weight
+        if reader.metric:
+            tally.metric = True
         traces = reader.traces(obj) if reader.traces else 0
         if layout.native or traces:
             tally.traces += traces * weight
@@ -173,7 +175,9 @@ class Walk:
         if array.graph and (graph := array.graph(buffer)):
             self._read_graph(tally, graph, 1.0, aged=True)
 
-    def _read_tensor(self, tally: Tally, tensor: object, array: Array, weight: float, peers: int) -> None:
+    def _read_tensor(
+        self, tally: Tally, tensor: object, array: Array, weight: float, peers: int
+    ) -> None:
         tally.tensors += weight
         tally.host += array.overhead * weight
         if size := self._charge(tally, tensor, array, weight):
@@ -216,8 +220,10 @@ class Walk:
         blocks = replaced_blocks(mapping, self._live, self._catalogue)
         if blocks is not None:
             self.state_dicts += 1
-            owned = {address: size for address, device, size in blocks if device != DISK}
-            tally.stale += sum(owned[address] for address in owned.keys() - self.counted)
+            for address, device, size in set(blocks):
+                if device != DISK and address not in self.counted:
+                    tally.stale += size
+                    tally.stale_device = device
 
 
 def _thin(batch: list[tuple[Any, float]], most: int) -> list[tuple[Any, float]]:

@@ -53,6 +53,7 @@ class Reader:
     state: Callable[[Any], Iterable[tuple[Role, str, object]]] | None = None
     traces: Callable[[Any], int] | None = None
     model: bool = False  # a module, an optimizer or a traced graph
+    metric: bool = False  # gathers state until it is reset
     native: bool = False  # holds memory that cannot be sized
 
 

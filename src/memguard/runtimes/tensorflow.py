@@ -74,11 +74,17 @@ def _function_members(function: Any) -> Iterator[Edge]:
 
 
 def _module_state(module: Any) -> Iterator[tuple[Role, str, object]]:
-    pending = [(name, value) for name, value in instance_dict(module).items() if name[:6] != "_self_"]
+    pending = [
+        (name, value) for name, value in instance_dict(module).items() if name[:6] != "_self_"
+    ]
     while pending:
         name, value = pending.pop()
         if is_a(value, tf.Variable):
-            yield Role.PARAMETER if instance_dict(value).get("_trainable") else Role.BUFFER, name, value
+            yield (
+                Role.PARAMETER if instance_dict(value).get("_trainable") else Role.BUFFER,
+                name,
+                value,
+            )
         elif is_a(value, tf.Module):
             yield Role.MODULE, name, value
         elif is_a(value, list) and list.__len__(value) <= 1000:
@@ -126,7 +132,9 @@ class TensorFlow(Runtime):
         for base, reader in _READERS:
             if derives(cls, base):
                 return reader
-        ours = (class_name(base) for base in mro(cls) if class_module(base).startswith("tensorflow."))
+        ours = (
+            class_name(base) for base in mro(cls) if class_module(base).startswith("tensorflow.")
+        )
         return next((_READERS_BY_NAME[name] for name in ours if name in _READERS_BY_NAME), None)
 
     def devices(self) -> Mapping[str, DeviceCounters]:
@@ -135,7 +143,9 @@ class TensorFlow(Runtime):
         counters = {}
         for index, _ in enumerate(tf.config.list_logical_devices("GPU")):
             info = tf.config.experimental.get_memory_info(f"GPU:{index}")
-            counters[f"gpu:{index}"] = DeviceCounters(info["current"], info["current"], info["peak"])
+            counters[f"gpu:{index}"] = DeviceCounters(
+                info["current"], info["current"], info["peak"]
+            )
         return counters
 
 

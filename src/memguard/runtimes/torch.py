@@ -159,6 +159,7 @@ _TENSOR = Reader(
         gradient=_gradient,
     )
 )
+_METRIC = Reader(members=_module_members, state=_module_state, metric=True)
 _READERS = (
     (torch.Tensor, _TENSOR),
     (torch.nn.Module, Reader(members=_module_members, state=_module_state, model=True)),
@@ -171,6 +172,9 @@ _READERS = (
 
 class Torch(Runtime):
     def reader(self, cls: type) -> Reader | None:
+        metric = getattr(sys.modules.get("torchmetrics"), "Metric", None)
+        if metric is not None and derives(cls, metric):
+            return _METRIC
         return next((reader for base, reader in _READERS if derives(cls, base)), None)
 
     def reading(self) -> AbstractContextManager[object]:
