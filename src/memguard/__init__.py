@@ -1,1 +1,63 @@
-"""Find and fix memory leaks in training runs."""
+"""Find and fix memory leaks in training runs.
+
+Add ``memguard.lightning.MemGuard`` or ``memguard.keras.MemGuard`` to a fit's callbacks, or wrap a
+plain loop in ``memguard.watch``.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from memguard.errors import (
+    ConfigError,
+    LeakError,
+    LeakWarning,
+    LogError,
+    MemGuardError,
+    MemGuardWarning,
+)
+
+if TYPE_CHECKING:
+    from memguard.config import Config
+    from memguard.loop import watch
+    from memguard.measure.step_profile import profile_step
+    from memguard.records import Finding
+    from memguard.reporting.logfile import load_report
+    from memguard.reporting.report import Report
+
+__all__ = [
+    "Config",
+    "ConfigError",
+    "Finding",
+    "LeakError",
+    "LeakWarning",
+    "LogError",
+    "MemGuardError",
+    "MemGuardWarning",
+    "Report",
+    "load_report",
+    "profile_step",
+    "watch",
+]
+
+# Imported on first use, which keeps ``import memguard`` nearly free.
+_HOMES = {
+    "Config": "config",
+    "Finding": "records",
+    "Report": "reporting.report",
+    "load_report": "reporting.logfile",
+    "profile_step": "measure.step_profile",
+    "watch": "loop",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'memguard' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"memguard.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,254 @@
+"""Closing a window: walk if there is reason to, analyse, and enter the result in the ledger."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager
+
+from memguard.analysis import growth, waste
+from memguard.analysis.cause import Cause, Source
+from memguard.analysis.ledger import Entry
+from memguard.guard.fit import Fit
+from memguard.guard.history import History
+from memguard.guard.timeline import Timeline
+from memguard.measure.census import take_census
+from memguard.measure.locate import locate
+from memguard.measure.resolve import Resolver, resolving
+from memguard.observations import BatchPair, Census, Observation, Pass, Progress, Series
+from memguard.records import HOST, Phase, Status
+from memguard.units import MIB
+
+_ROUTES_PROBED = 8  # of each cause
+_SURVEYED_EPOCHS = 3
+_HEAP_WALKS = 5  # for each reason
+_ROOM_FOR_A_HEAP_WALK = 256 * MIB
+
+
+class Examiner:
+    """Gathers the evidence during one fit."""
+
+    def __init__(self, history: History, fit: Fit) -> None:
+        self._news: list[Entry] = []
+        self._history = history
+        self._rules, self._schedule = history.rules, history.schedule
+        self._fit = fit
+        self._thread = threading.get_ident()
+        self._early: Observation | None = None
+
+    def take_news(self) -> list[Entry]:
+        """The entries whose status has changed since the last call."""
+        news, self._news = self._news, []
+        for entry in news:
+            self.locate(entry)
+        return news
+
+    def checkpoint_size(self) -> int:
+        """Host memory that a save may take: it serialises everything before it writes."""
+        history = self._history
+        if history.walk is None and self._schedule.allows("checkpoint size", 1):
+            self.walk(free=True)
+        parts = history.walk[0].breakdown.values() if history.walk else ()
+        # Before the first step there is no optimizer state yet, so assume Adam's.
+        return 2 * sum(
+            p.parameters + p.buffers + (p.optimizer_state or 2 * p.parameters) for p in parts
+        )
+
+    def resolving(self) -> AbstractContextManager[Resolver]:
+        return resolving(self._fit.subject(), self._thread)
+
+    def close_window(
+        self,
+        timeline: Timeline,
+        position: int,
+        progress: Progress,
+        within: Pass | None,
+        reason: Hashable,
+    ) -> None:
+        """``reason`` asks for a walk, which it gets the first few times."""
+        history = self._history
+        timeline.add(self._observation(position))
+        with history.faults.contain("the analysis"):
+            timeline.note_rising(growth.counters_rise(timeline.series(), self._rules))
+            if census := self._census_if_due(timeline, reason):
+                timeline.attach_census(census)
+            self._judge(timeline, within, progress)
+
+    def look_early(self) -> None:
+        """After a pass's first step: the baseline for graphs that pile up within an epoch."""
+        census = self.walk(free=True)
+        self._early = census and self._observation(0, census)
+
+    def wants_early_look(self) -> bool:
+        late = self._history.late_census
+        return (
+            late is not None
+            and waste.may_keep_graphs(late, self._rules)
+            and not any(e.is_leak and e.cause.has_graph for e in self._history.ledger.entries)
+            and self._schedule.allows("early look", _SURVEYED_EPOCHS)
+        )
+
+    def wants_late_look(self) -> bool:
+        """A state dict saved at each epoch's end owns nothing there; only training shows it."""
+        walk = self._history.walk
+        return (
+            self._schedule.allows("late look", _SURVEYED_EPOCHS)
+            or self._early is not None
+            or bool(walk and walk[0].state_dicts and self._schedule.allows("state dict", 3))
+        )
+
+    def look_late(self) -> None:
+        """Before a pass's last step: waste that the epoch's end would hide."""
+        history, early, self._early = self._history, self._early, None
+        previous, history.late_census = history.late_census, self.walk(free=True, garbage=True)
+        if (census := history.late_census) is None:
+            return
+        with history.faults.contain("the analysis"):
+            self._note_waste(self._waste_in(census, Phase.TRAIN))
+            if previous and early:
+                late = self._observation(0, census)
+                self._note_waste(waste.graphs_kept_for_an_epoch(previous, early, late, self._rules))
+
+    def compare_batches(self, pairs: Iterable[BatchPair], occasion: int) -> None:
+        with self._history.faults.contain("the analysis"):
+            for pair in pairs:
+                self._news += self._history.ledger.note_waste(
+                    waste.spike(pair, self._rules), occasion
+                )
+
+    def probe(self, ended: Phase | None) -> None:
+        history = self._history
+        if history.probe.is_watching:
+            with (
+                history.faults.contain("the walk"),
+                self._schedule.doing("probe", free=True),
+                self.resolving() as resolver,
+            ):
+                history.probe.look(resolver, ended)
+
+    def locate(self, entry: Entry) -> None:
+        is_unplaced = entry.cause.holdings and entry.location is None
+        if is_unplaced and self._schedule.allows((id(entry), "line", entry.status), 1):
+            with (
+                self._history.faults.contain("the search for the line"),
+                self._schedule.doing("locate", free=True),
+                self.resolving() as resolver,
+            ):
+                largest = max(entry.cause.holdings, key=lambda holding: holding.size)
+                if store := locate(resolver, largest.route, entry.cause.phase):
+                    entry.location, entry.function = store.location, store.function
+
+    def walk(self, *, free: bool, garbage: bool = False) -> Census | None:
+        history = self._history
+        with history.faults.contain("the walk"), self._schedule.doing("walk", free=free):
+            census = take_census(
+                self._fit.subject(),
+                self._thread,
+                garbage=garbage,
+                earlier_models=history.living_models(),
+                previous=history.walk[0] if history.walk else None,
+            )
+            history.note_walk(census)
+            return census
+        return None
+
+    def _observation(self, position: int, census: Census | None = None) -> Observation:
+        history = self._history
+        return Observation(
+            0, position, history.reading, census, None, dict(history.by_phase), history.passes
+        )
+
+    def _census_if_due(self, timeline: Timeline, reason: Hashable) -> Census | None:
+        history = self._history
+        if history.walk and history.walk[1] is history.reading:  # an epoch and a fit end together
+            return history.walk[0]
+        free = any(
+            self._schedule.allows(why, times) for why, times in self._reasons(timeline, reason)
+        )
+        if not (free or self._schedule.affords("walk", busy=bool(history.ledger.entries))):
+            return None
+        return self.walk(free=free, garbage=self._is_restless(timeline))
+
+    def _reasons(self, timeline: Timeline, given: Hashable) -> Iterator[tuple[Hashable, int]]:
+        """The reasons to walk now whatever the budget, each with the walks it is worth."""
+        unit, enough = timeline.unit, self._rules.patience + 2
+        entries = self._history.ledger.entries
+        if unit != "step":
+            yield ("opening", unit), enough
+            if timeline.windows.bit_count() == 1:  # ever rarer, so that no long run goes unseen
+                yield ("doubling", unit, timeline.windows), 1
+        if timeline.rising or (timeline.turns and any(entry.is_leak for entry in entries)):
+            yield ("counters", unit, timeline.turns), enough
+        for entry in entries:
+            is_open = entry.status is Status.SUSPECTED or (
+                entry.status is Status.CONFIRMED and entry.is_being_fixed
+            )
+            if (
+                is_open
+                and entry.cause.source is not Source.SLACK
+                and entry.cause.unit in (unit, "step")
+            ):
+                yield (id(entry), entry.status, unit), enough
+        if given is not None:
+            yield given, 3
+
+    def _is_restless(self, timeline: Timeline) -> bool:
+        """Garbage that is worth a warning moves the counters."""
+        recent = [o.reading.in_use for o in timeline.series().observations[-3:]]
+        return max(recent) - min(recent) >= self._rules.garbage_floor / 8
+
+    def _judge(self, timeline: Timeline, within: Pass | None, progress: Progress) -> None:
+        history, series = self._history, timeline.series(within)
+        causes = growth.diagnose(series, self._rules, history.probe.phases)
+        searchable = True
+        if reason := self._reason_to_search(causes, series, progress):
+            heap = self._walk_heap() if self._schedule.allows(reason, _HEAP_WALKS) else None
+            searchable = heap is not None
+            if heap:
+                timeline.attach_heap(heap)
+                series = timeline.series(within)
+                causes = growth.diagnose(series, self._rules, history.probe.phases)
+        if history.config.inspect_layers:
+            with (
+                history.faults.contain("layer inspection"),
+                self._schedule.doing("layers", free=True),
+            ):
+                causes = [history.inspection.explain(cause, self._fit.subject) for cause in causes]
+        if census := series.last.heap or series.last.census:
+            self._note_waste(self._waste_in(census, growth.busiest_phase(series)))
+        self._news += history.ledger.note_growth(causes, series, progress, searchable=searchable)
+        routes = (r for c in causes for r in c.routes[:_ROUTES_PROBED] if not c.holdings[0].bounded)
+        if history.probe.watch(routes):
+            self.probe(None)
+
+    def _reason_to_search(
+        self, causes: list[Cause], series: Series, progress: Progress
+    ) -> Hashable:
+        ledger, census = self._history.ledger, series.last.census
+        if cause := ledger.wants_search(causes, series, progress):
+            return "unexplained", series.unit, cause.device, cause.trend.start
+        # The model just before this one may be garbage in any program that never collects.
+        if series.unit == "fit" and census and census.stranded >= 2:
+            known = (e for e in ledger.entries if e.is_leak or e.is_being_fixed)
+            return None if any(entry.cause.unit == "fit" for entry in known) else "stranded"
+        return None
+
+    def _walk_heap(self) -> Census | None:
+        history = self._history
+        limit = history.reading.memory[HOST].limit
+        if limit and limit.headroom < _ROOM_FOR_A_HEAP_WALK:
+            return None
+        with history.faults.contain("the walk"), self._schedule.doing("heap walk", free=True):
+            history.counters.read(workers=True)
+            heap = take_census(self._fit.subject(), self._thread, whole_heap=True)
+            history.counters.discount_workers()
+            return heap
+        return None
+
+    def _waste_in(self, census: Census, phase: Phase) -> Iterator[Cause]:
+        yield from waste.stale_state(census)
+        yield from waste.waiting_garbage(census, self._rules, phase, self._history.fits)
+
+    def _note_waste(self, causes: Iterable[Cause]) -> None:
+        history = self._history
+        self._news += history.ledger.note_waste(causes, history.passes)

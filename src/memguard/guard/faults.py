@@ -1,0 +1,69 @@
+"""Keeping memguard's own errors away from the training run."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from memguard.errors import MemGuardWarning
+from memguard.reporting import console
+
+STRICT = "MEMGUARD_STRICT"  # set to raise instead, as memguard's own tests do
+
+
+class Faults:
+    """Turns an error in any part of memguard into one warning for that part."""
+
+    def __init__(self) -> None:
+        self.failed: dict[str, str] = {}  # by part, what went wrong
+
+    @contextmanager
+    def contain(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.note(part, error)
+
+    def note(self, part: str, error: Exception) -> None:
+        # The machine's refusals are no bugs of ours.
+        if os.environ.get(STRICT) and not isinstance(error, OSError | MemoryError):
+            raise error
+        if part not in self.failed:
+            self.failed[part] = f"{part} failed ({_describe(error)})"
+            warn(f"memguard: {self.failed[part]}; training goes on")
+
+
+def warn(text: str) -> None:
+    """Warn, even where a filter would turn the warning into an error that ends the run."""
+    try:
+        console.warn(text, MemGuardWarning)
+    except MemGuardWarning:
+        console.say(text)
+
+
+def _describe(error: Exception) -> str:
+    described = traceback.format_exception_only(error)[-1].strip().splitlines()[0]
+    places = [] if isinstance(error, OSError) else list(traceback.walk_tb(error.__traceback__))
+    if not places:
+        return described
+    frame, line = places[-1]
+    return f"{described}, at {os.path.basename(frame.f_code.co_filename)}:{line}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Each library has its own exception for it, and some only say so in words."""
+    if isinstance(error, MemoryError):
+        return True
+    if type(error).__name__ in ("OutOfMemoryError", "ResourceExhaustedError"):
+        return True
+    words = " ".join(part.lower() for part in error.args if type(part) is str)
+    signs = (
+        "out of memory",
+        "t allocate memory",
+        "not enough memory",
+        "resource_exhausted",
+        "bad_alloc",
+    )
+    return isinstance(error, RuntimeError) and any(sign in words for sign in signs)

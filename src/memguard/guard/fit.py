@@ -1,0 +1,47 @@
+"""What an adapter says about a fit, and what it may be asked to do about it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from memguard.errors import LeakError
+from memguard.measure.roots import Subject
+from memguard.records import Finding
+
+
+@dataclass(frozen=True)
+class Fit:
+    """One call of ``fit``, or of a standalone evaluation."""
+
+    subject: Callable[[], Subject]  # must not keep the objects alive between calls
+    training: bool = True
+    epochs: int | None = None  # the planned number, counted from 0 also after a resume
+    steps: int | None = None  # training batches still planned
+    batches_per_hook: int = 1
+    rank: int = 0
+    ranks: int = 1
+    has_session: bool = False  # a Keras session, which a fix may clear
+
+
+@dataclass(frozen=True)
+class Halt:
+    """A request to end the fit at the next safe point."""
+
+    save: bool = False  # memory is running out: write a checkpoint first
+    leaks: tuple[Finding, ...] = ()  # those to raise an error for
+    message: str = ""
+
+    @staticmethod
+    def among_ranks(own: Halt | None, on_any_rank: Callable[[bool], bool]) -> Halt | None:
+        """What all ranks do, given what each wants. All make the same calls of the collective."""
+        if not on_any_rank(own is not None):
+            return None
+        own = own or Halt()
+        save, fail = on_any_rank(own.save), on_any_rank(bool(own.message))
+        elsewhere = "memguard: a leak was confirmed on another rank" if fail else ""
+        return Halt(save, own.leaks, own.message or elsewhere)
+
+    def raise_if_asked(self) -> None:
+        if self.message:
+            raise LeakError(self.message, self.leaks)

@@ -1,0 +1,215 @@
+"""All that is remembered across the fits started from one call site."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import weakref
+from collections import Counter, OrderedDict, deque
+from collections.abc import Hashable
+from contextlib import suppress
+
+from memguard.analysis import overview
+from memguard.analysis.ledger import Ledger
+from memguard.analysis.rules import Rules
+from memguard.config import Config
+from memguard.guard.faults import Faults
+from memguard.guard.fit import Fit
+from memguard.guard.inspection import LayerInspection
+from memguard.guard.journal import Journal, is_half_full
+from memguard.guard.phases import PhaseProbe
+from memguard.guard.schedule import Schedule
+from memguard.guard.spikes import SpikeSurvey
+from memguard.guard.timeline import Timeline
+from memguard.measure.counters import Counters, heap_is_counted
+from memguard.measure.frame_locals import locals_readable
+from memguard.measure.user_code import adopt, user_frames
+from memguard.observations import Census, Reading
+from memguard.records import HOST, Kind, Outcome, Phase, Sample, Status, Summary
+from memguard.units import MIB
+
+_MOST_HISTORIES = 16
+_MOST_MODELS = 64
+_MOST_REMARKS = 16
+
+
+class History:
+    """It holds plain records and weak references only, and all of it is bounded."""
+
+    def __init__(self, config: Config, fit: Fit) -> None:
+        self.config = config
+        self.rank, self.ranks = fit.rank, fit.ranks
+        self.rules = Rules(config.patience, config.min_growth, config.ignore)
+        self.ledger = Ledger(self.rules)
+        self.faults = Faults()
+        self.schedule = Schedule(config.overhead)
+        self.counters = Counters(None if config.memory_limit == "auto" else config.memory_limit)
+        self.journal = Journal(config, fit)
+        self.fit_ends = Timeline("fit", config.patience)
+        self.probe = PhaseProbe()
+        self.inspection = LayerInspection()
+        self.surveys = {phase: SpikeSurvey(phase) for phase in (Phase.TRAIN, Phase.VALIDATION)}
+
+        self.owner: object = None  # the token of the conductor whose events count
+        self.fits = self.epochs = self.passes = 0
+        self.phase = Phase.BETWEEN_FITS
+        self.outcome = Outcome.RUNNING
+        self.reading = self.counters.read(thorough=True)
+        self.by_phase: Counter[Phase] = Counter()
+        self.walk: tuple[Census, Reading] | None = None  # the latest
+        self.late_census: Census | None = None  # from near the end of the latest training pass
+        self.closed_with: object = None  # the verdict that the last closing line gave
+        self._passes_before_fit = 0
+        self._largest: tuple[tuple[str, int], ...] | None = None
+        self._remarks = deque(_what_is_lost(), maxlen=_MOST_REMARKS)
+        self._models: deque[weakref.ref[object]] = deque(maxlen=_MOST_MODELS)
+
+    def begin_fit(self, model: object) -> object:
+        """Returns the new owner's token. Of two guards in one fit, the later does the work."""
+        if self.owner is None or self.passes != self._passes_before_fit:
+            self.fits += 1
+        self.stop_watching_batches()
+        self.owner, self._passes_before_fit = object(), self.passes
+        self.phase, self.outcome = Phase.BETWEEN_FITS, Outcome.RUNNING
+        adopt(type(model))
+        with suppress(TypeError):  # a plain dict of parameters
+            if not any(known() is model for known in self._models):
+                self._models.append(weakref.ref(model))
+        return self.owner
+
+    def end_fit(self, outcome: Outcome) -> None:
+        self.stop_watching_batches()
+        self.outcome, self.owner = outcome, None
+        self.flush()
+        with self.faults.contain("writing the log"):
+            self.journal.close(self.summary)
+
+    def abandon(self, error: Exception) -> None:
+        """Leave the rest of this fit unwatched."""
+        self.faults.note("watching", error)
+        with self.faults.contain("watching"):
+            self.end_fit(Outcome.FINISHED)
+        self.owner = None
+
+    def stop_watching_batches(self) -> None:
+        self.inspection.stop_recording()
+        with self.faults.contain("the batch survey"):
+            self.schedule.seconds += sum(survey.stop() for survey in self.surveys.values())
+
+    def take_reading(self, phase: Phase | None, *, thorough: bool = False) -> None:
+        """Read the counters, and put the change since the last reading down to ``phase``."""
+        before, workers = self.reading, thorough and self._wants_workers()
+        with self.schedule.doing("workers" if workers else "counters", free=False):
+            self.reading = self.counters.read(thorough=thorough, workers=workers)
+        if phase is not None:
+            self.by_phase[phase] += self.reading.in_use - before.in_use
+
+    def record(self, phase: Phase, epoch: int, step: int) -> None:
+        reading = self.reading
+        self.journal.add(
+            Sample(
+                reading.time,
+                phase,
+                reading.memory,
+                self.fits - 1,
+                epoch,
+                step,
+                reading.workers,
+                self.rank,
+            )
+        )
+
+    def note_walk(self, census: Census) -> None:
+        self.walk = census, self.reading
+        self._largest = None
+
+    def remark(self, text: str) -> None:
+        if text not in self._remarks:
+            self._remarks.append(text)
+
+    def metrics(self) -> dict[str, float]:
+        """The same keys in every epoch, since some loggers fix their columns at the first."""
+        host = self.reading.memory[HOST]
+        leaks = [entry for entry in self.ledger.entries if entry.status is Status.CONFIRMED]
+        return {
+            "memguard/host_in_use_mib": host.in_use / MIB,
+            "memguard/host_resident_mib": host.resident / MIB,
+            "memguard/device_in_use_mib": (self.reading.in_use - host.in_use) / MIB,
+            "memguard/leaks": float(len(leaks)),
+            "memguard/leaked_mib": sum(entry.cause.retained for entry in leaks) / MIB,
+        }
+
+    def living_models(self) -> list[int]:
+        return [id(model) for known in self._models if (model := known()) is not None]
+
+    def summary(self) -> Summary:
+        if self._largest is None:
+            self._largest = overview.largest_holders(self.walk[0]) if self.walk else ()
+        return Summary(
+            rank=self.rank,
+            outcome=self.outcome,
+            phase=self.phase,
+            fits=self.fits,
+            epochs=self.epochs,
+            findings=tuple(entry.finding(self.rank) for entry in self.ledger.entries),
+            breakdown=overview.breakdown(*self.walk) if self.walk else {},
+            largest=self._largest,
+            remarks=(*self._remarks, *self.faults.failed.values()),
+            overhead_seconds=self.schedule.seconds,
+        )
+
+    def flush(self) -> None:
+        eventful = self.outcome is Outcome.OUT_OF_MEMORY or bool(self.ledger.entries)
+        with self.faults.contain("writing the log"):
+            self.journal.flush(self.summary, eventful=eventful or is_half_full(self.reading))
+
+    def _wants_workers(self) -> bool:
+        """Reading a process's private memory takes ten milliseconds or more."""
+        suspected = any(
+            e.kind is Kind.WORKER_GROWTH and e.status is Status.SUSPECTED
+            for e in self.ledger.entries
+        )
+        return (
+            suspected
+            or self.schedule.allows("workers", self.rules.patience + 2)
+            or self.schedule.affords("workers", busy=False)
+        )
+
+
+_histories: OrderedDict[Hashable, History] = OrderedDict()
+_lock = threading.Lock()
+
+
+def history_for(config: Config, fit: Fit) -> History:
+    """The history of the call site that the current thread is in."""
+    stack = tuple((f.f_code.co_filename, f.f_lineno) for f in user_frames(threading.get_ident()))
+    # The cases of a parametrised test share every line of their stacks.
+    test = os.environ.get("PYTEST_CURRENT_TEST")
+    site = (stack, config, fit.training, test, os.getpid(), threading.get_ident())
+    with _lock:
+        history = _histories[site] = _histories.pop(site, None) or History(config, fit)
+        if len(_histories) > _MOST_HISTORIES:
+            _histories.popitem(last=False)
+    return history
+
+
+@atexit.register
+def _close_unfinished() -> None:
+    """Keras calls no hook after an exception, and a log left running reads as a kill."""
+    for history in list(_histories.values()):
+        if history.outcome is Outcome.RUNNING and history.journal.written:
+            history.outcome = Outcome.FAILED
+            history.flush()
+
+
+def _what_is_lost() -> list[str]:
+    remarks = []
+    if not heap_is_counted():
+        remarks.append(
+            "malloc's counters do not work with this allocator, so resident memory stands in: "
+            "holders are still named, but small native leaks and fragmentation go unseen"
+        )
+    if not locals_readable():
+        remarks.append("local variables cannot be read on this interpreter, so none is named")
+    return remarks

@@ -1,0 +1,60 @@
+"""How reports get from spawned or forked ranks back to the callback in their parent."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from memguard.errors import LogError
+from memguard.records import Sample, Summary
+from memguard.reporting.logfile import LogWriter, read_run
+
+_POINTER = "log_dir"
+
+
+class Mailbox:
+    """A private temporary folder, which exists only once a child has posted to it."""
+
+    def __init__(self) -> None:
+        self._owner = os.getpid()
+        self._name = f"memguard-{os.urandom(12).hex()}"
+        weakref.finalize(self, _remove, self._name, self._owner)
+
+    def post(
+        self, summarise: Callable[[], Summary], samples: Iterable[Sample], log_dir: Path | None
+    ) -> None:
+        """Leave a finished fit's report for the parent, if this process is the owner's child."""
+        if os.getppid() != self._owner:
+            return
+        folder, summary = _folder(self._name), summarise()
+        folder.mkdir(mode=0o700, exist_ok=True)
+        for earlier in folder.glob(f"rank{summary.rank}-pid{os.getpid()}.*"):
+            earlier.unlink()
+        writer = LogWriter(folder.parent, folder.name, summary.rank)
+        writer.write(samples, summary)
+        writer.close()
+        if log_dir is not None:
+            (folder / _POINTER).write_bytes(os.fsencode(log_dir))
+
+    def collect(self) -> tuple[list[Summary], list[Sample], Path | None]:
+        with suppress(LogError, OSError):
+            if os.getpid() == self._owner and (folder := _folder(self._name)).exists():
+                pointer = folder / _POINTER
+                log_dir = Path(os.fsdecode(pointer.read_bytes())) if pointer.exists() else None
+                return (*read_run(folder), log_dir)
+        return [], [], None
+
+
+def _folder(name: str) -> Path:
+    return Path(tempfile.gettempdir(), name)
+
+
+def _remove(name: str, owner: int) -> None:
+    if os.getpid() == owner:
+        with suppress(OSError):
+            shutil.rmtree(_folder(name))

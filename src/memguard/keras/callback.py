@@ -1,0 +1,180 @@
+"""Keras' hooks, translated into the conductor's events."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from memguard.guard.checkpoints import checkpoint_stem, save_keras_model
+from memguard.guard.options import Guarded
+from memguard.keras import call, failures
+from memguard.records import Phase
+
+try:
+    from keras.callbacks import Callback
+except ImportError as error:
+    raise ImportError(
+        "memguard.keras needs Keras 3 and a backend for it: pip install keras tensorflow "
+        "(or keras with jax or torch, and set KERAS_BACKEND)"
+    ) from error
+
+_STEP_FUNCTIONS = ("train_function", "test_function", "predict_function")
+
+
+class MemGuard(Guarded, Callback):  # type: ignore[misc]
+    """Names memory leaks in a Keras run and, if asked, fixes them.
+
+    Example::
+
+        guard = MemGuard(fix="safe")
+        model.fit(x, y, epochs=20, callbacks=[guard])
+        print(guard.report)
+
+    An epoch is judged as the next one starts, which follows every other callback's clean-up and
+    save wherever this one stands in the list.
+    """
+
+    async_safe = True  # or Keras would wait for each step's logs, for every callback
+    _supports_tf_logs = True  # the same, in tf_keras
+    _training = _may_halt = _stopped = _endless = False
+    _model_reference: weakref.ref[Any] | None = None
+
+    def set_model(self, model: Any) -> None:
+        self._model_reference = None if model is None else weakref.ref(model)
+
+    def set_params(self, params: Any) -> None:
+        """Each call of Keras starts here, so this is the first news that the last one failed."""
+        self.params = params
+        self._training = False
+
+    @property
+    def model(self) -> Any:
+        return self._model_reference and self._model_reference()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_model_reference": None}
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._begin(training=True)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if self._conductor:
+            self._conductor.begin_epoch(epoch, self._batches(), endless=self._endless)
+            self._raise_if_asked()
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if conductor := self._conductor:
+            conductor.begin_batch(batch)
+            if self._may_halt and conductor.halt:
+                self._obey()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if conductor := self._conductor:
+            conductor.end_batch(batch, Phase.TRAIN)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._conductor:
+            self._conductor.enter(Phase.EPOCH_END)
+            if self.config.metrics and logs is not None:
+                logs.update(self._conductor.history.metrics())
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._end()
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if not self._training:
+            self._begin(training=False)
+        if self._conductor:
+            batches = None if self._training else self._batches()
+            self._conductor.begin_validation(batches, endless=not (self._training or batches))
+            self._hear_of_failures()
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if conductor := self._conductor:
+            conductor.begin_batch(batch)
+
+    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        if conductor := self._conductor:
+            conductor.end_batch(batch, Phase.VALIDATION)
+
+    def on_test_end(self, logs: Any = None) -> None:
+        if self._conductor:
+            self._conductor.end_validation()
+        if not self._training:
+            self._end()
+
+    on_predict_begin = on_test_begin
+    on_predict_batch_begin = on_test_batch_begin
+    on_predict_batch_end = on_test_batch_end
+    on_predict_end = on_test_end
+
+    def _implements_train_batch_hooks(self) -> bool:
+        """tf_keras asks these three."""
+        return self.config.enabled
+
+    _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks
+
+    def _batches(self) -> int | None:
+        steps = (self.params or {}).get("steps")
+        return int(steps) if steps is not None and steps > 0 else None
+
+    def _begin(self, *, training: bool) -> None:
+        self._training, self._stopped, params = training, False, self.params or {}
+        self._conductor = self._guard.begin(
+            lambda: call.describe(self.model, params, training=training)
+        )
+        if self._conductor is None:
+            return
+        history = self._conductor.history
+        # Keras has no way for processes to agree, and one that stopped alone would hang the rest.
+        self._may_halt = self._guard.may_halt and history.ranks == 1
+        if self._guard.may_halt and not self._may_halt:
+            history.remark("a Keras run with several processes is never stopped")
+        with self._guard.faults.contain("watching"):
+            self._endless = training and call.is_endless(params)
+        self._hear_of_failures()
+
+    def _hear_of_failures(self) -> None:
+        with self._guard.faults.contain("watching"):
+            for name in _STEP_FUNCTIONS:
+                failures.report_failures(self.model, name, self._fail)
+
+    def _fail(self, error: BaseException) -> None:
+        if self._conductor:
+            self._conductor.fail(error)
+        self._release()
+
+    def _end(self) -> None:
+        try:
+            if self._conductor:
+                self._conductor.end_fit(stopped=self._stopped)
+                self._raise_if_asked()
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        self._conductor, self._training = None, False
+        for name in _STEP_FUNCTIONS:
+            failures.restore(self.model, name)
+
+    def _raise_if_asked(self) -> None:
+        if self._may_halt and self._conductor and (halt := self._conductor.halt):
+            try:
+                halt.raise_if_asked()
+            except Exception as error:
+                self._fail(error)
+                raise
+
+    def _obey(self) -> None:
+        """The batch that is about to start still runs, so the epoch is never empty."""
+        conductor, model = self._conductor, self.model
+        assert conductor is not None
+        assert conductor.halt is not None
+        if conductor.halt.save and not self._stopped:
+            with self._guard.faults.contain("saving the checkpoint"):
+                path = save_keras_model(model, checkpoint_stem(conductor))
+                conductor.history.remark(
+                    f"resume with load_weights({str(path)!r}) and fit(..., initial_epoch={conductor.epoch})"
+                )
+        self._raise_if_asked()
+        self._stopped = model.stop_training = True

@@ -1,0 +1,171 @@
+"""Lightning's hooks, translated into the conductor's events."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from memguard.guard.options import Guarded
+from memguard.lightning import trainer as trainers
+from memguard.lightning.packages import Callback
+from memguard.records import Phase
+
+_BATCHES_BETWEEN_AGREEMENTS = 8
+
+
+class MemGuard(Guarded, Callback):  # type: ignore[misc,valid-type]
+    """Names memory leaks in a Lightning run and, if asked, fixes them.
+
+    Example::
+
+        guard = MemGuard(fix="safe")
+        Trainer(callbacks=[guard]).fit(model, loader)
+        print(guard.report)
+
+    An epoch is judged as the next one starts: no earlier hook follows both the module's own
+    clean-up and the checkpoint callbacks.
+    """
+
+    _in_epoch = _may_halt = _stopped = False
+    _evaluated = 0  # batches, counted over all the loaders of one pass
+
+    # The Trainer assigns methods of the model to these, which would keep the model alive.
+    log = log_dict = property(lambda self: None, lambda self, method: None)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._begin(trainer)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._in_epoch = True
+        if self._conductor:
+            batches = trainers.count_batches(trainer.num_training_batches)
+            endless = trainers.is_endless(trainer)
+            self._conductor.begin_epoch(trainer.current_epoch, batches, endless=endless)
+        if trainer.world_size == 1:
+            self._raise_if_asked(trainer)
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if not self._in_epoch:  # resumed in the middle of one
+            self.on_train_epoch_start(trainer, pl_module)
+        if self._conductor:
+            self._conductor.begin_batch(batch_idx, batch)
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._conductor:
+            self._conductor.end_batch(batch_idx, Phase.TRAIN)
+        # Stopping as an epoch starts would run the epoch-end hooks over no batch at all.
+        if self._may_halt and (
+            batch_idx % _BATCHES_BETWEEN_AGREEMENTS == 0 or trainer.world_size == 1
+        ):
+            self._obey(trainer)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._conductor:
+            self._conductor.enter(Phase.EPOCH_END)
+            if self.config.metrics:
+                with self._guard.faults.contain("logging metrics"):
+                    trainers.log(trainer, self._conductor.history.metrics())
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end(trainer)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._begin_evaluation(trainer, trainer.num_val_batches)
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._begin_evaluation(trainer, trainer.num_test_batches)
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._begin_evaluation(trainer, trainer.num_predict_batches)
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._conductor:
+            self._conductor.begin_batch(self._evaluated, batch)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Any,
+        pl_module: Any,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._conductor:
+            self._conductor.end_batch(self._evaluated, Phase.VALIDATION)
+            self._evaluated += 1
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._conductor:
+            self._conductor.end_validation()
+        if not trainers.is_fitting(trainer):
+            self._end(trainer)
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+    on_test_end = on_predict_end = on_validation_end
+
+    def state_dict(self) -> dict[str, Any]:
+        """Stores nothing. It is the one hook that comes before every ``on_save_checkpoint``."""
+        if self._conductor and self._in_epoch:
+            self._conductor.enter(Phase.CHECKPOINT)
+        return {}
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        conductor, self._conductor = self._conductor, None
+        if conductor:
+            conductor.fail(exception)
+
+    def _begin(self, trainer: Any) -> None:
+        self._in_epoch = self._stopped = False
+        self._may_halt = self._guard.may_halt
+        self._conductor = self._guard.begin(lambda: trainers.describe(trainer))
+
+    def _begin_evaluation(self, trainer: Any, batches: Any) -> None:
+        standalone = not trainers.is_fitting(trainer)
+        if standalone:
+            self._begin(trainer)
+        if self._conductor:  # the sanity check comes before there is one
+            self._evaluated, length = 0, trainers.count_batches(batches)
+            self._conductor.begin_validation(length, endless=standalone and length is None)
+
+    def _end(self, trainer: Any) -> None:
+        try:
+            if self._conductor:
+                self._conductor.end_fit(stopped=self._stopped)
+            self._raise_if_asked(trainer)
+        finally:
+            self._conductor = None
+
+    def _raise_if_asked(self, trainer: Any) -> None:
+        if self.config.enabled and self.config.on_leak == "raise":
+            halt = trainers.agree(trainer, self._conductor and self._conductor.halt)
+            if halt:
+                halt.raise_if_asked()
+
+    def _obey(self, trainer: Any) -> None:
+        halt = trainers.agree(trainer, self._conductor and self._conductor.halt)
+        if halt is None:
+            return
+        if halt.save:
+            self._may_halt = False
+            self._save(trainer)
+        halt.raise_if_asked()
+        self._stopped = True
+        trainers.stop(trainer, at_once=halt.save)
+
+    def _save(self, trainer: Any) -> None:
+        if trainer.world_size > 1:  # a rank that swallowed an error would leave the others waiting
+            self._note_checkpoint(trainers.save(trainer))
+            return
+        with self._guard.faults.contain("saving the checkpoint"):
+            self._note_checkpoint(trainers.save(trainer))
+
+    def _note_checkpoint(self, path: str) -> None:
+        if self._conductor:
+            self._conductor.history.remark(f"resume with fit(..., ckpt_path={path!r})")

@@ -1,0 +1,218 @@
+"""Watching a plain training loop: PyTorch, Fabric, TensorFlow or JAX."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any, TypeVar
+
+from memguard.guard.checkpoints import save_loop_state
+from memguard.guard.fit import Fit, Halt
+from memguard.guard.options import Guarded
+from memguard.guard.ranks import on_any_rank, torch_ranks
+from memguard.introspect import instance_dict, is_a
+from memguard.measure.roots import Subject, find_variable, variable_of
+from memguard.records import Phase
+
+_Item = TypeVar("_Item")
+_PHASES = (Phase.TRAIN, Phase.VALIDATION, Phase.CHECKPOINT, Phase.EPOCH_END)
+_STEPS_BETWEEN_AGREEMENTS = 8
+
+
+def watch(
+    model: object,
+    optimizer: object = None,
+    *,
+    save: Callable[[], object] | None = None,
+    **options: Any,
+) -> Watch:
+    """Watch the loop inside a ``with`` block.
+
+    Example::
+
+        with memguard.watch(model, optimizer) as guard:
+            for epoch in guard.epochs(range(100)):
+                for batch in loader:
+                    ...
+                    guard.step()
+                with guard.phase("validation"):
+                    ...
+
+    Args:
+        model: A torch module, a Keras or TensorFlow model, or a pytree of JAX arrays.
+        optimizer: An optimizer, a list of them, or a pytree of optimizer state.
+        save: Writes your own checkpoint when ``on_limit="stop"`` ends the loop.
+        **options: ``config`` and the options, as for the callbacks.
+    """
+    guard = Watch(**options)
+    guard._follow(model, optimizer, save)
+    return guard
+
+
+class _Stop(BaseException):
+    """Leaves the ``with`` block from inside a loop that has no ``epochs`` to end."""
+
+
+class Watch(Guarded):
+    """What ``memguard.watch`` gives. ``on_leak="stop"`` and ``on_limit="stop"`` end its loop."""
+
+    stopped = False
+    """Whether memguard ended the loop."""
+
+    def _follow(self, model: object, optimizer: object, save: Callable[[], object] | None) -> None:
+        several = type(optimizer) in (list, tuple) and all(map(instance_dict, optimizer))  # type: ignore[call-overload]
+        optimizers: Any = optimizer if several else [] if optimizer is None else [optimizer]
+        self._model = _reference(model)
+        self._optimizers = [_reference(each) for each in optimizers]
+        self._save = save
+        self._started = self._entered = False
+        self._phase = Phase.TRAIN
+        self._batches = dict.fromkeys(_PHASES, 0)
+
+    def __enter__(self) -> Watch:
+        self._started = self.stopped = False
+        self._entered = True
+        self._ranks = torch_ranks()
+        self._conductor = self._guard.begin(self._describe)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> bool:
+        conductor = self._conductor
+        try:
+            if error is not None and not isinstance(error, _Stop):
+                if conductor:
+                    conductor.fail(error)
+                return False
+            if conductor:
+                conductor.end_fit(stopped=self.stopped)
+            if (
+                not self.stopped
+                and self.config.on_leak == "raise"
+                and (halt := self._agreed_halt())
+            ):
+                halt.raise_if_asked()
+            return True
+        finally:
+            self._conductor, self._save, self._entered = None, None, False
+
+    def epochs(self, epochs: Iterable[_Item]) -> Iterator[_Item]:
+        """Yield from ``epochs``, judging each as the loop comes round."""
+        self._check_entered()
+        first = epochs.start if type(epochs) is range and epochs.step == 1 else 0  # a resume
+        if self._conductor and isinstance(epochs, Sized):
+            self._conductor.planned_epochs = first + len(epochs)
+        for number, epoch in enumerate(epochs, first):
+            self._begin_epoch(number, endless=False)
+            if self._obey():
+                return
+            yield epoch
+
+    def step(self) -> None:
+        """Call after each batch, to catch leaks and limits inside an epoch or without epochs."""
+        if not self._started:
+            self._check_entered()
+            self._begin_epoch(0, endless=True)
+        phase = self._phase
+        done = self._batches[phase] = self._batches[phase] + 1
+        if self._conductor and phase in (Phase.TRAIN, Phase.VALIDATION):
+            self._conductor.between_batches(done, phase)
+        is_time = self._ranks[1] == 1 or done % _STEPS_BETWEEN_AGREEMENTS == 0
+        if phase is Phase.TRAIN and is_time and self._obey():
+            raise _Stop
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Mark a part of the epoch as ``validation``, ``checkpoint``, ``epoch_end`` or ``train``."""
+        if name not in _PHASES:
+            raise ValueError(f"phase cannot be {name!r}: expected one of {', '.join(_PHASES)}")
+        self._check_entered()
+        if not self._started:
+            self._begin_epoch(0, endless=True)
+        outer, self._phase = self._phase, Phase(name)
+        conductor = self._conductor
+        if conductor and self._phase is Phase.VALIDATION:
+            self._batches[Phase.VALIDATION] = 0
+            conductor.begin_validation()
+            conductor.begin_batch(0)
+        elif conductor:
+            conductor.enter(self._phase)
+        try:
+            yield
+        finally:
+            inner, self._phase = self._phase, outer
+        if conductor and inner is Phase.VALIDATION:
+            conductor.end_validation()
+        if conductor:
+            # Unmarked code that follows may train, so only steps can tell it from the epoch's end.
+            has_steps = self._batches[Phase.TRAIN] > 0
+            is_over = outer is Phase.TRAIN and (has_steps or inner is Phase.TRAIN)
+            conductor.enter(Phase.EPOCH_END if is_over else outer)
+
+    def _check_entered(self) -> None:
+        if not self._entered:
+            raise RuntimeError("use the guard inside its block: with memguard.watch(...) as guard:")
+
+    def _describe(self) -> Fit:
+        model, optimizers = self._model, self._optimizers
+
+        def subject() -> Subject:
+            return Subject(model(), [found for each in optimizers if (found := each()) is not None])
+
+        return Fit(
+            subject, rank=self._ranks[0], ranks=self._ranks[1], has_session="keras" in sys.modules
+        )
+
+    def _begin_epoch(self, number: int, *, endless: bool) -> None:
+        batches, self._batches[Phase.TRAIN] = self._batches[Phase.TRAIN], 0
+        self._started = True
+        if self._conductor:
+            self._conductor.begin_epoch(number, batches or None, endless=endless)
+            self._conductor.begin_batch(0)
+
+    def _agreed_halt(self) -> Halt | None:
+        if not self._guard.may_halt:
+            return None
+        halt = self._conductor and self._conductor.halt
+        return halt if self._ranks[1] == 1 else Halt.among_ranks(halt, on_any_rank)
+
+    def _obey(self) -> bool:
+        """Carry out a halt. Returns whether the loop must end."""
+        halt = self._agreed_halt()
+        if halt is None:
+            return False
+        if halt.save and not self.stopped:
+            self._save_checkpoint()
+        halt.raise_if_asked()
+        self.stopped = True
+        return True
+
+    def _save_checkpoint(self) -> None:
+        if self._save is not None:
+            self._save()
+        elif conductor := self._conductor:
+            with self._guard.faults.contain("saving the checkpoint"):
+                subject = self._describe().subject()
+                path = save_loop_state(subject.model, subject.optimizers, conductor)
+                unsaved = "no checkpoint was written: pass save= to memguard.watch for this model"
+                conductor.history.remark(f"saved a checkpoint to {path}" if path else unsaved)
+
+
+def _reference(obj: object) -> Callable[[], object]:
+    """A way to get at the object later that does not keep it alive.
+
+    A JAX loop replaces its pytrees at every step, so those are followed by their variable's name.
+    """
+    thread = threading.get_ident()
+    if any(is_a(obj, plain) for plain in (dict, list, tuple)):
+        name = variable_of(obj, thread)
+        return lambda: name and find_variable(name, thread)
+    try:
+        return weakref.ref(obj)
+    except TypeError:
+        return lambda: None
