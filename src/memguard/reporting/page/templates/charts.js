@@ -11,7 +11,7 @@ const PHASE_COLOURS = { train: "teal", validation: "unsure", epoch_end: "grey", 
 const asText = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
 
 function scale(units, largest) {
-  const [name, size] = units.findLast(([, size]) => largest >= 3 * size) ?? units[0];
+  const [name, size] = units.findLast(([, size]) => largest >= 2 * size) ?? units[0];
   return { suffix: ` ${name}`, of: (value) => (value === null ? null : value / size) };
 }
 const timeScale = (seconds) => scale([["s", 1], ["min", 60], ["h", 3600], ["days", 86400]], seconds);
