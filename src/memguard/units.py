@@ -28,6 +28,6 @@ def counted(number: int, noun: str) -> str:
     """``1 tensor``, ``1,200 tensors``, ``2 entries``."""
     if number == 1:
         return f"1 {noun}"
-    if noun.endswith("y"):
+    if noun.endswith("y") and noun[-2] not in "aeiou":
         return f"{number:,} {noun[:-1]}ies"
-    return f"{number:,} {noun}{'es' if noun.endswith(('ch', 's')) and noun != 'epoch' else 's'}"
+    return f"{number:,} {noun}s"

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from memguard.fixes.spill import folders, segments, spiller
+from memguard.runtimes import mapped
 from memguard.units import KIB, MIB
 from tests.fixes.spill_support import on_disk, output_of, spill, start
 
@@ -78,7 +79,8 @@ def test_the_file_goes_with_its_last_value(tmp_path):
 
 
 def test_a_long_run_makes_larger_files_and_in_the_end_declines(tmp_path, monkeypatch):
-    monkeypatch.setattr(segments, "_live", {})
+    already = mapped.count()
+    monkeypatch.setattr(mapped, "count", lambda count=mapped.count: count() - already)
     monkeypatch.setattr(segments, "_FREELY_MADE_SEGMENTS", 2)
     monkeypatch.setattr(segments, "MOST_SEGMENTS", 12)
     kept, notes = [], []

@@ -53,7 +53,7 @@ def describe(model: Any, params: Mapping[str, Any], *, training: bool) -> Fit:
         subject,
         training=training,
         epochs=params.get("epochs") if training else None,
-        batches_per_hook=int(1 if group in (None, "auto") else group),
+        batches_per_hook=1 if group is None or isinstance(group, str) else int(group),
         rank=rank,
         ranks=ranks,
         has_session=True,

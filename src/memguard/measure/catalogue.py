@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import importlib.machinery
+import inspect
 import logging
 import sys
 import threading
 import types
+import typing
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from memguard import runtimes
@@ -36,6 +40,10 @@ _NEVER_ENTERED = (
     logging.Manager,
     threading.Thread,
     ctypes.CDLL,
+    inspect.Signature,
+    inspect.Parameter,
+    typing.ForwardRef,
+    importlib.machinery.FileFinder,
 )
 _HEADER = 16  # the collector's, in front of each object
 
@@ -91,7 +99,7 @@ class Catalogue:
         if any(map(is_ours, mro(cls))):
             return Layout(cls, name, lambda _: 0)
         if derives(cls, type):
-            return Layout(cls, name, lambda _: 0, members=self._class_members)
+            return Layout(cls, name, lambda _: 0, members=partial(_class_members, self._library_classes))
         container = members.FUNCTION_CACHE if cls is members.CACHED_FUNCTION else container_for(cls)
         return Layout(
             cls,
@@ -104,10 +112,13 @@ class Catalogue:
             user=is_user_class(cls),
         )
 
-    def _class_members(self, cls: type) -> list[Edge]:
-        if is_ours(cls) or not (self._library_classes or is_user_class(cls)):
-            return []
-        return [*members.class_attributes(cls), *((UNNAMED, base) for base in mro(cls)[1:2])]
+
+def _class_members(library_classes: bool, cls: type) -> list[Edge]:
+    is_users = is_user_class(cls)
+    if not is_users and (not library_classes or is_ours(cls)):
+        return []
+    bases = [(UNNAMED, base) for base in mro(cls)[1:2] if is_users]
+    return [*members.class_attributes(cls, only_data=not is_users), *bases]
 
 
 def _is_extension(cls: type) -> bool:

@@ -36,7 +36,7 @@ def take_census(
     """
     with Catalogue(library_classes=whole_heap).reading() as catalogue:
         # The scan goes first: the walk's own objects would only add to its work.
-        scan = Scan(young_only=not whole_heap) if garbage or whole_heap else None
+        scan = Scan(catalogue, young_only=not whole_heap) if garbage or whole_heap else None
         roots = Roots(subject, thread, catalogue)
         live = LiveState(subject, catalogue)
         walk = Walk(catalogue, live, _HEAP_OBJECTS if whole_heap else _OWNER_OBJECTS)
@@ -54,8 +54,8 @@ def take_census(
             totals=dict(totals),
             breakdown=_breakdown(live, walk),
             objects=walk.objects,
-            garbage=scan.garbage(catalogue, walk.counted) if scan else None,
-            orphans=scan.orphans(catalogue, walk.counted) if scan and whole_heap else None,
+            garbage=scan.garbage(walk.counted) if scan else None,
+            orphans=scan.orphans(walk.counted) if scan and whole_heap else None,
             stranded=sum(model not in walk.seen for model in earlier_models),
             state_dicts=walk.state_dicts,
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterator
 from itertools import compress
 from operator import gt
 from typing import Any
@@ -27,7 +28,8 @@ class Scan:
     What no such object leads to is garbage. Leaving an object out can only hide garbage.
     """
 
-    def __init__(self, *, young_only: bool) -> None:
+    def __init__(self, catalogue: Catalogue, *, young_only: bool) -> None:
+        self._catalogue = catalogue
         if not young_only:
             objects = gc.get_objects()
         elif gc.get_count()[0] < _MOST_YOUNG:
@@ -38,24 +40,26 @@ class Scan:
         references = [count - _OUR_REFERENCES for count in map(sys.getrefcount, objects)]
         inner = dict.fromkeys(map(id, objects), 0)
         for start in range(0, len(objects), _CHUNK):
-            found = map(id, gc.get_referents(*objects[start : start + _CHUNK]))
+            found = map(id, _tracked_referents(objects[start : start + _CHUNK]))
             for key, count in Counter(filter(inner.__contains__, found)).items():
                 inner[key] += count
         held = list(compress(objects, map(gt, references, inner.values())))
-        self._unreferenced = [obj for obj in held if not inner[id(obj)]]
+        # Only tensors: this very object is unreferenced too, and keeping it would make a cycle.
+        unreferenced = () if young_only else (obj for obj in held if not inner[id(obj)])
+        self._ownerless = [obj for obj in unreferenced if catalogue.of(obj).reader.array]
         for obj in held:
             del inner[id(obj)]
         while held:  # a key leaves ``inner`` as its object is reached
-            reached = gc.get_referents(*held[-_CHUNK:])
+            reached = _tracked_referents(held[-_CHUNK:])
             del held[-_CHUNK:]
             held += [obj for obj in reached if inner.pop(id(obj), None) is not None]
         self._dead = [obj for obj in objects if id(obj) in inner]
 
-    def garbage(self, catalogue: Catalogue, counted: set[int]) -> Garbage:
+    def garbage(self, counted: set[int]) -> Garbage:
         """Size the garbage, leaving out the storages in ``counted``, which have owners."""
         sizes: Counter[str] = Counter({HOST: 0})
         telling: Counter[str] = Counter()
-        models = 0
+        catalogue, models = self._catalogue, 0
         pending, seen = list(self._dead), set(map(id, self._dead))
         while pending:
             obj = pending.pop()
@@ -75,10 +79,10 @@ class Scan:
         types = tuple(name for name, _ in telling.most_common(3))
         return Garbage(sizes.total(), sizes.most_common(1)[0][0], len(self._dead), models, types)
 
-    def orphans(self, catalogue: Catalogue, counted: set[int]) -> Orphans:
+    def orphans(self, counted: set[int]) -> Orphans:
         sizes: Counter[str] = Counter()
-        tensors = gradient_graphs = 0
-        for obj in self._unreferenced:
+        catalogue, tensors, gradient_graphs = self._catalogue, 0, 0
+        for obj in self._ownerless:
             array = catalogue.of(obj).reader.array
             if array and _add_tensor(sizes, obj, catalogue, counted):
                 tensors += 1
@@ -87,6 +91,10 @@ class Scan:
                     gradient is not None and array.graph and array.graph(gradient)
                 )
         return Orphans(sizes.total(), tensors, gradient_graphs)
+
+
+def _tracked_referents(objects: list[Any]) -> Iterator[Any]:
+    return filter(gc.is_tracked, gc.get_referents(*objects))
 
 
 def _add_tensor(sizes: Counter[str], tensor: Any, catalogue: Catalogue, counted: set[int]) -> bool:

@@ -32,7 +32,7 @@ def locate(resolver: Resolver, route: Route, phase: Phase) -> Store | None:
             if type(obj) is FunctionType:
                 files.insert(0, obj.__code__.co_filename)
                 if step.startswith((paths.CLOSURE, paths.DEFAULT)):
-                    scope, owners = obj.__code__.co_name, []
+                    scope, owners = _home_of(obj, step), []
             elif classes := list(filter(is_user_class, mro(obj if is_a(obj, type) else type(obj)))):  # type: ignore[arg-type]
                 scope, owners = None, list(map(class_name, classes))
                 files[:0] = [m.__code__.co_filename for cls in classes for m in methods(cls)]
@@ -44,3 +44,11 @@ def locate(resolver: Resolver, route: Route, phase: Phase) -> Store | None:
     )
     names = paths.names(route if is_variable else route[1:])
     return find_store(files, names, owners=owners, scope=scope, phase=phase, calls=calls)
+
+
+def _home_of(function: FunctionType, step: str) -> str:
+    """The function that a default or closure variable belongs to. Its other closures share it."""
+    qualified = getattr(function.__code__, "co_qualname", function.__qualname__)
+    outer, is_nested, _ = qualified.rpartition(paths.LOCALS)
+    is_closure = is_nested and step.startswith(paths.CLOSURE)
+    return outer.rpartition(".")[2] if is_closure else function.__code__.co_name

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import types
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -16,6 +17,15 @@ from memguard.runtimes.base import Edge
 Members = Callable[[Any], Iterable[Edge]]
 
 CACHED_FUNCTION: type = type(functools.lru_cache(int))
+_STATELESS = {
+    id(cls)
+    for cls in (
+        *(str, int, float, bool, type(None), property, classmethod, staticmethod),
+        *(types.BuiltinFunctionType, types.GetSetDescriptorType, types.MemberDescriptorType),
+        *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ModuleType),
+    )
+}
+_MUTABLE = {id(cls) for cls in (list, dict, set, deque, defaultdict, OrderedDict, CACHED_FUNCTION)}
 _PYTHON_CLASS = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _flags = vars(type)["__flags__"].__get__
 
@@ -28,8 +38,24 @@ def attributes(obj: object) -> list[Edge]:
     return named(dict.copy(instance_dict(obj)))
 
 
-def class_attributes(cls: type) -> list[Edge]:
-    return [edge for edge in named(class_dict(cls)) if edge[0][:3] != ".__" or callable(edge[1])]
+def class_attributes(cls: type, *, only_data: bool) -> list[Edge]:
+    return [
+        (f".{name}", value)
+        for name, value in list(class_dict(cls).items())
+        if (not only_data or may_hold_data(value))
+        and type(name) is str
+        and (name[:2] != "__" or callable(value))
+    ]
+
+
+def may_hold_data(value: Any) -> bool:
+    """False for what most of a library is made of: functions and descriptors with no state."""
+    if type(value) is not types.FunctionType:
+        return id(type(value)) not in _STATELESS
+    if value.__closure__ is None and value.__defaults__ is None:
+        return False
+    kept = (*gc.get_referents(*(value.__closure__ or ())), *(value.__defaults__ or ()))
+    return any(id(type(each)) in _MUTABLE for each in kept)
 
 
 def _function(function: types.FunctionType) -> Iterator[Edge]:

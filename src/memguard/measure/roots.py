@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -12,6 +13,7 @@ from memguard.introspect import class_module, class_name, instance_dict, is_a, m
 from memguard.measure import user_code
 from memguard.measure.catalogue import Catalogue
 from memguard.measure.frame_locals import read_locals
+from memguard.measure.members import may_hold_data
 from memguard.paths import LOCALS
 from memguard.runtimes.base import Edge
 
@@ -112,8 +114,11 @@ def library_roots() -> list[Edge]:
     roots: list[Edge] = []
     for name, module in sys.modules.copy().items():
         if is_a(module, ModuleType) and name.partition(".")[0] not in ("memguard", "linecache"):
-            for variable, value in _variables(instance_dict(module)):
-                roots.append((f"{name}.{variable}", value))
+            variables = _variables(instance_dict(module))
+            # Sorted, so that an object with two names gets the same one in every version.
+            for variable, value in sorted(variables, key=itemgetter(0)):
+                if may_hold_data(value):
+                    roots.append((f"{name}.{variable}", value))
     return sorted(roots, key=lambda root: _is_reexported(*root))
 
 

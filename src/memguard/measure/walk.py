@@ -66,7 +66,9 @@ class Walk:
             elif id(obj) in self.seen or id(type(obj)) in _NUMBERS:
                 continue
             self.seen[id(obj)] = obj
-            self._enqueue(self._tops.setdefault(name, Tally((name,))), obj, 1.0)
+            if name not in self._tops:
+                self._tops[name] = Tally((name,))
+            self._enqueue(self._tops[name], obj, 1.0)
         most = self.objects + self._most_objects
         while self._queue:
             tally = self._queue.popleft()

@@ -1,19 +1,33 @@
-"""Which addresses belong to spill files, so that a walk does not count them as memory."""
+"""Which addresses belong to spill files, so that neither a walk nor a spill takes them for memory."""
 
 from __future__ import annotations
 
-import weakref
+from bisect import bisect_right
+from functools import lru_cache
 
 DISK = "disk"
 
-_ranges: dict[int, int] = {}
+_ends: dict[int, int] = {}  # by start
 
 
-def register(mapping: object, start: int, length: int) -> None:
-    """Count ``length`` bytes from ``start`` as being on disk for as long as ``mapping`` lives."""
-    _ranges[start] = start + length
-    weakref.finalize(mapping, _ranges.pop, start, None)
+def register(start: int, length: int) -> None:
+    _ends[start] = start + length
+    _bounds.cache_clear()
+
+
+def forget(start: int) -> None:
+    del _ends[start]
+    _bounds.cache_clear()
+
+
+def count() -> int:
+    return len(_ends)
 
 
 def is_mapped(address: int) -> bool:
-    return bool(_ranges) and any(start <= address < end for start, end in _ranges.copy().items())
+    return bisect_right(_bounds(), address) % 2 == 1
+
+
+@lru_cache(maxsize=1)
+def _bounds() -> list[int]:
+    return [bound for span in sorted(_ends.copy().items()) for bound in span]

@@ -16,8 +16,7 @@ import shutil
 import sys
 import tempfile
 import weakref
-from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -41,7 +40,6 @@ _PYBUF_READ = 0x100
 _view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
-_live: dict[int, int] = {}
 
 
 class Segment:
@@ -72,20 +70,14 @@ class Segment:
             _libc().madvise(self._start, self._size, _MADV_PAGEOUT)
 
 
-def spilled_addresses() -> Callable[[int], bool]:
-    """A quick test for addresses in the segments that exist now."""
-    bounds = [bound for span in sorted(_live.copy().items()) for bound in span]
-    return lambda address: bisect_right(bounds, address) % 2 == 1
-
-
 def smallest_worthwhile() -> int:
     """The bytes that justify one more segment. It rises, so that a long run has maps left."""
-    return max(0, len(_live) - _FREELY_MADE_SEGMENTS) * 4 * KIB
+    return max(0, mapped.count() - _FREELY_MADE_SEGMENTS) * 4 * KIB
 
 
 def _require_room(folder: Path, size: int) -> None:
-    if len(_live) >= MOST_SEGMENTS:
-        raise OSError(errno.ENOMEM, f"{len(_live):,} spill files are already mapped")
+    if mapped.count() >= MOST_SEGMENTS:
+        raise OSError(errno.ENOMEM, f"{mapped.count():,} spill files are already mapped")
     if shutil.disk_usage(folder).free < size + DISK_RESERVE:
         raise OSError(errno.ENOSPC, f"under {format_bytes(DISK_RESERVE)} of disk would be left")
 
@@ -106,15 +98,14 @@ def _map(descriptor: int, size: int) -> ctypes.Array[ctypes.c_ubyte]:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
     memory = (ctypes.c_ubyte * size).from_address(start)
-    _live[start] = start + size
+    mapped.register(start, size)
     # The user's own exit handlers may still read the values.
     weakref.finalize(memory, _unmap, start, size).atexit = False
-    mapped.register(memory, start, size)
     return memory
 
 
 def _unmap(start: int, size: int) -> None:
-    del _live[start]
+    mapped.forget(start)
     _libc().munmap(start, size)
 
 

@@ -17,7 +17,8 @@ from memguard.fixes.spill.blocks import Block, Library, Obstacle
 from memguard.fixes.spill.folders import usable_folder
 from memguard.fixes.spill.tensors import Tensors
 from memguard.fixes.spill.walk import Walk
-from memguard.units import format_bytes
+from memguard.runtimes.mapped import is_mapped
+from memguard.units import counted, format_bytes
 
 _Queue = deque[tuple[str, Block]]
 
@@ -82,11 +83,11 @@ class Spiller:
     def _describe(self, tally: _Tally) -> str:
         clauses = []
         if tally.moved:
-            moved = " and ".join(_counted(number, noun) for noun, number in tally.moved.items())
+            moved = " and ".join(counted(number, noun) for noun, number in tally.moved.items())
             clauses.append(f"moved {moved} ({format_bytes(tally.moved_bytes)}) to {self._folder}")
         if tally.setback:
             clauses.append(tally.setback)
-        left = [f"{_counted(n, noun)} {why.value}" for (noun, why), n in tally.left.most_common()]
+        left = [f"{counted(n, noun)} {why.value}" for (noun, why), n in tally.left.most_common()]
         if Obstacle.SMALL in tally.passed_over:
             left.append(f"values {Obstacle.SMALL.value}")
         if Obstacle.PROTECTED in tally.passed_over:
@@ -102,12 +103,11 @@ class Spiller:
 
 def _libraries(stack: ExitStack) -> list[Library]:
     """The imported libraries. The user's torch function modes are off until ``stack`` closes."""
-    is_spilled = segments.spilled_addresses()
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
-    tensors = Tensors(torch, is_spilled) if torch else None
+    tensors = Tensors(torch, is_mapped) if torch else None
     if tensors:
         stack.enter_context(tensors.storages.unobserved())
-    arrays = Arrays(numpy, tensors, is_spilled) if numpy else None
+    arrays = Arrays(numpy, tensors, is_mapped) if numpy else None
     return [library for library in (tensors, arrays) if library]
 
 
@@ -127,10 +127,6 @@ def _survey(
             else:
                 queue.append((library.noun, block))
     return queue, walk.room > 0
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _next_batch(queue: _Queue) -> _Queue:
