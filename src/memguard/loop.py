@@ -64,10 +64,8 @@ class Watch(Guarded):
     """Whether memguard ended the loop."""
 
     def _follow(self, model: object, optimizer: object, save: Callable[[], object] | None) -> None:
-        several = type(optimizer) in (list, tuple) and all(map(instance_dict, optimizer))  # type: ignore[call-overload]
-        optimizers: Any = optimizer if several else [] if optimizer is None else [optimizer]
         self._model = _reference(model)
-        self._optimizers = [_reference(each) for each in optimizers]
+        self._optimizers = [_reference(each) for each in _listed(optimizer)]
         self._save = save
         self._started = self._entered = False
         self._phase = Phase.TRAIN
@@ -128,7 +126,7 @@ class Watch(Guarded):
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """Mark a part of the epoch as ``validation``, ``checkpoint``, ``epoch_end`` or ``train``."""
+        """Mark part of an epoch as ``validation``, ``checkpoint``, ``epoch_end`` or ``train``."""
         if name not in _PHASES:
             raise ValueError(f"phase cannot be {name!r}: expected one of {', '.join(_PHASES)}")
         self._check_entered()
@@ -178,8 +176,7 @@ class Watch(Guarded):
     def _agreed_halt(self) -> Halt | None:
         if not self._guard.may_halt:
             return None
-        halt = self._conductor and self._conductor.halt
-        return halt if self._ranks[1] == 1 else Halt.among_ranks(halt, on_any_rank)
+        return self._halt if self._ranks[1] == 1 else Halt.among_ranks(self._halt, on_any_rank)
 
     def _obey(self) -> bool:
         """Carry out a halt. Returns whether the loop must end."""
@@ -201,6 +198,13 @@ class Watch(Guarded):
                 path = save_loop_state(subject.model, subject.optimizers, conductor)
                 unsaved = "no checkpoint was written: pass save= to memguard.watch for this model"
                 conductor.history.remark(f"saved a checkpoint to {path}" if path else unsaved)
+
+
+def _listed(optimizer: Any) -> list[object]:
+    """A tuple of optimizers is several; a tuple of arrays or named tuples is one JAX state."""
+    if type(optimizer) in (list, tuple) and all(map(instance_dict, optimizer)):
+        return list(optimizer)
+    return [] if optimizer is None else [optimizer]
 
 
 def _reference(obj: object) -> Callable[[], object]:

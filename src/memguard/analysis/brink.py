@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
+from itertools import pairwise
 
 from memguard.observations import Reading
 from memguard.records import HOST, Limit
@@ -33,7 +34,7 @@ class Brink:
             if memory.limit is None or len(highs) <= _RISES_TO_BELIEVE:
                 continue
             levels = [high for _, high in highs]
-            leap = max(after - before for before, after in zip(levels, levels[1:], strict=False))
+            leap = max(after - before for before, after in pairwise(levels))
             reserve = 2 * leap + _SPARE + (save_size if device == HOST else 0)
             per_step = (level - levels[0]) / max(1, step - highs[0][0])
             outlasts = (

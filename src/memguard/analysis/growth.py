@@ -39,7 +39,7 @@ def busiest_phase(series: Series) -> Phase:
 
 
 def diagnose(series: Series, rules: Rules, phases: Mapping[Route, Phase]) -> list[Cause]:
-    """The causes of growth at the end of a series. ``phases`` says when holders were stored into."""
+    """The causes of growth as a series ends. ``phases`` says when holders were stored into."""
     return _Attribution(series, rules, phases).run()
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import count
 
 from memguard import paths
 from memguard.analysis import kinds, verdict
@@ -25,12 +26,14 @@ class Entry:
 
     cause: Cause
     status: Status = Status.SUSPECTED
+    serial: int = field(default_factory=count().__next__)  # unlike an id, never used again
     ignored: bool = False  # kept all the same, since it explains the counters
     forecast: Forecast | None = None
     warned: bool = False
     location: str | None = None
     function: str | None = None
     fixes: dict[str, FixResult] = field(default_factory=dict)
+    turns_declined: Counter[str] = field(default_factory=Counter)  # by fix
     in_use_at_fix: int = 0
     windows_since_fix: int = 0  # in a row, with the fix applied in each
     sightings: set[int] = field(default_factory=set)

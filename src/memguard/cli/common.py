@@ -9,6 +9,7 @@ from pathlib import Path
 
 from memguard.config import Config
 from memguard.errors import MemGuardError
+from memguard.guard.journal import DEFAULT_ROOT
 
 OK = 0
 LEAK_FOUND = 1
@@ -20,7 +21,7 @@ class CommandError(MemGuardError):
 
 
 def log_root(config: Config) -> Path:
-    return config.log_dir if isinstance(config.log_dir, Path) else Path("memguard_logs")
+    return config.log_dir if isinstance(config.log_dir, Path) else Path(DEFAULT_ROOT)
 
 
 def show(text: str) -> None:

@@ -15,6 +15,7 @@ from memguard.cli import supervisor
 from memguard.cli.common import CommandError, log_root, writing
 from memguard.config import Config, resolve_config
 from memguard.errors import LogError
+from memguard.guard.journal import RUN_DIR
 from memguard.records import Outcome
 from memguard.reporting.console import say
 from memguard.reporting.logfile import load_report
@@ -52,7 +53,7 @@ def execute(arguments: argparse.Namespace) -> int:
     environment = {
         **os.environ,
         "MEMGUARD_CONFIG": str(settings),
-        "MEMGUARD_RUN_DIR": str(folder),
+        RUN_DIR: str(folder),
         "PYTHONPATH": os.pathsep.join(search_path),
     }
     status = supervisor.run([sys.executable, *arguments.program], environment)

@@ -11,6 +11,7 @@ class Attempt:
 
     applied: bool
     note: str
+    failed: bool = False  # the machine refused, as a full disk does
 
 
 @dataclass(frozen=True)

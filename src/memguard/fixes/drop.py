@@ -21,7 +21,7 @@ def drop_old_entries(
 
     Entries go into ``bin_``, so that the caller decides when their finalizers run.
     """
-    containers = [
+    containers: list[tuple[object, Any]] = [
         (holder, base)
         for holder in holders
         for base in (list, deque, dict)

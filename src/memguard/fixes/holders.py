@@ -61,7 +61,9 @@ class HolderFixes:
     def _protected(self, resolver: Resolver, batch: object, *, buffers: bool = True) -> Protected:
         live = LiveState(resolver.roots.subject, resolver.catalogue)
         # A metric is a module of the model, but what it gathers is no part of the model.
-        modules = [key for key, obj in live.modules.items() if not resolver.catalogue.of(obj).reader.metric]
+        modules = [
+            key for key, obj in live.modules.items() if not resolver.catalogue.of(obj).reader.metric
+        ]
         objects = {*modules, *live.tensors, *(id(obj) for _, obj in resolver.roots.reserved)}
         addresses = set(live.roles)
         objects.update(map(id, _objects(resolver, self._ignored())))

@@ -77,7 +77,7 @@ class Examiner:
     def look_early(self) -> None:
         """After a pass's first step: the baseline for graphs that pile up within an epoch."""
         census = self.walk(free=True)
-        self._early = census and self._observation(0, census)
+        self._early = self._observation(0, census) if census else None
 
     def wants_early_look(self) -> bool:
         late = self._history.late_census
@@ -128,7 +128,7 @@ class Examiner:
 
     def locate(self, entry: Entry) -> None:
         is_unplaced = entry.cause.holdings and entry.location is None
-        if is_unplaced and self._schedule.allows((id(entry), "line", entry.status), 1):
+        if is_unplaced and self._schedule.allows((entry.serial, "line", entry.status), 1):
             with (
                 self._history.faults.contain("the search for the line"),
                 self._schedule.doing("locate", free=True),
@@ -188,7 +188,7 @@ class Examiner:
                 and entry.cause.source is not Source.SLACK
                 and entry.cause.unit in (unit, "step")
             ):
-                yield (id(entry), entry.status, unit), enough
+                yield (entry.serial, entry.status, unit), enough
         if given is not None:
             yield given, 3
 

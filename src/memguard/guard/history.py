@@ -188,10 +188,12 @@ def history_for(config: Config, fit: Fit) -> History:
     test = os.environ.get("PYTEST_CURRENT_TEST")
     site = (stack, config, fit.training, test, os.getpid(), threading.get_ident())
     with _lock:
-        history = _histories[site] = _histories.pop(site, None) or History(config, fit)
+        if site not in _histories:
+            _histories[site] = History(config, fit)
+        _histories.move_to_end(site)
         if len(_histories) > _MOST_HISTORIES:
             _histories.popitem(last=False)
-    return history
+        return _histories[site]
 
 
 @atexit.register

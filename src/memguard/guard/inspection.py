@@ -49,4 +49,6 @@ class LayerInspection:
         if self._search is None:
             return cause
         leak = self._search.leak
-        return replace(cause, layer=leak and f"model{leak.path}", layer_note=self._search.note)
+        return replace(
+            cause, layer=f"model{leak.path}" if leak else None, layer_note=self._search.note
+        )

@@ -8,6 +8,7 @@ from typing import Any
 
 from memguard.config import Config, resolve_config
 from memguard.guard.conductor import Conductor
+from memguard.guard.fit import Halt
 from memguard.guard.guard import Guard
 from memguard.reporting.report import Report
 
@@ -96,6 +97,11 @@ class Guarded:
     def report(self) -> Report:
         """What has been found in every fit so far. Readable at any time."""
         return self._guard.report()
+
+    @property
+    def _halt(self) -> Halt | None:
+        """What this process wants of the fit that is under way."""
+        return self._conductor.halt if self._conductor else None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy takes no part in a fit that is under way."""

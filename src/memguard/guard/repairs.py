@@ -23,7 +23,6 @@ from memguard.guard.history import History
 from memguard.records import FixResult, Status, Unit
 from memguard.units import MIB
 
-_TRIES = 3  # for a fix that declines
 _WORTH_ANY_PAUSE = 64 * MIB
 
 Fix = tuple[str, Callable[[], Attempt]]
@@ -51,7 +50,7 @@ class Repairs:
             fixes = [fix for fix in self._plan(entry, unit, batch) if self._may_help(entry, fix[0])]
             if not fixes:
                 continue
-            free = self._history.schedule.allows((id(entry), "fix"), 2 * self._config.patience)
+            free = self._history.schedule.allows((entry.serial, "fix"), 2 * self._config.patience)
             task = f"fix {entry.kind}"
             if not (
                 free or self._is_pressing(entry) or self._history.schedule.affords(task, busy=True)
@@ -121,11 +120,12 @@ class Repairs:
         return unit is not None and (unit == "fit") == (entry.cause.unit == "fit")
 
     def _may_help(self, entry: Entry, name: str) -> bool:
-        """A fix that has freed nothing is not repeated. One that declined gets a few more tries."""
+        """A fix that has freed nothing is not repeated. One that declined asks ever less often."""
         result = entry.fixes.get(name)
         if result is None or result.freed_bytes:
             return True
-        return not result.applied and self._history.schedule.allows((id(entry), name), _TRIES - 1)
+        entry.turns_declined[name] += 1
+        return not result.applied and entry.turns_declined[name].bit_count() == 1
 
     def _is_pressing(self, entry: Entry) -> bool:
         reading = self._history.reading
@@ -164,7 +164,7 @@ class Repairs:
                 bytes_after=after,
                 times=int(attempt.applied),
             )
-        elif not attempt.applied and "could not" in attempt.note:
+        elif attempt.failed:
             entry.fixes[name] = replace(result, note=attempt.note)
 
     def _measure(self, name: str) -> int:

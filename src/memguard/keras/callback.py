@@ -158,7 +158,7 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
             failures.restore(self.model, name)
 
     def _raise_if_asked(self) -> None:
-        if self._may_halt and self._conductor and (halt := self._conductor.halt):
+        if self._may_halt and (halt := self._halt):
             try:
                 halt.raise_if_asked()
             except Exception as error:
@@ -174,7 +174,8 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
             with self._guard.faults.contain("saving the checkpoint"):
                 path = save_keras_model(model, checkpoint_stem(conductor))
                 conductor.history.remark(
-                    f"resume with load_weights({str(path)!r}) and fit(..., initial_epoch={conductor.epoch})"
+                    f"resume with load_weights({str(path)!r}) "
+                    f"and fit(..., initial_epoch={conductor.epoch})"
                 )
         self._raise_if_asked()
         self._stopped = model.stop_training = True

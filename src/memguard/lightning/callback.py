@@ -12,7 +12,7 @@ from memguard.records import Phase
 _BATCHES_BETWEEN_AGREEMENTS = 8
 
 
-class MemGuard(Guarded, Callback):  # type: ignore[misc,valid-type]
+class MemGuard(Guarded, Callback):  # type: ignore[misc]
     """Names memory leaks in a Lightning run and, if asked, fixes them.
 
     Example::
@@ -144,12 +144,12 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc,valid-type]
 
     def _raise_if_asked(self, trainer: Any) -> None:
         if self.config.enabled and self.config.on_leak == "raise":
-            halt = trainers.agree(trainer, self._conductor and self._conductor.halt)
+            halt = trainers.agree(trainer, self._halt)
             if halt:
                 halt.raise_if_asked()
 
     def _obey(self, trainer: Any) -> None:
-        halt = trainers.agree(trainer, self._conductor and self._conductor.halt)
+        halt = trainers.agree(trainer, self._halt)
         if halt is None:
             return
         if halt.save:

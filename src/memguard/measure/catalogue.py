@@ -99,7 +99,9 @@ class Catalogue:
         if any(map(is_ours, mro(cls))):
             return Layout(cls, name, lambda _: 0)
         if derives(cls, type):
-            return Layout(cls, name, lambda _: 0, members=partial(_class_members, self._library_classes))
+            return Layout(
+                cls, name, lambda _: 0, members=partial(_class_members, self._library_classes)
+            )
         container = members.FUNCTION_CACHE if cls is members.CACHED_FUNCTION else container_for(cls)
         return Layout(
             cls,
@@ -135,9 +137,9 @@ def _sizer(cls: type) -> Callable[[Any], int]:
     """``sys.getsizeof`` by the nearest ``__sizeof__`` of the interpreter's own."""
     for base in mro(cls):
         method = class_dict(base).get("__sizeof__")
-        if type(method) is types.MethodDescriptorType:
-            if class_module(base).partition(".")[0] in sys.stdlib_module_names:
-                break
+        is_standard = class_module(base).partition(".")[0] in sys.stdlib_module_names
+        if is_standard and type(method) is types.MethodDescriptorType:
+            break
     else:
         method = object.__sizeof__
     if class_name(base) == "OrderedDict":

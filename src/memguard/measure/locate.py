@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from types import FunctionType
+from typing import Any
 
 from memguard import paths
 from memguard.introspect import class_name, is_a, mro
@@ -33,7 +34,7 @@ def locate(resolver: Resolver, route: Route, phase: Phase) -> Store | None:
                 files.insert(0, obj.__code__.co_filename)
                 if step.startswith((paths.CLOSURE, paths.DEFAULT)):
                     scope, owners = _home_of(obj, step), []
-            elif classes := list(filter(is_user_class, mro(obj if is_a(obj, type) else type(obj)))):  # type: ignore[arg-type]
+            elif classes := _user_classes(obj):
                 scope, owners = None, list(map(class_name, classes))
                 files[:0] = [m.__code__.co_filename for cls in classes for m in methods(cls)]
     files = list(filter(is_user_file, dict.fromkeys([*files, *resolver.roots.files()])))
@@ -44,6 +45,10 @@ def locate(resolver: Resolver, route: Route, phase: Phase) -> Store | None:
     )
     names = paths.names(route if is_variable else route[1:])
     return find_store(files, names, owners=owners, scope=scope, phase=phase, calls=calls)
+
+
+def _user_classes(obj: Any) -> list[type]:
+    return list(filter(is_user_class, mro(obj if is_a(obj, type) else type(obj))))
 
 
 def _home_of(function: FunctionType, step: str) -> str:

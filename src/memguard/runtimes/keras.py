@@ -41,7 +41,7 @@ _JAX_STATE = {
 
 
 def _listed(attributes: dict[str, Any], name: str) -> list[Any]:
-    value = attributes.get(name)
+    value: Any = attributes.get(name)
     if is_a(value, tuple):
         return list(tuple.__iter__(value))
     return list.copy(value) if is_a(value, list) else []
@@ -100,11 +100,12 @@ _READERS = {
 
 class Keras(Runtime):
     def reader(self, cls: type) -> Reader | None:
-        for base in mro(cls):
-            if class_module(base).startswith(("keras.", "tf_keras.")):
-                if reader := _READERS.get(class_name(base)):
-                    return reader
-        return None
+        names = (
+            class_name(base)
+            for base in mro(cls)
+            if class_module(base).startswith(("keras.", "tf_keras."))
+        )
+        return next((_READERS[name] for name in names if name in _READERS), None)
 
 
 RUNTIME = Keras()

@@ -1,4 +1,4 @@
-"""Which addresses belong to spill files, so that neither a walk nor a spill takes them for memory."""
+"""Which addresses belong to spill files, so that no walk or spill takes them for memory."""
 
 from __future__ import annotations
 

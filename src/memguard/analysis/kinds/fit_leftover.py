@@ -29,8 +29,8 @@ def remedy(cause: Cause) -> str:
         return phrases.FRESH_PROCESS
     if _is_gradient_registry(cause):
         return (
-            "clear_session() does not empty the registry: capture no tensor in a "
-            f"tf.custom_gradient closure and use TensorFlow 2.22 or later, or {phrases.FRESH_PROCESS}"
+            "clear_session() leaves the registry full: capture no tensor in a tf.custom_gradient "
+            f"closure and use TensorFlow 2.22 or later, or {phrases.FRESH_PROCESS}"
         )
     return "keep each fit's scores or checkpoint path, not its model, Trainer or History"
 

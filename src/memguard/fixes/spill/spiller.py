@@ -34,6 +34,7 @@ class _Tally:
     moved: Counter[str] = field(default_factory=Counter)
     moved_bytes: int = 0
     setback: str = ""
+    failed: bool = False
 
 
 class Spiller:
@@ -55,7 +56,7 @@ class Spiller:
             limit *= 2
             if hasattr(psutil, "heap_trim"):
                 psutil.heap_trim()
-        return Attempt(bool(tally.moved), self._describe(tally))
+        return Attempt(bool(tally.moved), self._describe(tally), tally.failed)
 
     def _round(
         self, holders: list[object], protected: Protected, limit: int, tally: _Tally
@@ -79,6 +80,7 @@ class Spiller:
             cause = error.strerror or str(error)
             place = f" in {self._folder}" if self._folder else ""
             tally.setback = f"could not write a spill file{place}: {cause[:1].lower()}{cause[1:]}"
+            tally.failed = True
 
     def _describe(self, tally: _Tally) -> str:
         clauses = []

@@ -1,0 +1,21 @@
+import os
+
+import pytest
+
+# Set before any framework is imported, and inherited by the programs that tests start.
+os.environ["MEMGUARD_STRICT"] = "1"  # an error inside memguard raises instead of warning
+os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.pop("MEMGUARD_CONFIG", None)
+
+
+@pytest.fixture(autouse=True)
+def _own_working_directory(tmp_path_factory, monkeypatch):
+    """Logs and checkpoints go to the working directory by default."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a CUDA device")
