@@ -40,6 +40,8 @@ def rising(points: Sequence[Point], floor: float, *, steady: bool = False) -> Tr
     if len(points) < 2 or points[-1].level <= min(point.level for point in points):
         return Trend()
     best = _rise(points, 1, floor, steady)
+    if not best.windows and _has_stalled(points, floor):
+        return best
     for period in range(2, _LONGEST_PERIOD + 1):
         if len(points) // period - 1 <= max(best.windows, _PERIODS_TO_TRUST - 1):
             break
@@ -74,6 +76,17 @@ def _rise(points: Sequence[Point], period: int, floor: float, steady: bool) -> T
         rise=last.level - first.level,
         period=period,
     )
+
+
+def _has_stalled(points: Sequence[Point], floor: float) -> bool:
+    """Whether the wait for a new high is the longest yet. Long periods would be slow to tell."""
+    high, wait, longest = points[0].level, 0, 0
+    for point in points[1:]:
+        if point.level >= high + floor:
+            high, wait, longest = point.level, 0, max(longest, wait)
+        else:
+            wait += 1
+    return wait > longest
 
 
 def _slope(earlier: Point, later: Point) -> float:

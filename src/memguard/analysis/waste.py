@@ -33,9 +33,12 @@ def stale_state(census: Census) -> Iterator[Cause]:
         )
 
 
-def waiting_garbage(census: Census, rules: Rules, phase: Phase, fits: int) -> Iterator[Cause]:
+def waiting_garbage(
+    census: Census, rules: Rules, phase: Phase, *, fits: int, gained: int
+) -> Iterator[Cause]:
+    """``gained`` is the run's own memory that no variable holds. Older garbage is not its fault."""
     garbage = census.garbage
-    if garbage and garbage.size >= rules.garbage_floor:
+    if garbage and min(garbage.size, 2 * gained) >= rules.garbage_floor:
         unit: Unit = "epoch"
         if garbage.models and fits > 1:
             phase, unit = Phase.BETWEEN_FITS, "fit"
@@ -61,7 +64,10 @@ def graphs_kept_for_an_epoch(
     for route, holding in late.census.holdings.items():
         nothing = Holding(route, 0)
         at_start, at_previous_end = start.get(route, nothing), previous_end.get(route, nothing)
-        times_over = min(holding.units, at_previous_end.units) / max(1, at_start.units)
+        times_over = max(
+            min(holding.units, at_previous_end.units) / max(1, at_start.units),
+            min(holding.graph_size, at_previous_end.graph_size) / max(1, at_start.graph_size),
+        )
         if holding.graph_size and times_over >= _FEWEST_STEPS_KEPT:
             refilled[route] = holding
             if holding.entries > at_start.entries:

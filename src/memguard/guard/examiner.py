@@ -246,8 +246,11 @@ class Examiner:
         return None
 
     def _waste_in(self, census: Census, phase: Phase) -> Iterator[Cause]:
+        history = self._history
         yield from waste.stale_state(census)
-        yield from waste.waiting_garbage(census, self._rules, phase, self._history.fits)
+        yield from waste.waiting_garbage(
+            census, self._rules, phase, fits=history.fits, gained=history.unowned_gain()
+        )
 
     def _note_waste(self, causes: Iterable[Cause]) -> None:
         history = self._history

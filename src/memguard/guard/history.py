@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 import threading
 import weakref
 from collections import Counter, OrderedDict, deque
@@ -61,6 +62,8 @@ class History:
         self.late_census: Census | None = None  # from near the end of the latest training pass
         self.closed_with: object = None  # the verdict that the last closing line gave
         self._passes_before_fit = 0
+        self._lowest_in_use = self.reading.in_use
+        self._least_walked = sys.maxsize
         self._largest: tuple[tuple[str, int], ...] | None = None
         self._remarks = deque(_what_is_lost(), maxlen=_MOST_REMARKS)
         self._models: deque[weakref.ref[object]] = deque(maxlen=_MOST_MODELS)
@@ -102,6 +105,7 @@ class History:
         before, workers = self.reading, thorough and self._wants_workers()
         with self.schedule.doing("workers" if workers else "counters", free=False):
             self.reading = self.counters.read(thorough=thorough, workers=workers)
+        self._lowest_in_use = min(self._lowest_in_use, self.reading.in_use)
         if phase is not None:
             self.by_phase[phase] += self.reading.in_use - before.in_use
 
@@ -123,6 +127,12 @@ class History:
     def note_walk(self, census: Census) -> None:
         self.walk = census, self.reading
         self._largest = None
+        self._least_walked = min(self._least_walked, sum(census.totals.values()))
+
+    def unowned_gain(self) -> int:
+        """How far memory in use is above its lowest, less what holders have gained."""
+        held = sum(self.walk[0].totals.values()) - self._least_walked if self.walk else 0
+        return self.reading.in_use - self._lowest_in_use - held
 
     def remark(self, text: str) -> None:
         if text not in self._remarks:

@@ -28,22 +28,21 @@ def locate(resolver: Resolver, route: Route, phase: Phase) -> Store | None:
     files: list[str] = []
     owners: list[str] = []
     scope = resolver.roots.scopes.get(route[0])
-    for step, objects in zip(route[1:], resolver.trail(route, most=8), strict=False):
+    is_variable = len(route) == 1 or all(name != route[0] for name, _ in resolver.roots.reserved)
+    first_name = 0 if is_variable else 1  # the program has its own word for "model"
+    for depth, objects in enumerate(resolver.trail(route, most=8)[:-1], start=1):
         for obj in objects[:1]:
             if type(obj) is FunctionType:
                 files.insert(0, obj.__code__.co_filename)
-                if step.startswith((paths.CLOSURE, paths.DEFAULT)):
-                    scope, owners = _home_of(obj, step), []
+                if route[depth].startswith((paths.CLOSURE, paths.DEFAULT)):
+                    scope, owners, first_name = _home_of(obj, route[depth]), [], depth
             elif classes := _user_classes(obj):
                 scope, owners = None, list(map(class_name, classes))
                 files[:0] = [m.__code__.co_filename for cls in classes for m in methods(cls)]
     files = list(filter(is_user_file, dict.fromkeys([*files, *resolver.roots.files()])))
     words = {word for step in route for word in step.split(".")}
     calls = [call for name in words & _FILLED_BY.keys() for call in _FILLED_BY[name]]
-    is_variable = len(route) == 1 or not any(
-        name == route[0] for name, _ in resolver.roots.reserved
-    )
-    names = paths.names(route if is_variable else route[1:])
+    names = paths.names(route[first_name:])
     return find_store(files, names, owners=owners, scope=scope, phase=phase, calls=calls)
 
 

@@ -30,9 +30,10 @@ def _tensor_shape(tensor: Any) -> tuple[int, ...]:
     return tuple(tensor.shape)
 
 
-def _tensor_blocks(tensor: Any) -> tuple[Block]:
-    size = math.prod(_tensor_shape(tensor)) * _item_size(tensor.dtype)
-    return ((id(tensor), _device(tensor.backing_device), size),)
+def _tensor_blocks(tensor: Any) -> Iterator[Block]:
+    # A variable's handle has no size, and must not take the place of the variable's block.
+    if size := math.prod(_tensor_shape(tensor)) * _item_size(tensor.dtype):
+        yield id(tensor), _device(tensor.backing_device), size
 
 
 def _components(variable: Any) -> list[dict[str, Any]]:

@@ -1,0 +1,146 @@
+"""A finding's life, its kind and its forecast, on plain records."""
+
+import pytest
+
+from memguard.observations import Pass
+from memguard.records import Phase
+from memguard.units import KIB, MIB
+from tests.analysis.simulated import BASE, OUTPUTS, Run, kept, ramp
+
+
+def test_growth_is_suspected_after_two_windows_and_confirmed_after_five():
+    run, statuses = Run(), []
+    for size in ramp(6):
+        statuses.append([finding.status for finding in run.window(kept(size)).findings])
+    assert statuses == [[], [], ["suspected"], ["suspected"], ["suspected"], ["confirmed"]]
+    assert (run.finding.holder, run.finding.growth_bytes) == ("model.outputs", 4 * MIB)
+    assert run.finding.retained_bytes == 24 * MIB
+
+
+def test_growth_that_stops_is_settled_and_may_come_back():
+    run = Run().holder(ramp(8) + [32 * MIB] * 4)
+    assert run.finding.status == "settled"
+    assert run.holder(32 * MIB + size for size in ramp(5)).finding.status == "confirmed"
+
+
+def test_growth_below_min_growth_is_not_reported():
+    assert Run().holder(ramp(20, 128 * KIB)).findings == []
+    assert Run(min_growth=64 * KIB).holder(ramp(20, 128 * KIB)).ever_confirmed
+
+
+def test_a_bounded_container_is_no_leak_while_it_fills():
+    assert Run().holder(ramp(20), bounded=True).findings == []
+
+
+@pytest.mark.parametrize("pattern", ["model.outputs", "model", "*outputs", "holder-growth"])
+def test_ignored_growth_does_not_come_back_as_native_growth(pattern):
+    assert Run(ignore=(pattern,)).holder(ramp(20)).findings == []
+
+
+def test_a_pattern_does_not_cover_a_longer_name():
+    assert Run(ignore=("model.out",)).holder(ramp(6)).ever_confirmed
+
+
+@pytest.mark.parametrize(
+    ("phase", "facts", "unit", "kind"),
+    [
+        (Phase.TRAIN, {}, "epoch", "holder-growth"),
+        (Phase.VALIDATION, {}, "epoch", "validation-leak"),
+        (Phase.CHECKPOINT, {}, "epoch", "checkpoint-retained"),
+        (Phase.VALIDATION, {"weights": True}, "epoch", "checkpoint-retained"),
+        (Phase.TRAIN, {"buffer": True, "graph_size": 99 * MIB}, "epoch", "buffer-growth"),
+        (Phase.VALIDATION, {"graph_size": 99 * MIB}, "epoch", "graph-retained"),
+        (Phase.TRAIN, {"traces": 9, "units": 9}, "epoch", "retracing"),
+        (Phase.BETWEEN_FITS, {"models": 3, "weights": True}, "fit", "fit-leftover"),
+    ],
+)
+def test_a_cause_gets_the_first_kind_that_fits(phase, facts, unit, kind):
+    run = Run(unit=unit)
+    run.phases[OUTPUTS] = phase
+    finding = run.holder(ramp(6), **facts).finding
+    assert (finding.kind, finding.phase, finding.growth_per) == (kind, phase, unit)
+    assert finding.help
+    assert finding.evidence
+
+
+def test_the_same_buffers_in_many_layers_are_one_finding_that_can_be_ignored_by_its_name():
+    def findings(**rules):
+        run = Run(**rules)
+        for size in ramp(6, 100 * KIB):
+            routes = [("model", f"[{n}]", name) for n in range(3) for name in (".mean", ".var")]
+            facts = {"owner": "Norm", "buffer": True, "entries": 0, "graph_size": size}
+            run.window(*(kept(size, route, **facts) for route in routes))
+        return run.findings
+
+    (finding,) = findings()
+    assert (finding.holder, finding.growth_bytes) == ("model[*].{mean,var}", 600 * KIB)
+    assert findings(ignore=(finding.holder,)) == []
+
+
+def test_two_causes_are_two_findings():
+    run = Run()
+    for size in ramp(6):
+        run.window(kept(size), kept(2 * size, ("CACHE",)))
+    assert {(f.holder, f.growth_bytes) for f in run.findings} == {
+        ("model.outputs", 4 * MIB),
+        ("CACHE", 8 * MIB),
+    }
+
+
+def test_a_native_leak_is_told_apart_from_a_holder_beside_it():
+    run = Run()
+    for size in ramp(6):
+        run.window(kept(size), native=2 * size)
+    assert {(f.kind, f.growth_bytes) for f in run.findings} == {
+        ("holder-growth", 4 * MIB),
+        ("native-growth", 8 * MIB),
+    }
+
+
+def test_unsized_memory_is_charged_to_the_holder_whose_count_rises_with_it():
+    run = Run()
+    for count in range(1, 7):
+        figures = kept(count * 8 * KIB, ("figures",), entries=count, units=count, sized=False)
+        run.window(figures, native=count * 3 * MIB)
+    assert run.finding.holder == "figures"
+    assert run.finding.growth_bytes == pytest.approx(3 * MIB, rel=0.01)
+
+
+def test_workers_are_judged_apart_from_the_main_process():
+    run = Run()
+    for size in ramp(6):
+        run.window(workers=size)
+    assert (run.finding.kind, run.finding.status) == ("worker-growth", "confirmed")
+
+
+@pytest.mark.parametrize(("room", "status"), [(60_000, "suspected"), (1000, "confirmed")])
+def test_fragmentation_is_a_note_unless_it_threatens_the_limit(room, status):
+    run = Run(limit=BASE + room * MIB)
+    for size in ramp(8, 32 * MIB):
+        run.window(slack=size)
+    assert (run.finding.kind, run.finding.status) == ("fragmentation", status)
+
+
+def test_a_near_limit_confirms_sooner():
+    assert Run(limit=BASE + 24 * MIB).holder(ramp(3)).finding.status == "confirmed"
+
+
+@pytest.mark.parametrize(
+    ("within", "status"),
+    [
+        (Pass(steps_left=10), "suspected"),
+        (Pass(steps_left=1000), "confirmed"),
+        (Pass(endless=True), "confirmed"),
+    ],
+    ids=["the pass ends first", "the limit comes first", "no batch comes round again"],
+)
+def test_growth_in_a_first_pass_may_be_a_cache_filling(within, status):
+    run = Run(unit="step", within=within, limit=BASE + 400 * MIB)
+    assert run.holder(ramp(10)).finding.status == status
+
+
+@pytest.mark.parametrize(("planned", "before_end"), [(50, False), (200, True), (None, None)])
+def test_the_forecast_is_in_epochs_and_seconds_against_the_planned_end(planned, before_end):
+    forecast = Run(limit=BASE + 400 * MIB, planned=planned).holder(ramp(6)).finding.forecast
+    assert (forecast.left, forecast.epoch, forecast.seconds) == (94, 100, 94 * 60)
+    assert (forecast.limit.source, forecast.before_end) == ("cgroup", before_end)
