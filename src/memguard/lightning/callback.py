@@ -110,6 +110,11 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
     on_test_end = on_predict_end = on_validation_end
 
+    @property
+    def state_key(self) -> str:
+        """Lightning refuses two callbacks that have ``state_dict`` and the same key."""
+        return f"MemGuard-{id(self)}"
+
     def state_dict(self) -> dict[str, Any]:
         """Stores nothing. It is the one hook that comes before every ``on_save_checkpoint``."""
         if self._conductor and self._in_epoch:
