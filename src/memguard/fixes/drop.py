@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from memguard.fixes.base import Attempt, Protected
-from memguard.introspect import is_a
+from memguard.introspect import class_dict, class_module, is_a
 from memguard.measure.members import CACHED_FUNCTION
 from memguard.units import counted
 
@@ -45,6 +45,8 @@ def drop_old_entries(
             dropped += surplus
     if not dropped:
         return Attempt(False, "it has no old entries")
+    for holder in holders:
+        _refresh_tracking(holder)
     return Attempt(
         True, f"dropped the oldest {counted(dropped, 'entry')} and kept {total - dropped:,}"
     )
@@ -62,6 +64,13 @@ def drop_state_dicts(state_dicts: Iterable[Any], bin_: list[object]) -> Attempt:
     return Attempt(
         True, f"removed all {counted(entries, 'entry')} of {counted(emptied, 'state dict')}"
     )
+
+
+def _refresh_tracking(holder: object) -> None:
+    """TensorFlow's wrappers keep a copy of the entries, and refuse to save once it differs."""
+    cls = type(holder)
+    if class_module(cls).startswith("tensorflow.") and "_update_snapshot" in class_dict(cls):
+        class_dict(cls)["_update_snapshot"](holder)
 
 
 def _take_oldest(container: Any, base: type, count: int) -> list[object]:

@@ -33,6 +33,7 @@ from memguard.units import MIB
 _MOST_HISTORIES = 16
 _MOST_MODELS = 64
 _MOST_REMARKS = 16
+_READINGS_PER_WINDOW = 8
 
 
 class History:
@@ -104,7 +105,9 @@ class History:
         """Read the counters, and put the change since the last reading down to ``phase``."""
         before, workers = self.reading, thorough and self._wants_workers()
         with self.schedule.doing("workers" if workers else "counters", free=False):
-            self.reading = self.counters.read(thorough=thorough, workers=workers)
+            self.reading = self.counters.read(
+                thorough=thorough, insist=self._needs_exact_counts(), workers=workers
+            )
         self._lowest_in_use = min(self._lowest_in_use, self.reading.in_use)
         if phase is not None:
             self.by_phase[phase] += self.reading.in_use - before.in_use
@@ -173,6 +176,13 @@ class History:
         eventful = self.outcome is Outcome.OUT_OF_MEMORY or bool(self.ledger.entries)
         with self.faults.contain("writing the log"):
             self.journal.flush(self.summary, eventful=eventful or is_half_full(self.reading))
+
+    def _needs_exact_counts(self) -> bool:
+        """A fixed number of readings at the start, and for each change of mind about a finding."""
+        occasion = tuple((entry.serial, entry.status) for entry in self.ledger.entries)
+        return not self.counters.is_heap_quick and self.schedule.allows(
+            ("exact", occasion), _READINGS_PER_WINDOW * (self.rules.patience + 2)
+        )
 
     def _wants_workers(self) -> bool:
         """Reading a process's private memory takes ten milliseconds or more."""

@@ -168,7 +168,7 @@ class Repairs:
             entry.fixes[name] = replace(result, note=attempt.note)
 
     def _measure(self, name: str) -> int:
-        reading = self._history.counters.read(thorough=True)
+        reading = self._history.counters.read(thorough=True, insist=True)
         if name == "trim":
             return sum(memory.resident for memory in reading.memory.values())
         return reading.in_use

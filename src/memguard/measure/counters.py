@@ -19,6 +19,7 @@ from memguard.units import MIB
 
 _PYTHON_BLOCK = 56  # a typical small object; these bypass malloc
 _SLOW_HEAP_READ = 0.005  # seconds
+_STALL = 0.05
 _PATIENCE_WITH_SLOW_HEAP = 400  # times the last read's duration, until the next
 
 
@@ -66,17 +67,22 @@ class Counters:
         self._process = psutil.Process()
         self._limits = HostLimits(memory_limit)
         self._heap = self._resident_then = 0
-        self._next_heap_read = 0.0
+        self._next_heap_read = self._heap_cost = 0.0
         self._blocks = self._resident_at_blocks = 0
         self._workers = 0
         self._workers_copied = 0
 
-    def read(self, *, thorough: bool = False, workers: bool = False) -> Reading:
-        """``thorough`` recounts Python's small objects, which costs a millisecond for each GiB."""
+    def read(
+        self, *, thorough: bool = False, insist: bool = False, workers: bool = False
+    ) -> Reading:
+        """``thorough`` recounts Python's small objects, which costs a millisecond for each GiB.
+
+        ``insist`` reads malloc's counters even if that has been slow, short of a real stall.
+        """
         resident = anonymous_rss(self._process)
         if thorough or abs(resident - self._resident_at_blocks) > 2 * MIB:
             self._blocks, self._resident_at_blocks = sys.getallocatedblocks(), resident
-        in_use, exact = self._host_in_use(resident)
+        in_use, exact = self._host_in_use(resident, insist)
         private = self._read_workers() if workers else None
         limit = self._limits.tightest(resident + self._workers)
         memory = {HOST: Memory(in_use, resident, peak_rss(), limit)}
@@ -96,17 +102,17 @@ class Counters:
         if self._read_workers() is not None:
             self._workers_copied += max(0, self._workers - before)
 
-    def _host_in_use(self, resident: int) -> tuple[int, bool]:
+    def _host_in_use(self, resident: int, insist: bool) -> tuple[int, bool]:
         if not heap_is_counted():
             return resident, False
         # Reading walks malloc's free lists while it holds their locks, so a long read backs off.
-        exact = time.monotonic() >= self._next_heap_read
+        exact = time.monotonic() >= self._next_heap_read or (insist and self._heap_cost < _STALL)
         if exact:
             started = time.thread_time()
             self._heap, self._resident_then = heap_in_use(), resident
-            spent, self._next_heap_read = time.thread_time() - started, 0.0
-            if spent > _SLOW_HEAP_READ:
-                self._next_heap_read = time.monotonic() + spent * _PATIENCE_WITH_SLOW_HEAP
+            self._heap_cost, self._next_heap_read = time.thread_time() - started, 0.0
+            if self._heap_cost > _SLOW_HEAP_READ:
+                self._next_heap_read = time.monotonic() + self._heap_cost * _PATIENCE_WITH_SLOW_HEAP
         return self._heap + resident - self._resident_then + self._blocks * _PYTHON_BLOCK, exact
 
     def _read_workers(self) -> int | None:
