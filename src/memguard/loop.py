@@ -6,7 +6,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -70,6 +70,7 @@ class Watch(Guarded):
         self._started = self._entered = False
         self._phase = Phase.TRAIN
         self._batches = dict.fromkeys(_PHASES, 0)
+        self._hooks = ExitStack()
 
     def __enter__(self) -> Watch:
         self._started = self.stopped = False
@@ -82,6 +83,7 @@ class Watch(Guarded):
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> bool:
         conductor = self._conductor
+        self._hooks.close()
         try:
             if error is not None and not isinstance(error, _Stop):
                 if conductor:
@@ -160,7 +162,8 @@ class Watch(Guarded):
         model, optimizers = self._model, self._optimizers
 
         def subject() -> Subject:
-            return Subject(model(), [found for each in optimizers if (found := each()) is not None])
+            alive = [found for each in optimizers if (found := each()) is not None]
+            return Subject(model(), list(map(_unwrapped, alive)))
 
         return Fit(
             subject, rank=self._ranks[0], ranks=self._ranks[1], has_session="keras" in sys.modules
@@ -169,9 +172,12 @@ class Watch(Guarded):
     def _begin_epoch(self, number: int, *, endless: bool) -> None:
         batches, self._batches[Phase.TRAIN] = self._batches[Phase.TRAIN], 0
         self._started = True
+        self._hooks.close()
         if self._conductor:
             self._conductor.begin_epoch(number, batches or None, endless=endless)
             self._conductor.begin_batch(0)
+            if not batches and self._conductor.wants_a_look_in_training:
+                _after_torch_steps(self._conductor.look_in_training, self._hooks)
 
     def _agreed_halt(self) -> Halt | None:
         if not self._guard.may_halt:
@@ -198,6 +204,20 @@ class Watch(Guarded):
                 path = save_loop_state(subject.model, subject.optimizers, conductor)
                 unsaved = "no checkpoint was written: pass save= to memguard.watch for this model"
                 conductor.history.remark(f"saved a checkpoint to {path}" if path else unsaved)
+
+
+def _after_torch_steps(act: Callable[[], None], until: ExitStack) -> None:
+    """Through torch's global hook, which leaves the user's optimizer as it is."""
+    optimizers = sys.modules.get("torch.optim.optimizer")
+    if register := getattr(optimizers, "register_optimizer_step_post_hook", None):
+        thread = threading.get_ident()
+        until.enter_context(register(lambda *_: act() if threading.get_ident() == thread else None))
+
+
+def _unwrapped(optimizer: object) -> object:
+    """Fabric and Accelerate hand out wrappers that pass for the optimizer and hold no state."""
+    attributes = instance_dict(optimizer)
+    return attributes.get("_optimizer", attributes.get("optimizer", optimizer))
 
 
 def _listed(optimizer: Any) -> list[object]:

@@ -165,7 +165,7 @@ class Finding:
 
     function: str | None = None  # the function around ``location``
     evidence: str = ""  # completes "28.0 MiB on cpu ...": "in 56 tensors, rising for 6 epochs"
-    fix_hint: str = ""  # what the ``fix`` or ``drop`` option would do about it
+    fix_hints: tuple[str, ...] = ()  # what the ``fix`` and ``drop`` options would do about it
     forecast: Forecast | None = None
     ranks: tuple[int, ...] = ()  # every rank with this cause, in a merged report
     curve: tuple[tuple[float, int], ...] = ()  # (time, bytes held), recent and bounded

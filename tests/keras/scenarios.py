@@ -87,7 +87,9 @@ def healthy():
         "same": same,
         "collected": reference() is None,
         "parameters": report.breakdown["cpu"].parameters,
-        "copies": [type(c).__name__ for c in (copy.deepcopy(guard), pickle.loads(pickle.dumps(guard)))],
+        "copies": [
+            type(c).__name__ for c in (copy.deepcopy(guard), pickle.loads(pickle.dumps(guard)))
+        ],
     }
 
 

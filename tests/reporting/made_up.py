@@ -37,7 +37,7 @@ def finding(**changes):
         growth_bytes=4 * MIB,
         evidence="in 56 tensors, rising for 6 epochs",
         help="clear the list at the end of on_validation_epoch_end",
-        fix_hint='fix="safe" moves it to disk and keeps every value',
+        fix_hints=('fix="safe" moves it to disk and keeps every value',),
         curve=tuple((START + 3 * n, 4 * MIB * n) for n in range(1, 8)),
     )
     return replace(leak, **changes)

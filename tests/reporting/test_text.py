@@ -46,7 +46,7 @@ def test_the_headline_fits_the_finding(changes, ending):
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({}, "near epoch 3,850 (the run ends at 100), in about 11 h, at "),
+        ({}, "near epoch 3,850 (the run ends at 100), in about 11 h"),
         ({"epoch": 40, "before_end": True}, "near epoch 40 (before the run ends at 100)"),
         ({"epoch": None, "planned_epochs": None, "before_end": None}, "after 3,840 more epochs, "),
         ({"planned_epochs": None}, "(the run ends first)"),

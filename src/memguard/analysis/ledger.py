@@ -54,6 +54,7 @@ class Entry:
 
     def finding(self, rank: int = 0) -> Finding:
         cause, kind = self.cause, kinds.of(self.cause)
+        untried = (hint for fix, hint in kind.hints(cause).items() if fix not in self.fixes)
         return Finding(
             kind=kind.KIND,
             status=self.status,
@@ -69,7 +70,7 @@ class Entry:
             fixes=tuple(self.fixes.values()),
             function=self.function,
             evidence=kind.evidence(cause),
-            fix_hint="" if self.is_being_fixed else kind.fix_hint(cause),
+            fix_hints=() if self.is_being_fixed else tuple(untried),
             forecast=self.forecast,
             curve=tuple(self.curve),
         )

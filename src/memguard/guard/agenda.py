@@ -47,10 +47,14 @@ class Agenda:
             self._examiner.look_early()
         return late
 
+    @property
+    def awaits_end_of_training(self) -> bool:
+        return self._late_look == _WHEN_TRAINING_ENDS
+
     def leave_training(self) -> bool:
         """With no batch hooks, or no known length, this is the late look's only chance."""
         self._early_look = NEVER
-        return self._late_look == _WHEN_TRAINING_ENDS and self.look(_WHEN_TRAINING_ENDS)
+        return self.awaits_end_of_training and self.look(_WHEN_TRAINING_ENDS)
 
     def watch_batch(self, lane: Lane, batch: object) -> None:
         history = self._history

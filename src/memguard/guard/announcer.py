@@ -20,6 +20,7 @@ class Announcer:
         self.halt: Halt | None = None
         self._history = history
         self._warnings: list[str] = []
+        self._closing = ""
 
     def tell(self, news: Iterable[Entry]) -> None:
         history = self._history
@@ -53,10 +54,13 @@ class Announcer:
             advice = "stopping" if stopping else 'on_limit="stop" would save a checkpoint and stop'
             faults.warn(f"memguard: {remark}; {advice}")
 
-    def issue_warnings(self) -> None:
-        """Called outside any containment: a filter that makes them errors is the user's wish."""
+    def speak(self) -> None:
+        """Called outside any containment: a filter that makes errors of warnings is meant."""
         while self._warnings:
             console.warn(self._warnings.pop(0), LeakWarning)
+        if self._closing:
+            console.say(self._closing)
+            self._closing = ""
 
     def close(self) -> None:
         """One line for a run. Further fits, and further ranks, speak only if they have news."""
@@ -65,5 +69,5 @@ class Announcer:
         verdict = (leaks, summary.outcome is Outcome.STOPPED)
         if verdict != history.closed_with and (history.rank == 0 or leaks):
             folder = history.journal.folder if history.journal.written else None
-            console.say(text.format_closing(summary, folder))
+            self._closing = text.format_closing(summary, folder)
         history.closed_with = verdict

@@ -42,7 +42,7 @@ def _event(
             except Exception as error:
                 history.abandon(error)
             history.schedule.seconds += time.perf_counter() - started
-        self._announcer.issue_warnings()
+        self._announcer.speak()
 
     return contained
 
@@ -126,6 +126,18 @@ class Conductor:
         if phase is not self.history.phase:
             self._enter(phase)
             self._agenda.await_next_batch()
+
+    @property
+    def wants_a_look_in_training(self) -> bool:
+        """Whether a saved state dict is about, which only a training step can show to be stale."""
+        walk = self.history.walk
+        return bool(walk and walk[0].state_dicts) and self._agenda.awaits_end_of_training
+
+    @_event
+    def look_in_training(self) -> None:
+        """For a loop that marks neither its steps nor the end of its training."""
+        if self._agenda.leave_training():
+            self._act(None, None)
 
     @_event
     def end_fit(self, *, stopped: bool = False) -> None:

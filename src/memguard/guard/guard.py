@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -44,12 +45,14 @@ class Guard:
         """Start watching a fit. None means that it runs unwatched."""
         if self.config.enabled:
             with self.faults.contain("watching"):
-                fit = describe()
+                started, fit = time.perf_counter(), describe()
                 history = history_for(self.config, fit)
                 history.journal.mailbox = self._mailbox
                 if history not in self._histories:
                     self._histories.append(history)
-                return Conductor(history, fit)
+                conductor = Conductor(history, fit)
+                history.schedule.seconds += time.perf_counter() - started
+                return conductor
         return None
 
     def report(self) -> Report:

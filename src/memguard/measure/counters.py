@@ -19,7 +19,7 @@ from memguard.units import MIB
 
 _PYTHON_BLOCK = 56  # a typical small object; these bypass malloc
 _SLOW_HEAP_READ = 0.005  # seconds
-_STALL = 0.05
+_STALL = 0.025
 _PATIENCE_WITH_SLOW_HEAP = 400  # times the last read's duration, until the next
 
 

@@ -106,15 +106,17 @@ def headline(finding: Finding, *, distributed: bool = False) -> str:
 def details(finding: Finding) -> list[Row]:
     """The labelled lines below a headline."""
     size = f"{format_bytes(finding.retained_bytes)} on {finding.device} {finding.evidence}".strip()
-    rows = [("where", _where(finding)), ("holds", size)]
+    rows = [
+        ("where", _where(finding)),
+        ("held" if finding.status == Status.FIXED else "holds", size),
+    ]
     if finding.forecast and finding.status in (Status.CONFIRMED, Status.SUSPECTED):
         rows.append(("limit", _limit(finding.forecast, finding.growth_per)))
     if finding.help and finding.status != Status.SETTLED:
         rows.append(("help", finding.help))
     rows += [("fix", _fix(result)) for result in finding.fixes]
     if finding.status == Status.CONFIRMED:
-        if finding.fix_hint:
-            rows.append(("fix", finding.fix_hint))
+        rows += [("fix", hint) for hint in finding.fix_hints]
         rows.append(("meant?", f"ignore: [{_quoted(finding.holder or finding.kind)}]"))
     return rows
 
@@ -158,7 +160,7 @@ def _limit(forecast: Forecast, unit: str) -> str:
     else:
         progress = f"after {_roughly(forecast.left)} more {unit}s"
     clock = f"in about {format_duration(forecast.seconds)}"
-    if 120 <= forecast.seconds < 30 * _DAY:
+    if 120 <= forecast.seconds < 30 * _DAY and forecast.before_end is not False:
         moment = time.localtime(forecast.made_at + forecast.seconds)
         clock += time.strftime(", at %H:%M on %b %d", moment)
     if forecast.planned_epochs is not None:
@@ -182,7 +184,7 @@ def _fix(result: FixResult) -> str:
         effect = "freed nothing"
     else:
         change = f"{format_bytes(result.bytes_before)} -> {format_bytes(result.bytes_after)}"
-        rounds = f" in {result.times:,} rounds, last" if result.times > 1 else ","
+        rounds = f" in {result.times:,} rounds; in the last," if result.times > 1 else ","
         effect = f"freed {format_bytes(result.freed_bytes)}{rounds} {change}"
     return f"{result.name} {effect}" + (f": {result.note}" if result.note else "")
 

@@ -34,8 +34,8 @@ class Detector(Protocol):
     def remedy(self, cause: Cause) -> str:
         """The permanent change to the program."""
 
-    def fix_hint(self, cause: Cause) -> str:
-        """What memguard could do meanwhile."""
+    def hints(self, cause: Cause) -> dict[str, str]:
+        """What memguard could do meanwhile, by the name of the fix."""
 
 
 IN_ORDER: tuple[Detector, ...] = (

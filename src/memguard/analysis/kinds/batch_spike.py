@@ -31,8 +31,8 @@ def remedy(cause: Cause) -> str:
     return f"the odd shape takes a hungrier kernel: {change}"
 
 
-def fix_hint(cause: Cause) -> str:
-    return ""
+def hints(cause: Cause) -> dict[str, str]:
+    return {}
 
 
 def _shapes(batch: Batch) -> str:

@@ -26,5 +26,5 @@ def remedy(cause: Cause) -> str:
     return "give the buffer a fixed size and write into it, or keep only its newest rows"
 
 
-def fix_hint(cause: Cause) -> str:
-    return graph_retained.fix_hint(cause) if cause.has_graph else ""
+def hints(cause: Cause) -> dict[str, str]:
+    return graph_retained.hints(cause) if cause.has_graph else {}

@@ -30,7 +30,7 @@ def remedy(cause: Cause) -> str:
     return "let go of the dict once it is saved: del it, or build it inside the call that saves"
 
 
-def fix_hint(cause: Cause) -> str:
+def hints(cause: Cause) -> dict[str, str]:
     if cause.grows:
-        return phrases.release_hint(cause)
-    return 'fix="aggressive" empties the stale state dict'
+        return phrases.release_hints(cause)
+    return {"drop": 'fix="aggressive" empties the stale state dict'}

@@ -22,8 +22,7 @@ def evidence(cause: Cause) -> str:
 def remedy(cause: Cause) -> str:
     if cause.phase is Phase.BETWEEN_FITS:
         return (
-            "finished models sit in reference cycles: drop them and call gc.collect() "
-            "between fits (with Keras, keras.backend.clear_session())"
+            "finished models sit in reference cycles: drop them and call gc.collect() between fits"
         )
     return (
         "break the reference cycle; in an autograd Function, "
@@ -31,5 +30,5 @@ def remedy(cause: Cause) -> str:
     )
 
 
-def fix_hint(cause: Cause) -> str:
-    return 'fix="safe" runs the collector at each boundary'
+def hints(cause: Cause) -> dict[str, str]:
+    return {"collect": 'fix="safe" runs the collector at each boundary'}

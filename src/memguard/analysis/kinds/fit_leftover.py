@@ -35,10 +35,10 @@ def remedy(cause: Cause) -> str:
     return "keep each fit's scores or checkpoint path, not its model, Trainer or History"
 
 
-def fix_hint(cause: Cause) -> str:
+def hints(cause: Cause) -> dict[str, str]:
     if _is_gradient_registry(cause):
-        return 'fix="safe" weakens the registry, so that each graph dies with its model'
-    return phrases.release_hint(cause)
+        return {"weaken": 'fix="safe" weakens the registry, so that each graph dies with its model'}
+    return phrases.release_hints(cause)
 
 
 def _is_gradient_registry(cause: Cause) -> bool:

@@ -26,5 +26,5 @@ def remedy(cause: Cause) -> str:
     return "use fewer input shapes, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
 
 
-def fix_hint(cause: Cause) -> str:
-    return 'fix="safe" gives free memory back at each boundary'
+def hints(cause: Cause) -> dict[str, str]:
+    return {"trim": 'fix="safe" gives free memory back at each boundary'}

@@ -33,7 +33,7 @@ def remedy(cause: Cause) -> str:
     return "store value.detach(), or value.item() for a number"
 
 
-def fix_hint(cause: Cause) -> str:
+def hints(cause: Cause) -> dict[str, str]:
     if cause.orphans:
-        return ""
-    return 'fix="safe" detaches graphs that no backward could use, fix="aggressive" any'
+        return {}
+    return {"detach": 'fix="safe" detaches graphs that no backward could use, "aggressive" any'}

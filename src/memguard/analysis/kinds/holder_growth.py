@@ -22,5 +22,5 @@ def remedy(cause: Cause) -> str:
     return phrases.holder_remedy(cause, when[cause.unit])
 
 
-def fix_hint(cause: Cause) -> str:
-    return phrases.release_hint(cause)
+def hints(cause: Cause) -> dict[str, str]:
+    return phrases.release_hints(cause)

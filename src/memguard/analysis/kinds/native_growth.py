@@ -43,7 +43,7 @@ def remedy(cause: Cause) -> str:
     )
 
 
-def fix_hint(cause: Cause) -> str:
+def hints(cause: Cause) -> dict[str, str]:
     if cause.unit == "fit":
-        return 'fix="aggressive" clears the Keras session as each fit ends'
-    return "" if cause.layer_note else "inspect_layers=True searches the layers for it"
+        return {"clear_session": 'fix="aggressive" clears the Keras session as each fit ends'}
+    return {} if cause.layer_note else {"layers": "inspect_layers=True searches the layers for it"}

@@ -6,6 +6,7 @@ import json
 
 from memguard import paths
 from memguard.analysis.cause import Cause
+from memguard.records import HOST
 from memguard.units import counted
 
 FRESH_PROCESS = "run each fit in a process of its own, as examples/fresh_process.py does"
@@ -31,14 +32,16 @@ def passes_through(cause: Cause, *names: str) -> bool:
     return any(name in step for route in cause.routes for step in route for name in names)
 
 
-def release_hint(cause: Cause) -> str:
+def release_hints(cause: Cause) -> dict[str, str]:
     """The options that would free a holder's entries."""
-    hints = []
-    if cause.total("tensors") and cause.device == "cpu" and not cause.charged:
-        hints.append('fix="safe" moves torch tensors and arrays to disk and keeps every value')
+    hints = {}
+    is_plain_data = cause.total("tensors") and not (cause.charged or cause.total("models"))
+    if is_plain_data and cause.device == HOST:
+        hints["spill"] = 'fix="safe" moves torch tensors and arrays to disk and keeps every value'
     if cause.total("entries") and cause.holder:
-        hints.append(f"drop: [{json.dumps(cause.holder, ensure_ascii=False)}] discards old entries")
-    return "; ".join(hints)
+        pattern = json.dumps(cause.holder, ensure_ascii=False)
+        hints["drop"] = f"drop: [{pattern}] discards old entries"
+    return hints
 
 
 def holder_remedy(cause: Cause, when: str) -> str:

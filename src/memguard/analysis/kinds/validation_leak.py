@@ -21,5 +21,5 @@ def remedy(cause: Cause) -> str:
     return phrases.holder_remedy(cause, "at the end of each validation pass")
 
 
-def fix_hint(cause: Cause) -> str:
-    return phrases.release_hint(cause)
+def hints(cause: Cause) -> dict[str, str]:
+    return phrases.release_hints(cause)

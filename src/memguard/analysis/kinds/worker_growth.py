@@ -24,5 +24,5 @@ def remedy(cause: Cause) -> str:
     )
 
 
-def fix_hint(cause: Cause) -> str:
-    return ""
+def hints(cause: Cause) -> dict[str, str]:
+    return {}

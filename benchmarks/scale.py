@@ -1,0 +1,73 @@
+"""Large programs and long runs."""
+
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+import memguard
+
+
+def large_program(modules, objects):
+    """A healthy Lightning fit: the longest pause in a hook, and all time inside memguard."""
+    import lightning.pytorch as L
+    import torch
+    from stopwatch import Stopwatch
+
+    from memguard.lightning import MemGuard
+
+    class Records(torch.utils.data.Dataset):
+        def __init__(self):
+            self.records = [(f"image-{number}.png", number) for number in range(objects // 3)]
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return torch.full((4,), float(self.records[index][1]))
+
+    class Model(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(modules))
+
+        def training_step(self, batch, index):
+            return sum(layer(batch).sum() for layer in self.layers)
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    stopwatch, guard = Stopwatch(), MemGuard()
+    L.Trainer(
+        accelerator="cpu",
+        max_epochs=10,
+        callbacks=[stopwatch.attach(guard)],
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    ).fit(Model(), torch.utils.data.DataLoader(Records(), 2))
+    assert not guard.report.findings, guard.report
+    return {"longest": stopwatch.longest, "inside": stopwatch.inside}
+
+
+def long_run(epochs):
+    """Empty epochs, each one boundary, with the log on. Figures for each tenth of the run."""
+    marks = []
+    with memguard.watch(None, log_dir="logs") as guard:
+        for epoch in guard.epochs(range(epochs + 1)):
+            if epoch % (epochs // 10) == 0:
+                marks.append((time.perf_counter(), _in_use()))
+    return {
+        "first_tenth": marks[1][0] - marks[0][0],
+        "last_tenth": marks[-1][0] - marks[-2][0],
+        "whole": marks[-1][0] - marks[0][0],
+        "memory": max(in_use for _, in_use in marks) - marks[0][1],
+        "log": sum(path.stat().st_size for path in Path("logs").rglob("*.jsonl")),
+    }
+
+
+def _in_use():
+    heap = psutil.heap_info()
+    return heap.heap_used + heap.mmap_used + 56 * sys.getallocatedblocks()

@@ -1,0 +1,227 @@
+"""Plain loops: PyTorch, Fabric, TensorFlow and JAX."""
+
+import gc
+import weakref
+from pathlib import Path
+
+import pytest
+
+import memguard
+from memguard.units import MIB
+from tests.findings import line_of, the_finding, what
+
+torch = pytest.importorskip("torch")
+
+
+class Norm(torch.nn.BatchNorm1d):
+    def forward(self, x):
+        self.num_batches_tracked = self.num_batches_tracked + 0
+        return super().forward(x)
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(8, 8), Norm(8), torch.nn.Linear(8, 1))
+
+
+@pytest.fixture
+def optimizer(model):
+    return torch.optim.Adam(model.parameters())
+
+
+def train_step(model, optimizer):
+    optimizer.zero_grad()
+    loss = model(torch.randn(16, 8)).square().mean()
+    loss.backward()
+    optimizer.step()
+    return loss
+
+
+def test_a_healthy_loop_is_quiet(model, optimizer, capsys):
+    with memguard.watch(model, optimizer) as guard:
+        for _ in guard.epochs(range(12)):
+            train_step(model, optimizer)
+    assert capsys.readouterr().err == "memguard: no leak found in 12 epochs\n"
+    assert guard.report.breakdown["cpu"].optimizer_state > 0
+
+
+@pytest.mark.parametrize("steps", [True, False], ids=["with steps", "without"])
+def test_training_and_validation_leaks_are_told_apart(model, optimizer, steps):
+    activations, predictions = [], []
+    with memguard.watch(model, optimizer) as guard:
+        for _ in guard.epochs(range(8)):
+            for _ in range(4):
+                train_step(model, optimizer)
+                activations.append(torch.ones(2**16))
+                if steps:
+                    guard.step()
+            with guard.phase("validation"):
+                predictions.append(torch.ones(2**19))
+    assert [(*what(f), round(f.growth_bytes / MIB)) for f in guard.report.findings] == [
+        ("validation-leak", "predictions", "validation", 2),
+        ("holder-growth", "activations", "train", 1),
+    ]
+
+
+@pytest.mark.parametrize("steps", [True, False], ids=["with steps", "without"])
+def test_a_state_local_kept_after_saving(model, optimizer, steps):
+    with memguard.watch(model, optimizer) as guard:
+        for _ in guard.epochs(range(4)):
+            for _ in range(3):
+                train_step(model, optimizer)
+                if steps:
+                    guard.step()
+            state = {"net": model.state_dict(), "optimizer": optimizer.state_dict()}
+            torch.save(state, "last.pt")
+    finding = the_finding(guard)
+    assert what(finding) == ("checkpoint-retained", "state", "checkpoint")
+    assert line_of(finding).startswith("state = {")
+    assert finding.retained_bytes == 8
+
+
+def test_a_loop_with_steps_and_no_epochs(model, optimizer):
+    losses = []
+    with memguard.watch(model, optimizer) as guard:
+        for _ in range(200):
+            losses.append(train_step(model, optimizer).detach().repeat(2**18))
+            guard.step()
+    finding = the_finding(guard)
+    assert (finding.holder, finding.growth_per) == ("losses", "step")
+
+
+def test_on_leak_stop_ends_the_epochs(model):
+    kept = []
+    with memguard.watch(model, on_leak="stop") as guard:
+        for _ in guard.epochs(range(50)):
+            kept.append(torch.ones(2**18))
+    assert (len(kept), guard.stopped, guard.report.outcome) == (6, True, "stopped")
+
+
+def test_on_leak_stop_leaves_the_block_of_a_loop_with_no_epochs(model):
+    kept = []
+    with memguard.watch(model, on_leak="stop") as guard:
+        for _ in range(1000):
+            kept.append(torch.ones(2**18))
+            guard.step()
+    assert guard.stopped
+    assert len(kept) < 300
+
+
+@pytest.mark.parametrize("epochs", [6, 50])
+def test_on_leak_raise(model, epochs):
+    def program():
+        kept = []
+        with memguard.watch(model, on_leak="raise") as guard:
+            for _ in guard.epochs(range(epochs)):
+                kept.append(torch.ones(2**18))
+
+    with pytest.raises(memguard.LeakError, match="kept grows"):
+        program()
+
+
+def limit_above_now(room):
+    memory = pytest.importorskip("psutil").Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0) + room
+
+
+@pytest.mark.parametrize("own_save", [False, True])
+def test_on_limit_stop_saves_first(model, optimizer, own_save, recwarn):
+    kept, save = [], Path("mine.pt").touch if own_save else None
+    options = {"on_limit": "stop", "memory_limit": limit_above_now(400 * MIB), "save": save}
+    with memguard.watch(model, optimizer, **options) as guard:
+        for _ in range(40):
+            train_step(model, optimizer)
+            kept.append(torch.ones(10 * 2**20))  # too large for malloc to take from free chunks
+            guard.step()
+    assert "running out" in str(recwarn.pop(memguard.MemGuardWarning).message)
+    assert guard.stopped
+    assert len(kept) < 10
+    (path,) = Path().rglob("*.pt")
+    if not own_save:
+        saved = torch.load(path, weights_only=True)
+        assert torch.equal(saved["model"]["0.weight"], model[0].weight)
+        assert saved["optimizer"]["state"][0]["step"] == len(kept)
+
+
+def test_a_break_or_an_error_ends_the_watch(model):
+    with memguard.watch(model) as guard:
+        for _ in guard.epochs(range(10)):
+            break
+    assert guard.report.outcome == "finished"
+    with pytest.raises(KeyError), memguard.watch(model) as guard:
+        raise KeyError
+    assert guard.report.outcome == "failed"
+
+
+def test_misuse_gets_a_clear_error(model):
+    with pytest.raises(RuntimeError, match="inside its block"):
+        memguard.watch(model).step()
+    with pytest.raises(memguard.ConfigError, match="patience"):
+        memguard.watch(model, patients=3)
+    with (
+        memguard.watch(model) as guard,
+        pytest.raises(ValueError, match="validation"),
+        guard.phase("val"),
+    ):
+        pass
+
+
+def test_the_guard_keeps_no_model_alive():
+    model = torch.nn.Linear(2, 2)
+    with memguard.watch(model) as guard:
+        list(guard.epochs(range(3)))
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert (reference(), guard.report.outcome) == (None, "finished")
+
+
+def test_fabric(model, optimizer):
+    fabric = pytest.importorskip("lightning.fabric").Fabric(accelerator="cpu")
+    model, optimizer = fabric.setup(model, optimizer)
+    outputs = []
+    with memguard.watch(model, optimizer) as guard:
+        for _ in guard.epochs(range(8)):
+            optimizer.zero_grad()
+            fabric.backward(model(torch.randn(16, 8)).sum())
+            optimizer.step()
+            outputs.append(torch.ones(2**18))
+    assert the_finding(guard).holder == "outputs"
+    assert guard.report.breakdown["cpu"].optimizer_state > 0
+
+
+def test_a_tensorflow_loop_that_retraces():
+    tf = pytest.importorskip("tensorflow")
+    net = tf.Module()
+    net.weight = tf.Variable(tf.ones((8, 8)))
+
+    @tf.function
+    def update(rate):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.tanh(net.weight @ net.weight) ** 2)
+        net.weight.assign_sub(rate * tape.gradient(loss, net.weight))
+
+    with memguard.watch(net) as guard:
+        for epoch in guard.epochs(range(8)):
+            for step in range(5):
+                update(0.01 / (1 + 5 * epoch + step))
+    finding = the_finding(guard)
+    assert (finding.kind, finding.holder) == ("retracing", "update")
+    assert "40 traces" in finding.evidence
+    assert line_of(finding).startswith("update(0.01")
+    assert guard.report.breakdown["cpu"].parameters == 256
+
+
+def test_a_jax_loop_that_replaces_its_parameters():
+    jax = pytest.importorskip("jax")
+    params, history = {"w": jax.numpy.ones((512, 512))}, []
+    step = jax.jit(lambda params: jax.tree.map(lambda w: 0.99 * w, params))
+    with memguard.watch(params) as guard:
+        for _ in guard.epochs(range(8)):
+            params = jax.block_until_ready(step(params))
+            history.append(params)
+    finding = the_finding(guard)
+    assert (finding.holder, line_of(finding)) == ("history", "history.append(params)")
+    assert finding.growth_bytes == pytest.approx(MIB, rel=0.01)
+    assert guard.report.breakdown["cpu"].parameters == MIB
