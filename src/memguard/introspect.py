@@ -46,3 +46,12 @@ def instance_dict(obj: object) -> dict[Any, Any]:
         return {}
     attributes = _generic_dict(id(obj), None)
     return attributes if is_a(attributes, dict) else {}
+
+
+def own_attributes(obj: object) -> dict[str, Any]:
+    """A copy of the object's ``__dict__``, which no other thread can change under its reader."""
+    attributes = instance_dict(obj)
+    if type(attributes) is dict:
+        return attributes.copy()
+    # ``self.__dict__ = self`` in a subclass of dict, whose own methods even ``dict.copy`` calls.
+    return {name: value for name, value in list(dict.items(attributes)) if type(name) is str}

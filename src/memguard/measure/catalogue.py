@@ -6,11 +6,10 @@ import ctypes
 import gc
 import importlib.machinery
 import inspect
+import io
 import logging
 import sys
-import threading
 import types
-import typing
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,12 +18,20 @@ from functools import partial
 from typing import Any
 
 from memguard import runtimes
-from memguard.introspect import class_dict, class_module, class_name, derives, mro
+from memguard.introspect import (
+    class_dict,
+    class_module,
+    class_name,
+    derives,
+    dict_offset,
+    instance_dict,
+    mro,
+)
 from memguard.measure import members
-from memguard.measure.containers import Container, container_for
+from memguard.measure.containers import container_for
 from memguard.measure.user_code import is_ours, is_user_class
 from memguard.paths import UNNAMED
-from memguard.runtimes.base import INERT, Edge, Reader
+from memguard.runtimes.base import INERT, Container, Edge, Reader
 
 _PLAIN = Reader()
 _NEVER_ENTERED = (
@@ -38,13 +45,14 @@ _NEVER_ENTERED = (
     weakref.ProxyType,
     weakref.CallableProxyType,
     logging.Manager,
-    threading.Thread,
     ctypes.CDLL,
     inspect.Signature,
     inspect.Parameter,
-    typing.ForwardRef,
     importlib.machinery.FileFinder,
 )
+_DECLARATIONS = frozenset(("typing", "typing_extensions", "_abc"))
+# Their objects are values to the user, who never types the attributes that hold the data.
+_VALUE_LIBRARIES = frozenset(("pandas", "PIL", "polars", "pyarrow", "scipy", "xarray"))
 _HEADER = 16  # the collector's, in front of each object
 
 
@@ -60,6 +68,7 @@ class Layout:
     members: members.Members | None = None
     native: bool = False
     user: bool = False
+    leaf: bool = False  # it leads nowhere, and is too small to be a holder
 
 
 class Catalogue:
@@ -90,29 +99,40 @@ class Catalogue:
     def _work_out(self, cls: type) -> Layout:
         name, size = class_name(cls), _sizer(cls)
         reader = next(filter(None, (runtime.reader(cls) for runtime in self.runtimes)), None)
-        if reader is INERT or any(derives(cls, base) for base in _NEVER_ENTERED):
-            return Layout(cls, name, size)
-        if reader is not None and (reader.array or reader.members or reader.traces):
+        package = class_module(cls).partition(".")[0]
+        if reader is INERT or package in _DECLARATIONS or _is_never_entered(cls):
+            return Layout(cls, name, size, leaf=True)
+        if reader and (reader.array or reader.container or reader.members or reader.traces):
+            user = is_user_class(cls)
             return Layout(
-                cls, name, size, reader, None, reader.members, reader.native, is_user_class(cls)
+                cls, name, size, reader, reader.container, reader.members, reader.native, user
             )
         if any(map(is_ours, mro(cls))):
-            return Layout(cls, name, lambda _: 0)
+            return Layout(cls, name, lambda _: 0, leaf=True)
         if derives(cls, type):
             return Layout(
                 cls, name, lambda _: 0, members=partial(_class_members, self._library_classes)
             )
         container = members.FUNCTION_CACHE if cls is members.CACHED_FUNCTION else container_for(cls)
+        parts = members.members_for(cls)
         return Layout(
             cls,
             name,
-            size,
+            _with_attribute_table(size) if dict_offset(cls) and parts else size,
             reader or _PLAIN,
             container,
-            members.members_for(cls),
+            partial(_unnamed, parts) if parts and package in _VALUE_LIBRARIES else parts,
             native=container is None and _is_extension(cls),
             user=is_user_class(cls),
         )
+
+
+def _is_never_entered(cls: type) -> bool:
+    return any(derives(cls, base) for base in _NEVER_ENTERED)
+
+
+def _unnamed(parts: members.Members, obj: object) -> list[Edge]:
+    return [(UNNAMED, part) for _, part in parts(obj)]
 
 
 def _class_members(library_classes: bool, cls: type) -> list[Edge]:
@@ -135,6 +155,8 @@ def _is_extension(cls: type) -> bool:
 
 def _sizer(cls: type) -> Callable[[Any], int]:
     """``sys.getsizeof`` by the nearest ``__sizeof__`` of the interpreter's own."""
+    if derives(cls, io.StringIO):
+        return _text_written
     for base in mro(cls):
         method = class_dict(base).get("__sizeof__")
         is_standard = class_module(base).partition(".")[0] in sys.stdlib_module_names
@@ -145,3 +167,15 @@ def _sizer(cls: type) -> Callable[[Any], int]:
     if class_name(base) == "OrderedDict":
         method = dict.__sizeof__  # its own is no more exact, and slower
     return lambda obj: int(method(obj)) + _HEADER
+
+
+def _with_attribute_table(size: Callable[[Any], int]) -> Callable[[Any], int]:
+    return lambda obj: size(obj) + dict.__sizeof__(instance_dict(obj))
+
+
+def _text_written(stream: io.StringIO) -> int:
+    """Nothing reports a text stream's buffer, and ``getvalue`` would copy it."""
+    try:
+        return io.StringIO.tell(stream)
+    except ValueError:  # closed
+        return 0

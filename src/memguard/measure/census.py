@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Iterable
 
 from memguard.measure.catalogue import Catalogue
 from memguard.measure.garbage import Scan
 from memguard.measure.live import LiveState
-from memguard.measure.roots import Roots, Subject, library_roots
+from memguard.measure.roots import Roots, Subject, library_roots, native_roots
 from memguard.measure.walk import Walk
-from memguard.observations import Census, Holding
+from memguard.observations import Census
 from memguard.records import Breakdown
-from memguard.units import MIB
 
 _OWNER_OBJECTS = 30_000  # for each tier of roots
 _HEAP_OBJECTS = 1_000_000
@@ -41,12 +39,14 @@ def take_census(
         live = LiveState(subject, catalogue)
         walk = Walk(catalogue, live, _HEAP_OBJECTS if whole_heap else _OWNER_OBJECTS)
         walk.reserve(roots.reserved)
-        for tier in [*roots.tiers, library_roots()] if whole_heap else roots.tiers:
+        # A stored traceback leads to running frames, whose variables are roots of their own.
+        walk.seen.update((id(frame), frame) for frame in roots.frames)
+        for tier in roots.tiers:
             walk.run(tier)
-        holdings, totals = walk.fold()
-        kept = heapq.nlargest(
-            _HEAP_HOLDINGS if whole_heap else _OWNER_HOLDINGS, holdings, _interest
-        )
+        if scan and whole_heap:
+            walk.run(library_roots())
+            walk.run(native_roots(scan.callbacks))
+        kept, totals = walk.fold(_HEAP_HOLDINGS if whole_heap else _OWNER_HOLDINGS)
         known = previous.holdings if previous else {}
         kept = [known[h.route] if known.get(h.route) == h else h for h in kept]
         return Census(
@@ -59,11 +59,6 @@ def take_census(
             stranded=sum(model not in walk.seen for model in earlier_models),
             state_dicts=walk.state_dicts,
         )
-
-
-def _interest(holding: Holding) -> int:
-    telling = holding.stale or holding.traces or holding.graph_size
-    return holding.size + (64 * MIB if telling else 0)
 
 
 def _breakdown(live: LiveState, walk: Walk) -> dict[str, Breakdown]:

@@ -7,45 +7,45 @@ page, which copies that page in every forked loader worker.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
-from itertools import islice
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from typing import Any
 
 from memguard.introspect import derives
 from memguard.paths import ANY_ITEM, UNNAMED
-from memguard.runtimes.base import Edge
+from memguard.runtimes.base import Container, Edge, stride_for
 
 _MOST_NAMED_KEYS = 32
 _LONGEST_KEY = 40
 
 
-class Container(NamedTuple):
-    length: Callable[[Any], int]
-    sample: Callable[[Any, int], tuple[list[Edge], int]]  # edges, and the entries they stand for
-    bounded: Callable[[Any], bool] = lambda _: False
-
-
 def _sequence(base: Any) -> Container:
     def sample(sequence: Any, most: int) -> tuple[list[Edge], int]:
-        # An odd stride does not fall into step with entries that alternate.
-        stride = 1 if base.__len__(sequence) <= most else -(-base.__len__(sequence) // most) | 1
+        stride = stride_for(base.__len__(sequence), most)
         items = base.__getitem__(sequence, slice(None, None, stride))
         return [(ANY_ITEM, item) for item in items], len(items)
 
     return Container(base.__len__, sample)
 
 
+def _first(most: int, iterate: Callable[[Any], Iterator[Any]], container: Any) -> list[Any]:
+    """Makes the iterator and drains it in one native call, so no other thread runs in between."""
+    return list(islice(chain.from_iterable(map(iterate, (container,))), most))
+
+
 def _both_ends(view: Any, base: Any, most: int) -> list[Any]:
     if base.__len__(view) <= most:
-        return list(base.__iter__(view))
-    return [*islice(base.__iter__(view), most // 2), *islice(base.__reversed__(view), most // 2)]
+        return _first(most, base.__iter__, view)
+    return _first(most // 2, base.__iter__, view) + _first(most // 2, base.__reversed__, view)
 
 
 def _sample_dict(mapping: Any, most: int) -> tuple[list[Edge], int]:
     view = dict.items(mapping)
-    pairs = _both_ends(view, type(view), most)
-    named = len(view) <= _MOST_NAMED_KEYS
-    edges = [(_key_step(key) if named else ANY_ITEM, value) for key, value in pairs]
+    pairs = list(view) if len(view) <= most else _both_ends(view, type(view), most)
+    if len(view) > _MOST_NAMED_KEYS:
+        edges = [(ANY_ITEM, value) for _, value in pairs]
+    else:
+        edges = [(_key_step(key), value) for key, value in pairs]
     return edges + [(UNNAMED, key) for key, _ in pairs], len(pairs)
 
 
@@ -63,15 +63,16 @@ def _sample_deque(queue: Any, most: int) -> tuple[list[Edge], int]:
 
 def _set(base: Any) -> Container:
     def sample(members: Any, most: int) -> tuple[list[Edge], int]:
-        items = list(islice(base.__iter__(members), most))
+        items = _first(most, base.__iter__, members)
         return [(ANY_ITEM, item) for item in items], len(items)
 
     return Container(base.__len__, sample)
 
 
 _maxlen = vars(deque)["maxlen"].__get__
+DICT = Container(dict.__len__, _sample_dict)
 _CONTAINERS: tuple[tuple[type, Container], ...] = (
-    (dict, Container(dict.__len__, _sample_dict)),
+    (dict, DICT),
     (list, _sequence(list)),
     (tuple, _sequence(tuple)),
     (deque, Container(deque.__len__, _sample_deque, lambda queue: _maxlen(queue) is not None)),

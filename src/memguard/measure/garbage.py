@@ -5,9 +5,9 @@ from __future__ import annotations
 import gc
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterator
-from itertools import compress
-from operator import gt
+from itertools import chain, compress, repeat, starmap
+from operator import eq, gt, sub
+from types import FunctionType, MethodType
 from typing import Any
 
 from memguard.measure.catalogue import Catalogue
@@ -16,8 +16,8 @@ from memguard.records import HOST
 
 _MOST_YOUNG = 30_000
 _HUGE = 100_000
-_CHUNK = 20_000
 _CONTAINERS = {id(cls) for cls in (list, tuple, dict, set, deque, defaultdict, OrderedDict)}
+_CALLBACKS = {id(FunctionType), id(MethodType)}
 _OUR_REFERENCES = 2  # the list of objects, and the argument of getrefcount
 
 
@@ -30,30 +30,15 @@ class Scan:
 
     def __init__(self, catalogue: Catalogue, *, young_only: bool) -> None:
         self._catalogue = catalogue
-        if not young_only:
-            objects = gc.get_objects()
-        elif gc.get_count()[0] < _MOST_YOUNG:
-            objects = gc.get_objects(0) + gc.get_objects(1)
-        else:
-            objects = []
-        objects = [o for o in objects if id(type(o)) not in _CONTAINERS or len(o) < _HUGE]
-        references = [count - _OUR_REFERENCES for count in map(sys.getrefcount, objects)]
-        inner = dict.fromkeys(map(id, objects), 0)
-        for start in range(0, len(objects), _CHUNK):
-            found = map(id, _tracked_referents(objects[start : start + _CHUNK]))
-            for key, count in Counter(filter(inner.__contains__, found)).items():
-                inner[key] += count
-        held = list(compress(objects, map(gt, references, inner.values())))
-        # Only tensors: this very object is unreferenced too, and keeping it would make a cycle.
-        unreferenced = () if young_only else (obj for obj in held if not inner[id(obj)])
+        objects = _tracked_objects(young_only)
+        outer, inner = _count_references(objects)
+        held = list(compress(objects, map(gt, outer, repeat(0))))
+        self._dead = _unreached(objects, held)
+        # Only some types: this very object is unreferenced too, and keeping it would make a cycle.
+        unreferenced = [] if young_only else list(compress(objects, map(eq, inner, repeat(0))))
         self._ownerless = [obj for obj in unreferenced if catalogue.of(obj).reader.array]
-        for obj in held:
-            del inner[id(obj)]
-        while held:  # a key leaves ``inner`` as its object is reached
-            reached = _tracked_referents(held[-_CHUNK:])
-            del held[-_CHUNK:]
-            held += [obj for obj in reached if inner.pop(id(obj), None) is not None]
-        self._dead = [obj for obj in objects if id(obj) in inner]
+        self.callbacks = [obj for obj in unreferenced if id(type(obj)) in _CALLBACKS]
+        """Functions and methods that only native code refers to."""
 
     def garbage(self, counted: set[int]) -> Garbage:
         """Size the garbage, leaving out the storages in ``counted``, which have owners."""
@@ -64,6 +49,7 @@ class Scan:
         while pending:
             obj = pending.pop()
             layout = catalogue.of(obj)
+            parts = gc.get_referents(obj)  # first: sizing may move attributes into a new dict
             if layout.reader.array:
                 _add_tensor(sizes, obj, catalogue, counted)
             else:
@@ -71,7 +57,7 @@ class Scan:
             models += layout.reader.model
             if layout.user or layout.reader.model or layout.native:
                 telling[layout.name] += 1000 if layout.user else 1
-            for part in gc.get_referents(obj):
+            for part in parts:
                 # Arrays, and containers of nothing else, are invisible to the collector.
                 if not gc.is_tracked(part) and id(part) not in seen and sys.getrefcount(part) <= 4:
                     seen.add(id(part))
@@ -93,8 +79,40 @@ class Scan:
         return Orphans(sizes.total(), tensors, gradient_graphs)
 
 
-def _tracked_referents(objects: list[Any]) -> Iterator[Any]:
-    return filter(gc.is_tracked, gc.get_referents(*objects))
+def _tracked_objects(young_only: bool) -> list[Any]:
+    if not young_only:
+        objects = gc.get_objects()
+    elif gc.get_count()[0] < _MOST_YOUNG:
+        objects = gc.get_objects(0) + gc.get_objects(1)
+    else:
+        objects = []
+    return [o for o in objects if id(type(o)) not in _CONTAINERS or len(o) < _HUGE]
+
+
+def _count_references(objects: list[Any]) -> tuple[list[int], list[int]]:
+    """For each object, the references to it from outside the list, and those from inside.
+
+    Holding all their referents raises each count by the references from inside. The three steps
+    run in one native call, so that no other thread changes a count in between.
+    """
+    counts: list[Any] = list(
+        chain(
+            map(sys.getrefcount, objects),
+            starmap(gc.get_referents, [objects]),
+            map(sys.getrefcount, objects),
+        )
+    )
+    total = counts[: len(objects)]
+    inner = list(map(sub, counts[len(objects) + 1 :], total))
+    return list(map(sub, map(sub, total, inner), repeat(_OUR_REFERENCES))), inner
+
+
+def _unreached(objects: list[Any], held: list[Any]) -> list[Any]:
+    waiting = dict.fromkeys(map(id, objects), True)
+    while held:
+        newly_reached = compress(held, map(waiting.pop, map(id, held), repeat(False)))
+        held = list(filter(gc.is_tracked, gc.get_referents(*newly_reached)))
+    return list(compress(objects, map(waiting.__contains__, map(id, objects))))
 
 
 def _add_tensor(sizes: Counter[str], tensor: Any, catalogue: Catalogue, counted: set[int]) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from types import FunctionType
+import logging
+from functools import partial
+from types import FunctionType, GeneratorType
 from typing import Any
 
 from memguard import paths
@@ -19,8 +21,11 @@ _FILLED_BY = {
     "_forward_pre_hooks": ("register_forward_pre_hook",),
     "_backward_hooks": ("register_full_backward_hook", "register_backward_hook", "register_hook"),
     "_gradient_registry": ("custom_gradient",),
+    "__warningregistry__": ("warn",),
+    "finalize": ("finalize",),
     "Gcf": ("figure", "subplots", "subplot_mosaic"),
 }
+_LOGGING_CALLS = ("debug", "info", "warning", "error", "exception", "critical")
 
 
 def locate(resolver: Resolver, route: Route, phase: Phase) -> Store | None:
@@ -30,20 +35,39 @@ def locate(resolver: Resolver, route: Route, phase: Phase) -> Store | None:
     scope = resolver.roots.scopes.get(route[0])
     is_variable = len(route) == 1 or all(name != route[0] for name, _ in resolver.roots.reserved)
     first_name = 0 if is_variable else 1  # the program has its own word for "model"
-    for depth, objects in enumerate(resolver.trail(route, most=8)[:-1], start=1):
+    trail = resolver.trail(route, most=8)
+    for depth, objects in enumerate(trail[:-1], start=1):
         for obj in objects[:1]:
-            if type(obj) is FunctionType:
-                files.insert(0, obj.__code__.co_filename)
+            if function := next(filter(None, map(_function_of, objects[:2])), None):
+                files.insert(0, function.__code__.co_filename)
                 if route[depth].startswith((paths.CLOSURE, paths.DEFAULT)):
-                    scope, owners, first_name = _home_of(obj, route[depth]), [], depth
+                    scope, owners, first_name = _home_of(function, route[depth]), [], depth
+                elif route[depth] == ".keywords" and len(route) > depth + 1:
+                    scope, owners, first_name = function.__code__.co_name, [], depth + 1
+            elif type(obj) is GeneratorType and route[depth].startswith(paths.LOCALS):
+                files.insert(0, obj.gi_code.co_filename)
+                scope, owners, first_name = obj.gi_code.co_name, [], depth
             elif classes := _user_classes(obj):
                 scope, owners = None, list(map(class_name, classes))
                 files[:0] = [m.__code__.co_filename for cls in classes for m in methods(cls)]
     files = list(filter(is_user_file, dict.fromkeys([*files, *resolver.roots.files()])))
     words = {word for step in route for word in step.split(".")}
     calls = [call for name in words & _FILLED_BY.keys() for call in _FILLED_BY[name]]
-    names = paths.names(route[first_name:])
+    if any(is_a(obj, logging.Logger) for objects in trail for obj in objects):
+        calls += _LOGGING_CALLS
+    names = [_as_written(name, owners) for name in paths.names(route[first_name:])]
     return find_store(files, names, owners=owners, scope=scope, phase=phase, calls=calls)
+
+
+def _function_of(obj: Any) -> FunctionType | None:
+    function = obj.func if type(obj) is partial else obj
+    return function if type(function) is FunctionType else None
+
+
+def _as_written(name: str, owners: list[str]) -> str:
+    """``__rows`` for ``_Meter__rows``."""
+    prefixes = (f"_{owner.lstrip('_')}" for owner in owners)
+    return next((name.removeprefix(p) for p in prefixes if name.startswith(f"{p}__")), name)
 
 
 def _user_classes(obj: Any) -> list[type]:

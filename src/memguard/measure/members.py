@@ -2,40 +2,52 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import gc
+import io
+import re
+import threading
 import types
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from memguard.introspect import class_dict, derives, dict_offset, instance_dict, is_a, mro
-from memguard.measure.containers import Container, container_for
-from memguard.paths import ANY_ITEM, CLOSURE, DEFAULT, UNNAMED
-from memguard.runtimes.base import Edge
+from memguard.introspect import (
+    class_dict,
+    derives,
+    dict_offset,
+    instance_dict,
+    is_a,
+    mro,
+    own_attributes,
+)
+from memguard.measure.containers import DICT, container_for
+from memguard.measure.frame_locals import read_locals
+from memguard.paths import ANY_ITEM, CLOSURE, DEFAULT, LOCALS, UNNAMED
+from memguard.runtimes.base import Container, Edge, named
 
 Members = Callable[[Any], Iterable[Edge]]
 
 CACHED_FUNCTION: type = type(functools.lru_cache(int))
+_TUPLE_FIELD = type(vars(namedtuple("_", "field"))["field"])
 _STATELESS = {
     id(cls)
     for cls in (
         *(str, int, float, bool, type(None), property, classmethod, staticmethod),
         *(types.BuiltinFunctionType, types.GetSetDescriptorType, types.MemberDescriptorType),
         *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ModuleType),
+        *(_TUPLE_FIELD, types.ClassMethodDescriptorType, re.Pattern),
     )
 }
 _MUTABLE = {id(cls) for cls in (list, dict, set, deque, defaultdict, OrderedDict, CACHED_FUNCTION)}
+_CODE = {id(types.CodeType), id(types.FunctionType)}
 _PYTHON_CLASS = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _flags = vars(type)["__flags__"].__get__
 
 
-def named(namespace: Any) -> list[Edge]:
-    return [(f".{name}", value) for name, value in list(namespace.items()) if type(name) is str]
-
-
 def attributes(obj: object) -> list[Edge]:
-    return named(dict.copy(instance_dict(obj)))
+    return named(own_attributes(obj))
 
 
 def class_attributes(cls: type, *, only_data: bool) -> list[Edge]:
@@ -58,34 +70,49 @@ def may_hold_data(value: Any) -> bool:
     return any(id(type(each)) in _MUTABLE for each in kept)
 
 
-def _function(function: types.FunctionType) -> Iterator[Edge]:
+def _function(function: types.FunctionType) -> list[Edge]:
     code = function.__code__
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        for value in gc.get_referents(cell):  # empty for an unbound cell
-            yield CLOSURE + name, value
-    positional = reversed(code.co_varnames[: code.co_argcount])
-    defaults = zip(positional, reversed(function.__defaults__ or ()), strict=False)
-    for name, value in (*defaults, *(function.__kwdefaults__ or {}).items()):
-        yield DEFAULT + name, value
-    yield from attributes(function)
+    edges: list[Edge] = [
+        (CLOSURE + name, value)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
+        for value in gc.get_referents(cell)  # empty for an unbound cell
+    ]
+    if function.__defaults__ or function.__kwdefaults__:
+        positional = reversed(code.co_varnames[: code.co_argcount])
+        defaults = zip(positional, reversed(function.__defaults__ or ()), strict=False)
+        keywords = (function.__kwdefaults__ or {}).copy().items()
+        edges += [(DEFAULT + name, value) for name, value in (*defaults, *keywords)]
+    return edges + attributes(function)
 
 
-def referents(obj: object) -> list[Edge]:
-    return [(UNNAMED, referent) for referent in gc.get_referents(obj)]
+def _frame(frame: object) -> list[Edge]:
+    """The variables of a finished frame, without their names."""
+    return [(".<locals>", each) for each in gc.get_referents(frame) if id(type(each)) not in _CODE]
 
 
-def _generator(generator: Any) -> list[Edge]:
-    """The variables of a paused generator or a finished frame.
+def _generator(frame_attribute: str) -> Members:
+    def members(generator: Any) -> list[Edge]:
+        frame = getattr(generator, frame_attribute)
+        if frame is None:
+            return []
+        edges: list[Edge] = [(LOCALS + name, value) for name, value in read_locals(frame).items()]
+        # Then the stack, where a loop keeps its iterator. It is in the frame before 3.11.
+        stack = (*_frame(generator), *_frame(frame))
+        return edges + [edge for edge in stack if edge[1] is not frame]
 
-    Their names are only known through ``f_locals``, and reading that changes the frame.
-    """
-    edges = []
-    for referent in gc.get_referents(generator):
-        if type(referent) is types.FrameType and type(generator) is not types.FrameType:
-            edges += _generator(referent)  # before 3.11 the frame is an object of its own
-        elif type(referent) not in (types.CodeType, types.FunctionType):
-            edges.append((".<locals>", referent))
-    return edges
+    return members
+
+
+def _thread_local(local: object) -> list[Edge]:
+    """Every thread's attributes. They are in a table whose keys stand for the threads."""
+    tables = [table.copy() for table in gc.get_referents(local) if type(table) is dict]
+    return [
+        edge
+        for table in tables
+        for thread, own in table.items()
+        if type(thread) is not str and type(own) is dict
+        for edge in named(own.copy())
+    ]
 
 
 def _fields(base: type, *names: str) -> Members:
@@ -103,10 +130,14 @@ _SPECIAL: tuple[tuple[type, Members], ...] = (
     (types.BuiltinMethodType, _bound_builtin),
     (functools.partial, _fields(functools.partial, "func", "args", "keywords")),
     (BaseException, _fields(BaseException, "args", "__traceback__", "__cause__", "__context__")),
-    (types.GeneratorType, _generator),
-    (types.CoroutineType, _generator),
-    (types.FrameType, _generator),
+    (types.GeneratorType, _generator("gi_frame")),
+    (types.CoroutineType, _generator("cr_frame")),
+    (types.AsyncGeneratorType, _generator("ag_frame")),
+    (types.FrameType, _frame),
+    (threading.local, _thread_local),
+    (contextvars.ContextVar, lambda variable: [(UNNAMED, variable.get(None))]),
     (CACHED_FUNCTION, attributes),
+    (io.BytesIO, attributes),  # its size includes the buffer, which is also a referent from 3.12
 )
 
 
@@ -120,7 +151,7 @@ def members_for(cls: type) -> Members | None:
         for base in mro(cls)
         if "__slots__" in class_dict(base)
         for name, member in class_dict(base).items()
-        if type(member) is types.MemberDescriptorType
+        if type(member) is types.MemberDescriptorType or type(member) is _TUPLE_FIELD
     ]
     if container_for(cls) is None and not is_pure_python(cls):
         return lambda obj: [*attributes(obj), *_hidden(obj)]
@@ -139,32 +170,34 @@ def is_pure_python(cls: type) -> bool:
 
 def _hidden(obj: object) -> list[Edge]:
     own = instance_dict(obj)
-    return [edge for edge in referents(obj) if edge[1] is not own]
+    return [(UNNAMED, referent) for referent in gc.get_referents(obj) if referent is not own]
 
 
 def _slot_values(obj: object, slots: list[tuple[str, Any]]) -> Iterator[Edge]:
     for step, get in slots:
         try:
             yield step, get(obj)
-        except AttributeError:  # not assigned
+        except (AttributeError, IndexError):  # not assigned
             continue
+
+
+_cache_info = vars(CACHED_FUNCTION)["cache_info"]
 
 
 def _sample_cache(function: Any, most: int) -> tuple[list[Edge], int]:
     """An unbounded cache keeps its results in one dict; a bounded one lists them directly."""
     found = [edge[1] for edge in _hidden(function) if not is_a(edge[1], type)]
-    entries = function.cache_info().currsize
-    if function.cache_info().maxsize is None:
+    info = _cache_info(function)
+    if info.maxsize is None:
         tables = [table for table in found if type(table) is dict]
-        reader = container_for(dict)
-        assert reader is not None
-        return reader.sample(tables[0], most) if tables else ([], entries)
-    share = min(1.0, most / max(1, entries))
-    return [(ANY_ITEM, item) for item in found[: int(len(found) * share)]], int(entries * share)
+        return DICT.sample(tables[0], most) if tables else ([], info.currsize)
+    share = min(1.0, most / max(1, info.currsize))
+    edges: list[Edge] = [(ANY_ITEM, item) for item in found[: int(len(found) * share)]]
+    return edges, int(info.currsize * share)
 
 
 FUNCTION_CACHE = Container(
-    length=lambda function: int(function.cache_info().currsize),
+    length=lambda function: int(_cache_info(function).currsize),
     sample=_sample_cache,
-    bounded=lambda function: function.cache_info().maxsize is not None,
+    bounded=lambda function: _cache_info(function).maxsize is not None,
 )

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from memguard.introspect import class_module, class_name, instance_dict, is_a, mro
@@ -18,6 +19,7 @@ from memguard.paths import LOCALS
 from memguard.runtimes.base import Edge
 
 _FUNCTION_FRAME = 0x1  # CO_OPTIMIZED; other frames keep their variables in a namespace
+_WARNINGS_SEEN = "__warningregistry__"  # gains an entry for each distinct text
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ class Roots:
     def __init__(self, subject: Subject, thread: int, catalogue: Catalogue) -> None:
         self.subject = subject
         self.scopes: dict[str, str] = {}  # the function that each local variable belongs to
+        # Outermost first, since a caller's name for an object is the one that lasts. Then those of
+        # other threads, such as one that prefetches batches or writes results.
+        threads = dict.fromkeys([thread, *sys._current_frames()])
+        self.frames = [f for each in threads for f in reversed(user_code.user_frames(each))]
         self._frames = user_code.user_frames(thread)
         self._namespaces = self._find_namespaces()
         primary: list[Edge] = [
@@ -60,19 +66,20 @@ class Roots:
     def named(self, name: str) -> list[object]:
         """The objects behind a route's first step."""
         found = [obj for tier in self.tiers for label, obj in tier if label == name]
+        found = found or [logger for label, logger in _loggers() if label == name]
         module, _, attribute = name.rpartition(".")
         namespace = instance_dict(sys.modules.get(module))
         return found or ([namespace[attribute]] if attribute in namespace else [])
 
     def files(self) -> list[str]:
         """The user's source files, those nearest to the fit first."""
-        files = [frame.f_code.co_filename for frame in self._frames]
+        files = [frame.f_code.co_filename for frame in (*self._frames, *self.frames)]
         for namespace, _ in self._namespaces:
             files.append(namespace.get("__file__", ""))
             for value in list(namespace.values()):  # notebook cells are files of their own
                 functions = user_code.methods(value) if is_a(value, type) else [value]
                 files += [f.__code__.co_filename for f in functions if type(f) is FunctionType]
-        known = (file for file in files if file and type(file) is str)
+        known = (file for file in files if type(file) is str and file)
         return list(filter(user_code.is_user_file, dict.fromkeys(known)))
 
     def _find_namespaces(self) -> list[tuple[dict[str, Any], str]]:
@@ -94,13 +101,11 @@ class Roots:
 
     def _globals(self) -> Iterator[Edge]:
         for namespace, prefix in self._namespaces:
-            for name, value in _variables(namespace):
-                if not _is_imported(value):
-                    yield prefix + name, value
+            for name, value in _variables(namespace, _is_the_programs):
+                yield prefix + name, value
 
     def _locals(self, taken: set[str]) -> Iterator[Edge]:
-        # Outermost first: a caller's name for an object is the one that lasts.
-        for frame in reversed(self._frames):
+        for frame in self.frames:
             for name, value in _frame_variables(frame).items():
                 function = frame.f_code.co_name
                 label = f"{function}{LOCALS}{name}" if name in taken else name
@@ -112,14 +117,34 @@ class Roots:
 def library_roots() -> list[Edge]:
     """Every global of every loaded module. A class goes by the module that defines it."""
     roots: list[Edge] = []
+    reexported: list[Edge] = []
     for name, module in sys.modules.copy().items():
         if is_a(module, ModuleType) and name.partition(".")[0] not in ("memguard", "linecache"):
-            variables = _variables(instance_dict(module))
+            variables = _variables(instance_dict(module), may_hold_data)
             # Sorted, so that an object with two names gets the same one in every version.
             for variable, value in sorted(variables, key=itemgetter(0)):
-                if may_hold_data(value):
-                    roots.append((f"{name}.{variable}", value))
-    return sorted(roots, key=lambda root: _is_reexported(*root))
+                is_foreign = is_a(value, type) and class_module(value) != name
+                (reexported if is_foreign else roots).append((f"{name}.{variable}", value))
+    return [*_loggers(), *roots, *reexported]
+
+
+def native_roots(callbacks: Sequence[Any]) -> list[Edge]:
+    """Those of the user's functions and methods that native code keeps, as ``atexit`` does."""
+    functions = [each.__func__ if type(each) is MethodType else each for each in callbacks]
+    return [
+        (f"<registered {function.__qualname__}>", callback)
+        for function, callback in zip(functions, callbacks, strict=True)
+        if type(function) is FunctionType and user_code.is_user_file(function.__code__.co_filename)
+    ]
+
+
+def _loggers() -> list[Edge]:
+    loggers = logging.Logger.manager.loggerDict.copy()
+    return [
+        (f"logging.getLogger({name!r})", logger)
+        for name, logger in loggers.items()
+        if type(name) is str and is_a(logger, logging.Logger)
+    ]
 
 
 def variable_of(obj: object, thread: int) -> str | None:
@@ -134,23 +159,20 @@ def find_variable(name: str, thread: int) -> object:
 def _visible(thread: int) -> Iterator[Edge]:
     for frame in user_code.user_frames(thread):
         yield from _frame_variables(frame).items()
-        yield from _variables(frame.f_globals)
+        yield from _variables(frame.f_globals, _is_the_programs)
 
 
-def _is_reexported(label: str, value: Any) -> bool:
-    return is_a(value, type) and class_module(value) != label.rpartition(".")[0]
-
-
-def _variables(namespace: dict[str, Any]) -> list[Edge]:
+def _variables(namespace: dict[str, Any], wanted: Callable[[Any], bool]) -> list[tuple[str, Any]]:
     return [
         (name, value)
         for name, value in list(dict.items(namespace))
-        if type(name) is str and name[:2] != "__" and not is_a(value, ModuleType)
+        if wanted(value) and type(name) is str and (name[:2] != "__" or name == _WARNINGS_SEEN)
     ]
 
 
-def _is_imported(value: Any) -> bool:
-    return is_a(value, type) and not user_code.is_user_class(value)
+def _is_the_programs(value: Any) -> bool:
+    """False for what an import brings in: modules, and libraries' classes."""
+    return user_code.is_user_class(value) if is_a(value, type) else not is_a(value, ModuleType)
 
 
 def _frame_variables(frame: FrameType) -> dict[str, object]:

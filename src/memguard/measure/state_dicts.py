@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any
 
 from memguard.measure.catalogue import Catalogue
@@ -17,10 +18,9 @@ def replaced_blocks(mapping: Any, live: LiveState, catalogue: Catalogue) -> list
     ``state_dict()`` aliases the model and costs nothing, until a module rebinds a buffer. A dict
     that owns a parameter is a copy made on purpose, like a moving average.
     """
-    if (
-        not 1 < dict.__len__(mapping) <= _MOST_KEYS
-        or _role(next(dict.__iter__(mapping)), live) is None
-    ):
+    if not 1 < dict.__len__(mapping) <= _MOST_KEYS:
+        return None
+    if _role(next(chain.from_iterable([dict.keys(mapping)]), None), live) is None:
         return None
     aliased, owned = False, []
     for key, value in list(dict.items(mapping)):

@@ -2,25 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from memguard.observations import Holding
 from memguard.paths import UNNAMED, Route
 from memguard.records import HOST
-from memguard.units import KIB
+from memguard.units import KIB, MIB
 
 _DEEPEST = 24
-_SMALLEST_HOLDING = 2 * KIB
-_SUMMED = (
-    "tensors",
-    "tensor_size",
-    "visible",
-    "weight_size",
-    "graph_size",
-    "models",
-    "traces",
-    "units",
-)
+SMALLEST_HOLDING = 2 * KIB
+LINKS_OF_A_CHAIN = 4
+_LONGEST_LINK = 3  # in steps
 
 
 class Tally:
@@ -35,6 +25,7 @@ class Tally:
     sized = True
     sampled = bounded = buffer = metric = False
     shapes: frozenset[tuple[int, ...]] = frozenset()  # those that it shares with the model
+    link: Route = ()  # at the head of a linked list, the steps from one link to the next
     devices: dict[str, float] | None = None  # bytes that are not on the host
 
     def __init__(self, route: Route, owner: str = "") -> None:
@@ -44,16 +35,26 @@ class Tally:
         self.pending: list[tuple[object, float]] = []
 
     def child(self, step: str, owner: str) -> Tally:
-        """The tally one step on. A linked list stays in one, however long it is."""
+        """The tally one step on."""
         found = self.children.get(step)
         if found is not None:
             return found
-        repeats = step == self.route[-1] and step[0] == "." and owner == self.owner
-        if step == UNNAMED or repeats or len(self.route) >= _DEEPEST:
+        if step == UNNAMED or len(self.route) >= _DEEPEST:
             return self
         found = self.children[step] = Tally((*self.route, step), owner)
-        found.metric = self.metric
+        if self.metric:
+            found.metric = True
         return found
+
+    def closes_chain(self, step: str) -> Route:
+        """The steps of one link, if ``step`` makes the route go round in circles."""
+        if step in self.route[-_LONGEST_LINK:]:
+            steps = (*self.route[1:], step)
+            for length in range(1, _LONGEST_LINK + 1):
+                link = steps[-length:]
+                if steps[-length * LINKS_OF_A_CHAIN :] == link * LINKS_OF_A_CHAIN:
+                    return link
+        return ()
 
     def add(self, device: str, size: float) -> None:
         if device == HOST:
@@ -65,25 +66,20 @@ class Tally:
     def sizes(self) -> dict[str, float]:
         return {HOST: self.host, **(self.devices or {})}
 
-    def fold(self, trained_shapes: set[tuple[int, ...]]) -> Iterator[Holding]:
-        """Add all below to this tally, and yield every holding that is worth remembering."""
+    def fold(self, notable: list[Tally]) -> None:
+        """Add all below to this tally, and list every one that is worth remembering."""
         for child in self.children.values():
-            yield from child.fold(trained_shapes)
+            child.fold(notable)
             self._absorb(child)
-        if self.devices or self.host >= _SMALLEST_HOLDING or self.units or self.stale:
-            yield self._freeze(trained_shapes)
+        if self.devices or self.host >= SMALLEST_HOLDING or self.units or self.stale:
+            notable.append(self)
 
-    def _absorb(self, child: Tally) -> None:
-        self.host += child.host
-        if child.tensors or child.units or child.models:
-            for name in _SUMMED:
-                setattr(self, name, getattr(self, name) + getattr(child, name))
-            for device, size in (child.devices or {}).items():
-                self.add(device, size)
-            self.shapes |= child.shapes
-            self.sized = self.sized and child.sized
+    def interest(self) -> float:
+        """Which tallies to keep when there are too many: evidence of waste, then the largest."""
+        size = self.host + (sum(self.devices.values()) if self.devices else 0)
+        return size + (64 * MIB if self.stale or self.traces or self.graph_size else 0)
 
-    def _freeze(self, trained_shapes: set[tuple[int, ...]]) -> Holding:
+    def freeze(self, trained_shapes: set[tuple[int, ...]]) -> Holding:
         sizes = self.sizes()
         # Tensors on an accelerator outweigh their own bookkeeping on the host, however small.
         device = max(sizes, key=lambda name: sizes[name] * (1 if name == HOST else 4))
@@ -109,6 +105,25 @@ class Tally:
             stale=self.stale,
             stale_device=self.stale_device,
         )
+
+    def _absorb(self, child: Tally) -> None:
+        self.host += child.host
+        if child.tensors:
+            self.tensors += child.tensors
+        if child.tensor_size:
+            self.tensor_size += child.tensor_size
+            self.visible += child.visible
+            self.weight_size += child.weight_size
+            self.shapes |= child.shapes
+        if child.units or child.models:
+            self.graph_size += child.graph_size
+            self.models += child.models
+            self.traces += child.traces
+            self.units += child.units
+            self.sized = self.sized and child.sized
+        if child.devices:
+            for device, size in child.devices.items():
+                self.add(device, size)
 
     def _looks_like_weights(self, trained_shapes: set[tuple[int, ...]]) -> bool:
         """One shared shape is chance: a batch of 64 rows can look like a layer of 64 units."""

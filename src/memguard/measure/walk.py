@@ -6,16 +6,17 @@ with a million objects costs no more than one with a thousand.
 
 from __future__ import annotations
 
+import heapq
 import sys
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from memguard.introspect import derives
 from memguard.measure.catalogue import Catalogue, Layout
+from memguard.measure.containers import DICT
 from memguard.measure.live import LiveState
 from memguard.measure.state_dicts import replaced_blocks
-from memguard.measure.tally import Tally
+from memguard.measure.tally import LINKS_OF_A_CHAIN, SMALLEST_HOLDING, Tally
 from memguard.observations import Holding
 from memguard.paths import UNNAMED
 from memguard.runtimes.base import Array, Edge, Graph, Role
@@ -28,9 +29,10 @@ _ALIKE = 16 * _SAMPLE
 _GRAPH_NODES = 4000  # for the whole walk
 _GRAPH_NODES_EACH = 16  # ... and for a tensor met after that
 _AGED_TENSORS = 4  # with more graphs at one route, their number says enough
-_OUR_REFERENCES = 4  # to an entry of one container, while ``_offer`` looks at it
+_ONE_OWNER = 4  # references while ``_offer`` looks: the owner's, an edge's, and two of its own
 
 _NUMBERS = {id(int): 32, id(float): 32, id(complex): 32, id(bool): 0, id(type(None)): 0}
+_PADDING = 8  # on average, since the allocator rounds up to 16
 _TEXT = {id(str), id(bytes)}
 _CONTAINERS = {id(cls) for cls in (dict, list, tuple, set, frozenset, OrderedDict)}
 
@@ -47,7 +49,7 @@ class Walk:
         self._catalogue = catalogue
         self._live = live
         self._most_objects = most_objects
-        self._unplaced_buffers = set(live.buffers)
+        self._unplaced = live.buffers | live.annotated
         self._reserved: set[int] = set()
         self._nodes_left = _GRAPH_NODES
         self._tops: dict[str, Tally] = {}
@@ -76,16 +78,19 @@ class Walk:
             if self.objects < most:
                 self._read(tally, batch)
 
-    def fold(self) -> tuple[list[Holding], Counter[str]]:
-        """The holdings, and all that the walk sized by device. Ends the walk."""
-        holdings = [h for top in self._tops.values() for h in top.fold(self._live.trained_shapes)]
+    def fold(self, most: int) -> tuple[list[Holding], Counter[str]]:
+        """The ``most`` notable holdings, and all that was sized by device. Ends the walk."""
+        notable: list[Tally] = []
         totals: Counter[str] = Counter()
         for top in self._tops.values():
-            totals.update({device: round(size) for device, size in top.sizes().items()})
+            top.fold(notable)
+            for device, size in top.sizes().items():
+                totals[device] += round(size)
         for (device, role), size in self._live.sizes.items():
             if role is not Role.BUFFER:  # those are in the tallies
                 totals[device] += size
-        return holdings, totals
+        kept = heapq.nlargest(most, notable, Tally.interest)
+        return [tally.freeze(self._live.trained_shapes) for tally in kept], totals
 
     def _enqueue(self, tally: Tally, obj: object, weight: float) -> None:
         if not tally.pending:
@@ -102,8 +107,8 @@ class Walk:
             tally.type_name = tally.type_name or layout.name
             if layout.reader.array:
                 self._read_tensor(tally, obj, layout.reader.array, weight, len(batch))
-                continue
-            tally.host += layout.size(obj) * weight
+            else:
+                tally.host += layout.size(obj) * weight
             if layout.container:
                 containers.append((obj, weight))
             if layout.members or layout.native or layout.reader.traces:
@@ -122,19 +127,18 @@ class Walk:
             tally.traces += traces * weight
             tally.units += (traces or 1) * weight
             tally.sized = False
-        for step, member in layout.members(obj) if layout.members else ():
-            if is_live and id(member) in self._unplaced_buffers:
-                self._read_buffer(tally.child(step, layout.name), member)
-            elif id(type(member)) not in _NUMBERS:
-                self._offer(tally, step, member, weight, layout.name)
-        if layout.user:
-            self._offer(tally, UNNAMED, layout.cls, 1.0, layout.name)
+        if layout.members:
+            self._offer(tally, layout.members(obj), weight, layout.name, is_live=is_live)
+        if layout.user and id(layout.cls) not in self.seen:
+            self._offer(tally, [(UNNAMED, layout.cls)], 1.0, layout.name)
 
     def _read_containers(self, tally: Tally, batch: list[tuple[Any, float]]) -> None:
-        readers = [self._catalogue.of(obj).container for obj, _ in batch]
-        lengths = [r.length(obj) if r else 0 for r, (obj, _) in zip(readers, batch, strict=True)]
-        tally.entries += sum(n * weight for n, (_, weight) in zip(lengths, batch, strict=True))
-        total = sum(lengths)
+        total = 0
+        for obj, weight in batch:
+            container = self._catalogue.of(obj).container
+            length = container.length(obj) if container else 0
+            tally.entries += length * weight
+            total += length
         most = _SAMPLE if total <= _ALIKE else _SMALL_SAMPLE
         if total > most:
             # Containers at one route resemble each other more than the entries of one do.
@@ -145,36 +149,81 @@ class Walk:
             assert layout.container is not None
             length = layout.container.length(obj)
             edges, read = layout.container.sample(obj, _SAMPLE if length <= _ALIKE else most)
-            if derives(layout.cls, dict):
+            if layout.container is DICT:
                 if dict.__contains__(obj, "__builtins__"):
                     continue  # a module's globals, met through a frame
                 self._note_state_dict(tally, obj)
             tally.bounded = tally.bounded or layout.container.bounded(obj)
-            weight *= length / max(1, read)
-            for step, entry in edges:
-                self._offer(tally, step, entry, weight, tally.owner)
+            self._offer(tally, edges, weight * length / max(1, read), tally.owner)
 
-    def _offer(self, tally: Tally, step: str, obj: Any, weight: float, owner: str) -> None:
-        kind = id(type(obj))
-        if kind in _NUMBERS or (kind in _TEXT and len(obj) < KIB):
-            if sys.getrefcount(obj) <= _OUR_REFERENCES + 1:
-                tally.host += (_NUMBERS[kind] if kind in _NUMBERS else 56 + len(obj)) * weight
-        elif id(obj) not in self.seen and (kind not in _CONTAINERS or len(obj)):
-            if weight > 1:  # a sampled object stands for others only if they do not share it
-                weight = max(1.0, weight / max(1, sys.getrefcount(obj) - _OUR_REFERENCES - 1))
-            self.seen[id(obj)] = obj
-            self._enqueue(tally.child(step, owner), obj, weight)
+    def _offer(
+        self,
+        tally: Tally,
+        edges: Iterable[tuple[str, Any]],
+        weight: float,
+        owner: str,
+        *,
+        is_live: bool = False,
+    ) -> None:
+        """Queue what the edges lead to. Small values are charged here, if nothing shares them."""
+        seen, references = self.seen, sys.getrefcount
+        for step, obj in edges:
+            kind = id(type(obj))
+            if kind in _NUMBERS or (kind in _TEXT and len(obj) < KIB):
+                if references(obj) <= _ONE_OWNER:
+                    size = _NUMBERS[kind] if kind in _NUMBERS else obj.__sizeof__() + _PADDING
+                    tally.host += size * weight
+            elif id(obj) in seen:
+                if is_live and id(obj) in self._unplaced:
+                    self._read_live_tensor(tally, step, owner, obj)
+            elif kind in _CONTAINERS and not len(obj):
+                continue
+            elif (layout := self._catalogue.of(obj)).leaf:
+                if references(obj) <= _ONE_OWNER:
+                    tally.host += layout.size(obj) * weight
+            else:
+                share = weight
+                if weight > 1:  # a sampled object stands for others only if they do not share it
+                    share = max(1.0, weight / max(1, references(obj) - _ONE_OWNER))
+                seen[id(obj)] = obj
+                if is_live:  # a model may nest modules under one name any number of times
+                    self._enqueue(tally.child(step, owner), obj, share)
+                else:
+                    self._enqueue(self._descend(tally, step, owner, share), obj, share)
 
-    def _read_buffer(self, tally: Tally, buffer: object) -> None:
-        self._unplaced_buffers.remove(id(buffer))
-        layout = self._catalogue.of(buffer)
+    def _descend(self, tally: Tally, step: str, owner: str, weight: float) -> Tally:
+        """The tally one step on. A linked list counts as one container of links, at its head."""
+        if step not in tally.link:
+            link = tally.closes_chain(step)
+            if not link:
+                return tally.child(step, owner)
+            root, *steps = (*tally.route, step)[: -len(link) * LINKS_OF_A_CHAIN]
+            tally = self._tops[root]
+            for each in steps:
+                tally = tally.children[each]
+            tally.link = link
+        tally.entries += weight / len(tally.link)
+        return tally
+
+    def _read_live_tensor(self, module: Tally, step: str, owner: str, tensor: object) -> None:
+        """Read the model's own tensor at the first attribute of the model that leads to it."""
+        self._unplaced.remove(id(tensor))
+        layout = self._catalogue.of(tensor)
         array = layout.reader.array
-        assert array is not None
-        tally.buffer, tally.type_name = True, layout.name
+        if layout.members and id(tensor) in self._live.annotated:
+            self._offer(module.child(step, owner), layout.members(tensor), 1.0, layout.name)
+        if array is None or id(tensor) not in self._live.buffers:
+            return
+        graph = array.graph(tensor) if array.graph else None
+        blocks = tuple(array.blocks(tensor))
+        tally = module  # a model has thousands of buffers too small to need one of their own
+        if graph or len(blocks) != 1 or blocks[0][2] >= SMALLEST_HOLDING:
+            tally = module.child(step, owner)
+            tally.buffer, tally.type_name = True, layout.name
         tally.tensors += 1
-        for _, device, size in array.blocks(buffer):
+        for _, device, size in blocks:
             tally.add(device, size)
-        if array.graph and (graph := array.graph(buffer)):
+        if graph:
             self._read_graph(tally, graph, 1.0, aged=True)
 
     def _read_tensor(
@@ -192,7 +241,7 @@ class Walk:
         if array.graph and (graph := array.graph(tensor)):
             self._read_graph(tally, graph, weight, aged=peers <= _AGED_TENSORS)
         elif array.gradient and (gradient := array.gradient(tensor)) is not None:
-            self._offer(tally, UNNAMED, gradient, weight, tally.owner)
+            self._offer(tally, [(UNNAMED, gradient)], weight, tally.owner)
 
     def _charge(self, tally: Tally, tensor: object, array: Array, weight: float) -> float:
         if weight > 1 and array.sharers:

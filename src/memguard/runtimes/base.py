@@ -21,6 +21,16 @@ class Role(Enum):
     GRADIENT = "gradients"
     OPTIMIZER = "optimizer_state"
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and a walk asks for each tensor
+
+
+class Container(NamedTuple):
+    """How to read one type of container."""
+
+    length: Callable[[Any], int]
+    sample: Callable[[Any, int], tuple[list[Edge], int]]  # edges, and the entries they stand for
+    bounded: Callable[[Any], bool] = lambda _: False
+
 
 class Array(NamedTuple):
     """How to read one type of tensor."""
@@ -49,6 +59,7 @@ class Reader:
     """How to read instances of one type. With no field set, they hold nothing of interest."""
 
     array: Array | None = None
+    container: Container | None = None
     members: Callable[[Any], Iterable[Edge]] | None = None  # replaces the plain attribute listing
     state: Callable[[Any], Iterable[tuple[Role, str, object]]] | None = None
     traces: Callable[[Any], int] | None = None
@@ -89,3 +100,12 @@ class Runtime(Protocol):
     def release_cache(self) -> None:
         """Return a caching allocator's free blocks to the device."""
         return
+
+
+def named(attributes: dict[Any, Any]) -> list[Edge]:
+    return [("." + name, value) for name, value in attributes.items() if type(name) is str]
+
+
+def stride_for(length: int, most: int) -> int:
+    """An odd stride does not fall into step with entries that alternate."""
+    return 1 if length <= most else -(-length // most) | 1

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from memguard.introspect import class_module, class_name, instance_dict, is_a, mro
+from memguard.introspect import class_module, class_name, instance_dict, is_a, mro, own_attributes
 from memguard.paths import UNNAMED
 from memguard.runtimes.base import INERT, Edge, Reader, Role, Runtime
 
@@ -52,7 +52,7 @@ def _value(variable: Any) -> Any:
 
 
 def _members(owner: Any) -> Iterator[Edge]:
-    attributes = instance_dict(owner).copy()
+    attributes = own_attributes(owner)
     submodules = attributes.get("_modules")  # on torch, attributes that are layers live here
     if type(submodules) is dict:
         attributes |= submodules
@@ -62,8 +62,8 @@ def _members(owner: Any) -> Iterator[Edge]:
     for role, _, member in (*_layer_state(owner), *_optimizer_state(owner)):
         if role is not Role.MODULE:
             yield UNNAMED, member
-        elif type(name := instance_dict(member).get("name")) is str:
-            yield f".get_layer({name!r})", member
+        elif type(label := instance_dict(member).get("name")) is str:
+            yield f".get_layer({label!r})", member
         else:
             yield ".layers[*]", member
 

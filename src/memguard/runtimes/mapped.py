@@ -25,7 +25,7 @@ def count() -> int:
 
 
 def is_mapped(address: int) -> bool:
-    return bisect_right(_bounds(), address) % 2 == 1
+    return bool(_ends) and bisect_right(_bounds(), address) % 2 == 1
 
 
 @lru_cache(maxsize=1)

@@ -9,12 +9,32 @@ from typing import Any
 
 import tensorflow as tf
 
-from memguard.introspect import class_module, class_name, derives, instance_dict, is_a, mro
+from memguard.introspect import (
+    class_module,
+    class_name,
+    derives,
+    instance_dict,
+    is_a,
+    mro,
+    own_attributes,
+)
 from memguard.paths import UNNAMED
 from memguard.records import HOST
-from memguard.runtimes.base import INERT, Array, Block, DeviceCounters, Edge, Reader, Role, Runtime
+from memguard.runtimes.base import (
+    INERT,
+    Array,
+    Block,
+    DeviceCounters,
+    Edge,
+    Reader,
+    Role,
+    Runtime,
+    named,
+)
 
 _EAGER_TENSOR = getattr(tf.__internal__, "EagerTensor", type(None))
+_STRING_HEADER = 24
+_MOST_STRINGS = 100_000  # in a tensor whose text is measured; a larger one is a dataset
 
 
 def _device(name: str) -> str:
@@ -32,8 +52,18 @@ def _tensor_shape(tensor: Any) -> tuple[int, ...]:
 
 def _tensor_blocks(tensor: Any) -> Iterator[Block]:
     # A variable's handle has no size, and must not take the place of the variable's block.
-    if size := math.prod(_tensor_shape(tensor)) * _item_size(tensor.dtype):
+    count = math.prod(_tensor_shape(tensor))
+    size = (
+        _text_size(tensor, count) if tensor.dtype is tf.string else count * _item_size(tensor.dtype)
+    )
+    if size:
         yield id(tensor), _device(tensor.backing_device), size
+
+
+def _text_size(tensor: Any, count: int) -> int:
+    if not 0 < count <= _MOST_STRINGS:
+        return count * _STRING_HEADER
+    return count * _STRING_HEADER + int(tf.raw_ops.StringLength(input=tensor).numpy().sum())
 
 
 def _components(variable: Any) -> list[dict[str, Any]]:
@@ -75,9 +105,7 @@ def _function_members(function: Any) -> Iterator[Edge]:
 
 
 def _module_state(module: Any) -> Iterator[tuple[Role, str, object]]:
-    pending = [
-        (name, value) for name, value in instance_dict(module).items() if name[:6] != "_self_"
-    ]
+    pending: list[tuple[str, Any]] = [(step[1:], value) for step, value in _public_members(module)]
     while pending:
         name, value = pending.pop()
         if is_a(value, tf.Variable):
@@ -92,11 +120,9 @@ def _module_state(module: Any) -> Iterator[tuple[Role, str, object]]:
             pending += [(name, item) for item in list.copy(value) if not is_a(item, list)]
 
 
-def _public_members(obj: Any) -> Iterator[Edge]:
+def _public_members(obj: Any) -> list[Edge]:
     """Attributes without the checkpoint bookkeeping, which is a second route to each of them."""
-    for name, member in instance_dict(obj).copy().items():
-        if type(name) is str and not name.startswith("_self_"):
-            yield f".{name}", member
+    return [edge for edge in named(own_attributes(obj)) if not edge[0].startswith("._self_")]
 
 
 def _list_members(wrapper: Any) -> Iterator[Edge]:

@@ -1,8 +1,9 @@
-"""torch tensors, modules, optimizers, compiled code and device allocators."""
+"""torch modules, optimizers, compiled code and device allocators."""
 
 from __future__ import annotations
 
 import sys
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -11,130 +12,63 @@ from typing import Any
 
 import torch
 
-from memguard.introspect import class_dict, derives, instance_dict, is_a, mro
+from memguard.introspect import class_name, derives, instance_dict, is_a, own_attributes
 from memguard.paths import UNNAMED
-from memguard.records import HOST
-from memguard.runtimes.autograd import AutogradGraph
-from memguard.runtimes.base import INERT, Array, Block, DeviceCounters, Edge, Reader, Role, Runtime
-from memguard.runtimes.mapped import DISK, is_mapped
+from memguard.runtimes import torch_tensors
+from memguard.runtimes.base import INERT, DeviceCounters, Edge, Reader, Role, Runtime
 
-_CUDA_BLOCK = 512  # the caching allocator rounds every request up to this
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
-
-# Read through the base class, since a subclass may redefine any of them.
-_BASE = torch.Tensor.__mro__[1]
-_storage = _BASE.untyped_storage
-_size = _BASE.size
-_is_cpu = _BASE.is_cpu.__get__
-_is_leaf = _BASE.is_leaf.__get__
-_layout = _BASE.layout.__get__
-_grad = _BASE.grad.__get__
-_grad_fn = _BASE.grad_fn.__get__
+_REGISTRIES = {"_parameters": Role.PARAMETER, "_buffers": Role.BUFFER, "_modules": Role.MODULE}
 
 
-def _blocks(tensor: Any) -> Iterable[Block]:
-    try:
-        storage = _storage(tensor)
-        address, size = storage.data_ptr(), storage.nbytes()
-    except (RuntimeError, ValueError):  # sparse, mkldnn, or a wrapper around other tensors
-        return _inner_blocks(tensor)
-    if not address:  # meta, empty, or a wrapper again
-        return _inner_blocks(tensor)
-    if _is_cpu(tensor):
-        return ((address, DISK if is_mapped(address) else HOST, size),)
-    if storage.device.type == "cuda":
-        size += -size % _CUDA_BLOCK
-    return ((address, str(storage.device), size),)
-
-
-def _inner_blocks(tensor: Any) -> list[Block]:
-    layout = _layout(tensor)
-    if layout is torch.sparse_coo:
-        parts = [_BASE._indices(tensor), _BASE._values(tensor)]
-    elif layout in (torch.sparse_csr, torch.sparse_bsr):
-        parts = [_BASE.crow_indices(tensor), _BASE.col_indices(tensor), _BASE.values(tensor)]
-    elif layout in (torch.sparse_csc, torch.sparse_bsc):
-        parts = [_BASE.ccol_indices(tensor), _BASE.row_indices(tensor), _BASE.values(tensor)]
-    else:
-        parts = _wrapped(tensor)
-    return [block for part in parts for block in _blocks(part)]
-
-
-def _wrapped(tensor: Any) -> list[Any]:
-    """The plain tensors inside a wrapper such as DTensor, whose own storage has the global size.
-
-    ``__tensor_flatten__`` would name them, but on a user's subclass it is user code.
-    """
-    slots = [
-        member
-        for cls in mro(type(tensor))
-        for member in class_dict(cls).values()
-        if type(member) is type(slice.start)
-    ]
-    values = list(instance_dict(tensor).values())
-    for slot in slots:
-        try:
-            values.append(slot.__get__(tensor))
-        except AttributeError:
+def _module_members(module: Any) -> list[Edge]:
+    edges: list[Edge] = []
+    for name, member in own_attributes(module).items():
+        kind = type(member)
+        # Most of what any module has is a few settings and a dozen empty tables.
+        is_empty = (kind is OrderedDict or kind is dict or kind is set) and not member
+        if is_empty or kind is bool or kind is int or type(name) is not str:
             continue
-    return [value for value in values if is_a(value, torch.Tensor) and value is not tensor]
-
-
-def _shape(tensor: Any) -> tuple[int, ...]:
-    try:
-        return tuple(size if type(size) is int else -1 for size in _size(tensor))
-    except RuntimeError:  # nested tensors have none
-        return ()
-
-
-def _sharers(tensor: Any) -> int:
-    try:
-        return max(1, int(torch._C._storage_Use_Count(_storage(tensor)._cdata)) - 1)
-    except (AttributeError, RuntimeError, ValueError):
-        return 1
-
-
-def _graph(tensor: Any) -> AutogradGraph | None:
-    try:
-        head = _grad_fn(tensor)
-    except RuntimeError:  # a view made under no_grad, whose base was then edited
-        return None
-    return None if head is None else AutogradGraph(head)
-
-
-def _gradient(tensor: Any) -> object:
-    return _grad(tensor) if _is_leaf(tensor) else None  # reading a non-leaf's warns
-
-
-def _module_members(module: Any) -> Iterator[Edge]:
-    attributes = instance_dict(module).copy()
-    for registry in _REGISTRIES:
-        for name, member in _entries(attributes.pop(registry, None)):
-            yield f"[{name}]" if name.isdigit() else f".{name}", member
-    for name, member in attributes.items():
-        if type(name) is str:
-            yield f".{name}", member
+        if name not in _REGISTRIES:
+            edges.append(("." + name, member))
+            continue
+        for key, entry in _entries(member):
+            if type(key) is str:
+                edges.append((f"[{key}]" if key.isdigit() else "." + key, entry))
+    return edges
 
 
 def _module_state(module: Any) -> Iterator[tuple[Role, str, object]]:
     attributes = instance_dict(module)
-    for registry, role in zip(_REGISTRIES, (Role.PARAMETER, Role.BUFFER, Role.MODULE), strict=True):
-        for name, member in _entries(attributes.get(registry)):
-            yield role, name, member
+    for name, role in _REGISTRIES.items():
+        registry = dict.get(attributes, name)
+        if type(registry) is not dict or registry:
+            for key, entry in _entries(registry):
+                if type(key) is str:
+                    yield role, key, entry
+    if (traced := dict.get(attributes, "_actual_script_module")) is not None:
+        yield Role.MODULE, "", traced
 
 
-def _optimizer_state(optimizer: Any) -> Iterator[tuple[Role, str, object]]:
-    attributes = instance_dict(optimizer)
-    for _, group in _entries(attributes.get("state"), named=False):
-        for name, value in _entries(group):
-            if is_a(value, torch.Tensor):
-                yield Role.OPTIMIZER, name, value
+def _optimizer_state(optimizer: Any) -> list[tuple[Role, str, object]]:
+    role, tensor = Role.OPTIMIZER, torch.Tensor
+    return [
+        (role, "", value)
+        for _, state in _entries(own_attributes(optimizer).get("state"))
+        for _, value in _entries(state)
+        if type(value) is tensor or is_a(value, tensor)
+    ]
 
 
-def _entries(registry: Any, *, named: bool = True) -> list[tuple[Any, object]]:
-    if not is_a(registry, dict):
-        return []
-    return [pair for pair in list(dict.items(registry)) if not named or type(pair[0]) is str]
+def _entries(registry: Any) -> list[tuple[Any, object]]:
+    if type(registry) is dict or is_a(registry, dict):
+        return list(dict.items(registry))
+    # A scripted module's registries are views of the native module.
+    if class_name(type(registry)) == "OrderedModuleDict":
+        return _entries(instance_dict(registry).get("_python_modules"))
+    native: Any = instance_dict(registry).get("_c")
+    if is_a(native, torch._C.ParameterDict) or is_a(native, torch._C.BufferDict):
+        return list(native.items())
+    return []
 
 
 def _node_members(node: Any) -> Iterator[Edge]:
@@ -148,20 +82,8 @@ class _Compiled:
     variants: int
 
 
-_TENSOR = Reader(
-    array=Array(
-        _blocks,
-        _shape,
-        overhead=420,
-        visible=lambda tensor: int(_BASE.numel(tensor) * _BASE.element_size(tensor)),
-        sharers=_sharers,
-        graph=_graph,
-        gradient=_gradient,
-    )
-)
 _METRIC = Reader(members=_module_members, state=_module_state, metric=True)
 _READERS = (
-    (torch.Tensor, _TENSOR),
     (torch.nn.Module, Reader(members=_module_members, state=_module_state, model=True)),
     (torch.optim.Optimizer, Reader(state=_optimizer_state, model=True)),
     (torch._C._FunctionBase, Reader(members=_node_members, native=True)),
@@ -172,6 +94,8 @@ _READERS = (
 
 class Torch(Runtime):
     def reader(self, cls: type) -> Reader | None:
+        if derives(cls, torch.Tensor):
+            return torch_tensors.reader_for(cls)
         metric = getattr(sys.modules.get("torchmetrics"), "Metric", None)
         if metric is not None and derives(cls, metric):
             return _METRIC
@@ -207,7 +131,7 @@ class Torch(Runtime):
         seen = getattr(getattr(frames, "input_codes", None), "seen", ())
         if cache_of is None:
             return
-        for code in filter(None, [reference() for reference in seen]):
+        for code in filter(None, [reference() for reference in list(seen)]):
             yield f"torch.compile({code.co_name})", _Compiled(len(cache_of(code)))
 
     def release_cache(self) -> None:

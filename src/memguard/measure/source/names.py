@@ -211,7 +211,7 @@ class Names:
         if isinstance(node.func, ast.Attribute):
             if name in ("get", "setdefault") and node.args:
                 return self.resolve(ast.Subscript(node.func.value, node.args[0]), scope, hops)
-            if name in ("values", "items") or is_in_place(name):
+            if name in ("get", "values", "items") or is_in_place(name):
                 return self.resolve(node.func.value, scope, hops)
         elif name == "getattr" and len(node.args) > 1:
             step = key_step(node.args[1], is_key=False)

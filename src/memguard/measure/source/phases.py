@@ -77,6 +77,7 @@ class Phases:
         self._callers: dict[str, set[Scope]] = defaultdict(set)
         self._roles: dict[str | ast.AST, set[str]] = defaultdict(set)
         self._blocks: list[tuple[range, Phase]] = []
+        self._loops: list[range] = []
         for node, scope in names.nodes:
             if isinstance(node, ast.Call):
                 self._callers[last_name(node)].add(scope)
@@ -90,6 +91,12 @@ class Phases:
                     self._note_block(body, phase)
             elif isinstance(node, ast.With):
                 self._note_block(node.body, _declared_phase(node))
+            elif isinstance(node, ast.For | ast.While):
+                self._loops.append(range(node.lineno, (node.end_lineno or 0) + 1))
+
+    def runs_once(self, scope: Scope, line: int) -> bool:
+        """Whether a line is at the top level of its file, and in no loop."""
+        return scope.node is None and not any(line in lines for lines in self._loops)
 
     def fit(self, scope: Scope, line: int, measured: Phase | None) -> Fit:
         if measured is None:

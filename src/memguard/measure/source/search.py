@@ -34,6 +34,10 @@ class _Candidate:
         return self.force > Force.SETS_UP and self.match > Match.DOUBTFUL
 
     @property
+    def is_certain(self) -> bool:
+        return self.force >= Force.FEEDS and self.match is Match.CERTAIN and self.fit > Fit.WRONG
+
+    @property
     def rank(self) -> tuple[int, ...]:
         return (
             self.force > Force.SETS_UP,
@@ -71,9 +75,14 @@ def find_store(
     if calls:
         return _choose(list(_registrations(program, calls, names, owners, phase)), owners)
     holder = Holder(names, owners, scope)
+    levels = [(n, list(_stores(program, holder, n, phase))) for n in reversed(range(len(names)))]
+    if not owners:
+        # With no class to go by, an attribute of the same name may belong to anything.
+        for _, candidates in levels:
+            if certain := [candidate for candidate in candidates if candidate.is_certain]:
+                return _choose(certain, owners)
     last_resort: list[_Candidate] = []
-    for level in reversed(range(len(names))):
-        candidates = list(_stores(program, holder, level, phase))
+    for level, candidates in levels:
         if any(candidate.is_convincing for candidate in candidates):
             return _choose(candidates, owners)
         is_deepest = level == len(names) - 1
@@ -89,7 +98,10 @@ def _stores(
     for file, write in program.writes_through(holder.names[level]):
         if match := holder.match(write, level, file.names):
             fit = file.phases.fit(write.scope, write.line, phase)
-            yield _Candidate(file, write.scope, write.line, write.force, match, fit)
+            # What fills a holder once, before the loop, is not what makes it grow.
+            is_setup = not write.target.is_cache and file.phases.runs_once(write.scope, write.line)
+            force = min(write.force, Force.USES) if is_setup else write.force
+            yield _Candidate(file, write.scope, write.line, force, match, fit)
 
 
 def _registrations(
@@ -105,7 +117,7 @@ def _registrations(
             for use in uses:
                 if last_name(use) not in calls:
                     continue
-                runs_once = scope.node is None or is_constructor(scope)
+                runs_once = file.phases.runs_once(scope, use.lineno) or is_constructor(scope)
                 receivers = file.names.resolve(getattr(use, "func", use), scope)
                 is_named = any(step.name in names for each in receivers for step in each.steps)
                 yield _Candidate(

@@ -1,0 +1,37 @@
+"""Walks that start from one object, and from nothing else that a test has lying around."""
+
+import threading
+
+from memguard.measure.census import take_census
+from memguard.measure.locate import locate
+from memguard.measure.resolve import resolving
+from memguard.measure.roots import Subject
+from memguard.records import Phase
+
+MIB = 2**20
+
+
+def census_of(held=None, *, model=None, optimizers=(), **options):
+    """A census in which ``held`` is the root named ``held``."""
+    subject = Subject(model, optimizers, data=[("held", held)])
+    return take_census(subject, threading.get_ident(), **options)
+
+
+def size_of(held, **options):
+    holding = census_of(held, **options).holdings.get(("held",))
+    return holding.size if holding else 0
+
+
+def measure_in_every_way(held, *, model=None):
+    """Both walks and both garbage scans, then the phase probe and line search for each holder."""
+    census_of(held, model=model, whole_heap=True)
+    census = census_of(held, model=model, garbage=True)
+    with resolving(Subject(model, data=[("held", held)]), threading.get_ident()) as resolver:
+        list(resolver.below([held, model], frozenset()))
+        routes = [route for route in census.holdings if route[0] in ("held", "model")]
+        for route in routes:
+            resolver.level(route)
+        for route in sorted(routes, key=len)[-3:]:
+            locate(resolver, route, Phase.TRAIN)
+    del resolver  # it holds this frame, which counts as the user's
+    return census

@@ -1,0 +1,99 @@
+"""Device counters are read without starting a device or resetting anything."""
+
+import types
+
+import pytest
+
+from memguard.runtimes.base import DeviceCounters
+from tests.programs import result_of, write_program
+
+
+class Backend:
+    """Stands in for ``torch.cuda``. Calling anything that it lacks, such as a reset, fails."""
+
+    def __init__(self, *, started):
+        self.started = started
+        self.identified = []
+        self.emptied = 0
+
+    def is_initialized(self):
+        return self.started
+
+    def device_count(self):
+        assert self.started
+        return 2
+
+    def memory_stats(self, index):
+        figures = {
+            "allocated_bytes.all.current": 10,
+            "allocated_bytes.all.peak": 20,
+            "reserved_bytes.all.current": 30,
+            "reserved_bytes.all.peak": 40,
+        }
+        return figures if index == 1 else dict.fromkeys(figures, 0)
+
+    def get_device_properties(self, index):
+        self.identified.append(index)
+        return types.SimpleNamespace(total_memory=100, uuid="ab-12")
+
+    def empty_cache(self):
+        self.emptied += 1
+
+
+@pytest.fixture
+def torch_with(monkeypatch):
+    torch = pytest.importorskip("torch")
+    from memguard.runtimes import torch as runtime
+
+    def install(backend, kind="cuda"):
+        monkeypatch.setattr(runtime, "_mps_started", lambda: False)
+        monkeypatch.setattr(torch, "cuda", Backend(started=False))
+        monkeypatch.setattr(torch, kind, backend)
+        return runtime.RUNTIME
+
+    return install
+
+
+def test_a_backend_that_the_program_has_not_started_is_left_alone(torch_with):
+    backend = Backend(started=False)
+    runtime = torch_with(backend)
+
+    runtime.release_cache()
+
+    assert runtime.devices() == {}
+    assert (backend.identified, backend.emptied) == ([], 0)
+
+
+@pytest.mark.parametrize("kind", ["cuda", "xpu"])
+def test_only_the_devices_in_use_are_read_and_each_is_identified_once(torch_with, kind):
+    backend = Backend(started=True)
+    runtime = torch_with(backend, kind)
+
+    runtime.devices()
+
+    assert runtime.devices() == {f"{kind}:1": DeviceCounters(10, 30, 20, 100, "ab-12")}
+    assert backend.identified == [1]
+
+
+def test_the_cache_of_a_started_backend_is_released(torch_with):
+    backend = Backend(started=True)
+
+    torch_with(backend).release_cache()
+
+    assert backend.emptied == 1
+
+
+def test_reading_counters_does_not_start_jax():
+    pytest.importorskip("jax")
+    program = write_program(
+        """
+        import json, jax
+        from jax._src import xla_bridge
+        from memguard import runtimes
+
+        devices = [name for runtime in runtimes.loaded() for name in runtime.devices()]
+        print(json.dumps([devices, xla_bridge.backends_are_initialized()]))
+        """
+    )
+
+    assert result_of(program) == [[], False]
