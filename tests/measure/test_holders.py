@@ -54,6 +54,24 @@ IN_OBJECTS = {
         """,
         "Sample()",
     ),
+    "inherited class attribute": Leak(
+        "Tracker.log",
+        """
+        class Tracker:
+            log = []
+        class LossTracker(Tracker):
+            def note(self, value):
+                self.log.append(value)  # here
+        tracker = LossTracker()
+        """,
+        "tracker.note(chunk())",
+    ),
+    "preallocated list": Leak(
+        "ring[*]", "ring = [None] * 100_000", "ring[epoch] = chunk()  # here"
+    ),
+    "one of many lists": Leak(
+        "bins[*]", "bins = [[0] * 3 for _ in range(3000)]", "bins[7].append(chunk())  # here"
+    ),
     "a new attribute each epoch": Leak(
         "results",
         """

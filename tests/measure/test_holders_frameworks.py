@@ -81,6 +81,19 @@ OF_TORCH = {
         model.heads.append(head)  # here
         """,
     ),
+    "list on a custom function's context": Leak(
+        "outputs",
+        """
+        class Masked(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.masks = [block()]
+                return x * 2
+        outputs = []
+        """,
+        "outputs.append(Masked.apply(model[0].bias))  # here",
+        kind="graph-retained",
+    ),
     "graph": Leak(
         "total",
         "total = 0",
@@ -143,6 +156,12 @@ def test_a_table_is_named_without_its_librarys_attributes():
         "table = sparse.vstack([table, sparse.csr_matrix(np.ones(MIB // 12))])  # here",
     )
     assert_named(leak, imports="from scipy import sparse")
+
+
+def test_objects_whose_memory_is_native_are_charged_what_the_counters_show():
+    pytest.importorskip("PIL")
+    leak = Leak("images", "images = []", "images.append(Image.new('L', (1024, 1024), 9))  # here")
+    assert_named(leak, imports="from PIL import Image")
 
 
 def test_a_function_that_torch_keeps_compiling_is_named():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import ctypes
 import gc
 import importlib.machinery
@@ -147,10 +148,18 @@ def _is_extension(cls: type) -> bool:
     """Whether instances come from a compiled library, and so may own memory that we cannot see."""
     return any(
         not members.is_pure_python(base)
-        and class_module(base).partition(".")[0] not in sys.stdlib_module_names
+        and not _is_standard(base)
         and all(map(members.is_pure_python, mro(base)[1:]))
         for base in mro(cls)[:-1]
     )
+
+
+def _is_standard(cls: type) -> bool:
+    module, name = class_module(cls), class_name(cls)
+    if module == "builtins" and name[:1].isupper():
+        # An extension's type that names no module, such as Pillow's pixels, also claims this one.
+        return name in vars(builtins) or name in vars(types)
+    return module.partition(".")[0] in sys.stdlib_module_names
 
 
 def _sizer(cls: type) -> Callable[[Any], int]:
@@ -159,8 +168,7 @@ def _sizer(cls: type) -> Callable[[Any], int]:
         return _text_written
     for base in mro(cls):
         method = class_dict(base).get("__sizeof__")
-        is_standard = class_module(base).partition(".")[0] in sys.stdlib_module_names
-        if is_standard and type(method) is types.MethodDescriptorType:
+        if type(method) is types.MethodDescriptorType and _is_standard(base):
             break
     else:
         method = object.__sizeof__

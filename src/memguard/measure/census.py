@@ -8,12 +8,13 @@ from memguard.measure.catalogue import Catalogue
 from memguard.measure.garbage import Scan
 from memguard.measure.live import LiveState
 from memguard.measure.roots import Roots, Subject, library_roots, native_roots
-from memguard.measure.walk import Walk
+from memguard.measure.walk import SAMPLE, Walk
 from memguard.observations import Census
 from memguard.records import Breakdown
 
 _OWNER_OBJECTS = 30_000  # for each tier of roots
 _HEAP_OBJECTS = 1_000_000
+_HEAP_SAMPLE = 50_000  # in the program's own containers, where a few entries may hold it all
 _OWNER_HOLDINGS = 600
 _HEAP_HOLDINGS = 4000
 
@@ -42,7 +43,7 @@ def take_census(
         # A stored traceback leads to running frames, whose variables are roots of their own.
         walk.seen.update((id(frame), frame) for frame in roots.frames)
         for tier in roots.tiers:
-            walk.run(tier)
+            walk.run(tier, _HEAP_SAMPLE if whole_heap else SAMPLE)
         if scan and whole_heap:
             walk.run(library_roots())
             walk.run(native_roots(scan.callbacks))

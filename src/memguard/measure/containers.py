@@ -17,13 +17,20 @@ from memguard.runtimes.base import Container, Edge, stride_for
 
 _MOST_NAMED_KEYS = 32
 _LONGEST_KEY = 40
+_LONGEST_SEARCHED = 2**17
 
 
 def _sequence(base: Any) -> Container:
     def sample(sequence: Any, most: int) -> tuple[list[Edge], int]:
-        stride = stride_for(base.__len__(sequence), most)
-        items = base.__getitem__(sequence, slice(None, None, stride))
-        return [(ANY_ITEM, item) for item in items], len(items)
+        length = base.__len__(sequence)
+        items = base.__getitem__(sequence, slice(None, None, stride_for(length, most)))
+        read = len(items)
+        if read < length <= _LONGEST_SEARCHED and sum(item is None for item in items) > read / 2:
+            # A preallocated buffer, whose few entries a stride would mostly step over.
+            filled = [item for item in base.__iter__(sequence) if item is not None]
+            items = filled[:: stride_for(len(filled), most)]
+            read = length * len(items) // len(filled) if filled else length
+        return [(ANY_ITEM, item) for item in items], read
 
     return Container(base.__len__, sample)
 

@@ -20,6 +20,9 @@ _FILLED_BY = {
     "_forward_hooks": ("register_forward_hook",),
     "_forward_pre_hooks": ("register_forward_pre_hook",),
     "_backward_hooks": ("register_full_backward_hook", "register_backward_hook", "register_hook"),
+    "_post_accumulate_grad_hooks": ("register_post_accumulate_grad_hook",),
+    "_global_forward_hooks": ("register_module_forward_hook",),
+    "_global_forward_pre_hooks": ("register_module_forward_pre_hook",),
     "_gradient_registry": ("custom_gradient",),
     "__warningregistry__": ("warn",),
     "finalize": ("finalize",),
@@ -71,7 +74,9 @@ def _as_written(name: str, owners: list[str]) -> str:
 
 
 def _user_classes(obj: Any) -> list[type]:
-    return list(filter(is_user_class, mro(obj if is_a(obj, type) else type(obj))))
+    """For a class its subclasses too, whose methods reach its attributes through ``self``."""
+    classes = [*mro(obj), *type.__subclasses__(obj)] if is_a(obj, type) else mro(type(obj))
+    return list(filter(is_user_class, classes))
 
 
 def _home_of(function: FunctionType, step: str) -> str:

@@ -23,9 +23,9 @@ from memguard.runtimes.base import Array, Edge, Graph, Role
 from memguard.runtimes.mapped import DISK
 from memguard.units import KIB
 
-_SAMPLE = 2048  # objects read at one route
+SAMPLE = 2048  # objects read at one route
 _SMALL_SAMPLE = 256  # ... once it has so many that they can only be alike
-_ALIKE = 16 * _SAMPLE
+_ALIKE = 16  # times the sample
 _GRAPH_NODES = 4000  # for the whole walk
 _GRAPH_NODES_EACH = 16  # ... and for a tensor met after that
 _AGED_TENSORS = 4  # with more graphs at one route, their number says enough
@@ -49,6 +49,7 @@ class Walk:
         self._catalogue = catalogue
         self._live = live
         self._most_objects = most_objects
+        self._sample = SAMPLE
         self._unplaced = live.buffers | live.annotated
         self._reserved: set[int] = set()
         self._nodes_left = _GRAPH_NODES
@@ -61,7 +62,8 @@ class Walk:
             self.seen[id(obj)] = obj
             self._reserved.add(id(obj))
 
-    def run(self, roots: Sequence[Edge]) -> None:
+    def run(self, roots: Sequence[Edge], sample: int = SAMPLE) -> None:
+        self._sample = sample
         for name, obj in roots:
             if id(obj) in self._reserved:
                 self._reserved.remove(id(obj))
@@ -98,8 +100,8 @@ class Walk:
         tally.pending.append((obj, weight))
 
     def _read(self, tally: Tally, batch: list[tuple[Any, float]]) -> None:
-        if len(batch) > _SAMPLE:
-            batch = _thin(batch, _SAMPLE)
+        if len(batch) > self._sample:
+            batch = _thin(batch, self._sample)
         self.objects += len(batch)
         containers = []
         for obj, weight in batch:
@@ -139,7 +141,8 @@ class Walk:
             length = container.length(obj) if container else 0
             tally.entries += length * weight
             total += length
-        most = _SAMPLE if total <= _ALIKE else _SMALL_SAMPLE
+        alike = _ALIKE * self._sample
+        most = self._sample if total <= alike else _SMALL_SAMPLE
         if total > most:
             # Containers at one route resemble each other more than the entries of one do.
             tally.sampled = True
@@ -148,7 +151,7 @@ class Walk:
             layout = self._catalogue.of(obj)
             assert layout.container is not None
             length = layout.container.length(obj)
-            edges, read = layout.container.sample(obj, _SAMPLE if length <= _ALIKE else most)
+            edges, read = layout.container.sample(obj, self._sample if length <= alike else most)
             if layout.container is DICT:
                 if dict.__contains__(obj, "__builtins__"):
                     continue  # a module's globals, met through a frame

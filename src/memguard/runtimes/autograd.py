@@ -5,15 +5,16 @@ Every use of the private ``_raw_saved_*``, ``_saved_*`` and ``_sequence_nr`` is 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-from memguard.introspect import class_dict, instance_dict, is_a, mro
+from memguard.introspect import class_dict, is_a, mro, own_attributes
 
 NODE_BYTES = 470  # heap per node, averaged over the graphs of MLPs and normalisation layers
 _LONGEST_DESCENT = 400
+_LARGEST_BOX = 256
 _RAW = "_raw_saved_"
 _CUSTOM_NODE = torch._C._FunctionBase
 _LEAF_NODE = torch._C._functions.AccumulateGrad
@@ -55,9 +56,9 @@ class AutogradGraph:
                 held.append(node.variable)
                 continue
             for slot in _slots(node):
-                held.extend(_saved(node, slot))
+                held.extend(_unboxed(_saved(node, slot)))
             if is_a(node, _CUSTOM_NODE):
-                held.extend(instance_dict(node).values())
+                held.extend(_unboxed(own_attributes(node).values()))
             pending.extend(_parents(node))
         return nodes * NODE_BYTES, held, all(id(node) in seen for node in pending)
 
@@ -95,6 +96,17 @@ def _is_freed(node: Any) -> bool:
             if "second time" in str(error):
                 return True
     return False
+
+
+def _unboxed(values: Iterable[Any]) -> Iterator[object]:
+    """A pack hook or a custom function may keep its tensors in a container."""
+    for value in values:
+        if type(value) is list or type(value) is tuple:
+            yield from value[:_LARGEST_BOX]
+        elif type(value) is dict and len(value) <= _LARGEST_BOX:
+            yield from list(value.values())
+        else:
+            yield value
 
 
 def _parents(node: Any) -> list[Any]:
