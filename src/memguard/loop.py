@@ -222,7 +222,7 @@ def _unwrapped(optimizer: object) -> object:
 
 def _listed(optimizer: Any) -> list[object]:
     """A tuple of optimizers is several; a tuple of arrays or named tuples is one JAX state."""
-    if type(optimizer) in (list, tuple) and all(map(instance_dict, optimizer)):
+    if (is_a(optimizer, list) or is_a(optimizer, tuple)) and all(map(instance_dict, optimizer)):
         return list(optimizer)
     return [] if optimizer is None else [optimizer]
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from memguard.paths import Route
 from memguard.records import HOST, Breakdown, Memory, Phase, Unit
+from memguard.units import KIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,7 @@ class Reading:
     memory: Mapping[str, Memory]
     exact: bool = True  # False: the host's bytes in use are inferred from resident memory
     workers: int | None = None
+    estimated: int = 0  # the part of those bytes that is a count of Python's small objects
 
     @property
     def in_use(self) -> int:
@@ -58,6 +60,11 @@ class Garbage:
     objects: int = 0
     models: int = 0
     types: tuple[str, ...] = ()  # the likeliest members of the cycles
+
+    @property
+    def likely_size(self) -> int:
+        """With the native half of each operation in a traced graph, which no walk can size."""
+        return self.size + 3 * KIB * self.models
 
 
 @dataclass(frozen=True, slots=True)

@@ -48,6 +48,7 @@ def test_a_pattern_does_not_cover_a_longer_name():
         (Phase.VALIDATION, {}, "epoch", "validation-leak"),
         (Phase.CHECKPOINT, {}, "epoch", "checkpoint-retained"),
         (Phase.VALIDATION, {"weights": True}, "epoch", "checkpoint-retained"),
+        (Phase.TRAIN, {"weights": True}, "epoch", "holder-growth"),
         (Phase.TRAIN, {"buffer": True, "graph_size": 99 * MIB}, "epoch", "buffer-growth"),
         (Phase.VALIDATION, {"graph_size": 99 * MIB}, "epoch", "graph-retained"),
         (Phase.TRAIN, {"traces": 9, "units": 9}, "epoch", "retracing"),
@@ -75,6 +76,11 @@ def test_the_same_buffers_in_many_layers_are_one_finding_that_can_be_ignored_by_
     (finding,) = findings()
     assert (finding.holder, finding.growth_bytes) == ("model[*].{mean,var}", 600 * KIB)
     assert findings(ignore=(finding.holder,)) == []
+
+
+def test_growth_in_a_compilers_cache_is_retracing():
+    finding = Run().holder(ramp(6), route=("jax._src.pjit.cache",)).finding
+    assert (finding.kind, finding.fix_hints) == ("retracing", ())
 
 
 def test_two_causes_are_two_findings():

@@ -40,6 +40,11 @@ def test_garbage_must_be_large_the_runs_own_and_seen_twice(size, gained, expecte
     assert statuses(causes) == expected
 
 
+def test_garbage_of_small_objects_is_left_to_the_collector_for_longer():
+    census = Census(garbage=Garbage(20 * MIB, objects=100_000))
+    assert list(waste.waiting_garbage(census, RULES, Phase.TRAIN, fits=1, gained=GIB)) == []
+
+
 def test_a_spike_is_worded_with_both_shapes_and_both_peaks():
     ledger = Ledger(RULES)
     pair = BatchPair(Phase.TRAIN, "cpu", USUAL, Batch(3 * GIB, ((7, 3),)))

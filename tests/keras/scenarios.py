@@ -87,6 +87,7 @@ def healthy():
         "same": same,
         "collected": reference() is None,
         "parameters": report.breakdown["cpu"].parameters,
+        "optimizer_state": report.breakdown["cpu"].optimizer_state,
         "copies": [
             type(c).__name__ for c in (copy.deepcopy(guard), pickle.loads(pickle.dumps(guard)))
         ],

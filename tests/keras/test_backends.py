@@ -36,6 +36,7 @@ def test_a_healthy_run_is_quiet_unchanged_and_lets_its_model_go(scenario):
         "same": True,
         "collected": True,
         "parameters": 4 * (8 * 16 + 16 + 16 + 1),
+        "optimizer_state": pytest.approx(8 * (8 * 16 + 16 + 16 + 1), abs=16),
         "copies": ["MemGuard", "MemGuard"],
     }
 

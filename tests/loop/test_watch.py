@@ -80,6 +80,22 @@ def test_a_state_local_kept_after_saving(model, optimizer, steps):
     assert finding.retained_bytes == 8
 
 
+def test_plain_floats_are_one_finding_though_the_counters_overrate_them():
+    scores = []
+    with memguard.watch(None) as guard:
+        for _ in guard.epochs(range(8)):
+            scores.extend(torch.rand(60_000).tolist())
+    assert the_finding(guard).holder == "scores"
+
+
+def test_a_copy_of_the_weights_in_each_epoch():
+    model, snapshots = torch.nn.Linear(512, 512), []
+    with memguard.watch(model) as guard:
+        for _ in guard.epochs(range(8)):
+            snapshots.append({name: value.clone() for name, value in model.state_dict().items()})
+    assert the_finding(guard).kind == "checkpoint-retained"
+
+
 def test_a_loop_with_steps_and_no_epochs(model, optimizer):
     losses = []
     with memguard.watch(model, optimizer) as guard:

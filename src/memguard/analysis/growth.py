@@ -22,6 +22,7 @@ from memguard.records import HOST, Phase
 from memguard.units import KIB
 
 _SIZING_ERROR = 0.3  # of what the walks sized: a remainder this small is no leak of its own
+_ESTIMATE_ERROR = 0.6  # the counters take a float for as large as any other small object
 _VISIBLE_IN_LIBRARY = 4 * KIB  # per window; libraries are full of tiny registries that grow
 
 
@@ -110,13 +111,15 @@ class _Attribution:
 
     def _unexplained(self, rest: Sequence[Point], device: str, sized: float) -> Iterator[Cause]:
         floor = self._rules.unnamed_floor if self._exact else self._rules.resident_floor
-        trend = rising(rest, max(floor, _SIZING_ERROR * sized), steady=True)
+        estimated = _trend(self._series, lambda o: o.reading.estimated, 1).per_window
+        error = _SIZING_ERROR * sized + min(sized, _ESTIMATE_ERROR * estimated)
+        trend = rising(rest, max(floor, error), steady=True)
         if not trend.windows:
             return
         trend = self._with_counted_windows(trend, rest, device)
         cause = self._cause(Source.NATIVE, trend, device)
         walks = [pair for pair in self._heap_walked if pair[0].index >= trend.start]
-        if walks and (garbage := walks[-1][1].garbage) and garbage.size >= trend.rise / 4:
+        if walks and (garbage := walks[-1][1].garbage) and garbage.likely_size >= trend.rise / 4:
             return  # it is reported from its sightings
         if len(walks) < 2:
             yield cause
@@ -191,7 +194,9 @@ class _Attribution:
         before, after = (o.reading.memory.get(cause.device) for o in (start, self._series.last))
         if before is None or after is None or not self._exact:
             return True
-        rise = max(after.in_use - before.in_use, after.resident - before.resident)
+        # Small objects may be several times larger than the counters take them for.
+        unsure = 2 * max(0, self._series.last.reading.estimated - start.reading.estimated)
+        rise = max(after.in_use - before.in_use + unsure, after.resident - before.resident)
         return rise >= cause.trend.rise / 4
 
     def _holder_cause(self, grower: Grower, trend: Trend) -> Cause:

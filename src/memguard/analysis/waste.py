@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from memguard.analysis.cause import Cause, Source
 from memguard.analysis.growers import deepest
 from memguard.analysis.rules import Rules
-from memguard.observations import BatchPair, Census, Holding, Observation
+from memguard.observations import BatchPair, Census, Garbage, Holding, Observation
 from memguard.paths import Route, variable
 from memguard.records import HOST, Phase, Unit
+from memguard.units import KIB
 
 _SHARP = 3  # times a usual batch's rise
 _FEWEST_STEPS_KEPT = 3
@@ -38,11 +39,18 @@ def waiting_garbage(
 ) -> Iterator[Cause]:
     """``gained`` is the run's own memory that no variable holds. Older garbage is not its fault."""
     garbage = census.garbage
-    if garbage and min(garbage.size, 2 * gained) >= rules.garbage_floor:
+    if garbage and min(garbage.likely_size, 2 * gained) >= _garbage_floor(garbage, rules):
         unit: Unit = "epoch"
         if garbage.models and fits > 1:
             phase, unit = Phase.BETWEEN_FITS, "fit"
-        yield Cause(Source.GARBAGE, garbage.size, phase, garbage.device, unit, garbage=garbage)
+        size = garbage.likely_size
+        yield Cause(Source.GARBAGE, size, phase, garbage.device, unit, garbage=garbage)
+
+
+def _garbage_floor(garbage: Garbage, rules: Rules) -> int:
+    """The collector counts objects, so it soon comes for garbage made of many small ones."""
+    is_light = garbage.size < KIB * garbage.objects and not garbage.models
+    return rules.garbage_floor * (8 if is_light else 1)
 
 
 def may_keep_graphs(late: Census, rules: Rules) -> bool:

@@ -9,7 +9,7 @@ from memguard.units import MIB
 
 _SLICE_SECONDS = 60.0
 _SLICE_BYTES = 16 * MIB
-_CALM_SECONDS = 0.5  # between readings, while nothing grows
+_CALM_SECONDS = 1.0  # between readings, while nothing grows
 _READINGS_BEFORE_LIMIT = 16
 _TIGHT_HEADROOM = 512 * MIB
 _TIGHT_STRIDE = 8

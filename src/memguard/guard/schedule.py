@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 _MOST_REASONS = 512
-_SHARE_WHEN_CALM = 0.2  # of ``overhead``, which leaves room for the fixed walks
+_SHARE_WHEN_CALM = 0.15  # of ``overhead``, which leaves room for the fixed walks
 _SHARE_WHEN_BUSY = 0.6
 
 

@@ -90,7 +90,7 @@ class Counters:
             memory[name] = Memory(
                 device.in_use, device.reserved, device.peak, _device_limit(device)
             )
-        return Reading(time.time(), memory, exact, private)
+        return Reading(time.time(), memory, exact, private, self._blocks * _PYTHON_BLOCK)
 
     @property
     def is_heap_quick(self) -> bool:

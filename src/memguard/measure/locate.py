@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from functools import partial
 from types import FunctionType, GeneratorType
 from typing import Any
@@ -28,6 +29,7 @@ _FILLED_BY = {
     "finalize": ("finalize",),
     "Gcf": ("figure", "subplots", "subplot_mosaic"),
 }
+_COMPILED = re.compile(r"torch\.compile\((\w+)\)")
 _LOGGING_CALLS = ("debug", "info", "warning", "error", "exception", "critical")
 
 
@@ -58,6 +60,8 @@ def locate(resolver: Resolver, route: Route, phase: Phase) -> Store | None:
     calls = [call for name in words & _FILLED_BY.keys() for call in _FILLED_BY[name]]
     if any(is_a(obj, logging.Logger) for objects in trail for obj in objects):
         calls += _LOGGING_CALLS
+    if compiled := _COMPILED.fullmatch(route[0]):
+        calls.append(compiled[1])
     names = [_as_written(name, owners) for name in paths.names(route[first_name:])]
     return find_store(files, names, owners=owners, scope=scope, phase=phase, calls=calls)
 

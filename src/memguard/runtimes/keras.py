@@ -42,6 +42,7 @@ _JAX_STATE = {
 
 def _listed(attributes: dict[str, Any], name: str) -> list[Any]:
     value: Any = attributes.get(name)
+    value = instance_dict(value).get("_storage", value)  # TensorFlow's wrapper is an empty list
     if is_a(value, tuple):
         return list(tuple.__iter__(value))
     return list.copy(value) if is_a(value, list) else []

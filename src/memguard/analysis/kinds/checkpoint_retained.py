@@ -7,6 +7,7 @@ from memguard.analysis.kinds import phrases
 from memguard.records import Kind, Phase
 
 KIND = Kind.CHECKPOINT_RETAINED
+_COPIES_PER_WINDOW = 3
 
 
 def fits(cause: Cause) -> bool:
@@ -15,7 +16,10 @@ def fits(cause: Cause) -> bool:
     is_whole_model = cause.unit == "fit" and cause.total("models") > 0
     if not cause.holdings or is_whole_model or cause.has_graph:
         return False
-    return cause.phase is Phase.CHECKPOINT or all(holding.weights for holding in cause.holdings)
+    # What has the weights' shapes and is stored at every step is their gradients or updates.
+    is_stepwise = cause.phase is Phase.TRAIN and cause.entries_per_window > _COPIES_PER_WINDOW
+    is_weights = all(holding.weights for holding in cause.holdings) and not is_stepwise
+    return cause.phase is Phase.CHECKPOINT or is_weights
 
 
 def evidence(cause: Cause) -> str:

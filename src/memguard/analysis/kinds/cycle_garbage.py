@@ -24,6 +24,8 @@ def remedy(cause: Cause) -> str:
         return (
             "finished models sit in reference cycles: drop them and call gc.collect() between fits"
         )
+    if cause.garbage and cause.garbage.models:
+        return "models or graphs are built again and again: build them once, outside the loop"
     return (
         "break the reference cycle; in an autograd Function, "
         "keep outputs with ctx.save_for_backward, not as attributes of ctx"

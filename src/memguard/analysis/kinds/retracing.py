@@ -8,18 +8,25 @@ from memguard.records import Kind
 from memguard.units import counted
 
 KIND = Kind.RETRACING
+_COMPILERS = ("jax._src.", "torch._dynamo.", "torch._inductor.", "torch.fx.")
 
 
 def fits(cause: Cause) -> bool:
+    if _is_compilers_cache(cause):
+        return True
     traces = cause.total("traces")
     return traces > 0 and not cause.total("models") and 2 * traces >= cause.total("units")
 
 
 def evidence(cause: Cause) -> str:
+    if _is_compilers_cache(cause):
+        return phrases.with_duration("in the compiler's own caches", cause)
     return phrases.with_duration(f"in {counted(cause.total('traces'), 'trace')}", cause)
 
 
 def remedy(cause: Cause) -> str:
+    if _is_compilers_cache(cause):
+        return "each new function or model is compiled afresh: build it once, outside the loop"
     return (
         "each new Python argument or input shape compiles another copy: "
         "pass numbers as tensors, and pad batches to a few fixed shapes"
@@ -28,3 +35,9 @@ def remedy(cause: Cause) -> str:
 
 def hints(cause: Cause) -> dict[str, str]:
     return {}
+
+
+def _is_compilers_cache(cause: Cause) -> bool:
+    """Between fits the same caches hold earlier models, which is another kind."""
+    roots = [route[0] for route in cause.routes]
+    return cause.unit != "fit" and any(root.startswith(_COMPILERS) for root in roots)

@@ -247,7 +247,7 @@ def _call_writes(names: Names, call: ast.Call, scope: Scope) -> Iterator[Write]:
     elif arguments or call.keywords:
         if receiver and (force := _method_force(call)) is not None:
             yield from _writes(names, receiver, scope, force)
-        if name not in _ADDING_METHODS:
+        if receiver is None or name not in _ADDING_METHODS:
             yield from _writes(names, call.func, scope, Force.FEEDS)
 
 
