@@ -96,6 +96,16 @@ def test_a_copy_of_the_weights_in_each_epoch():
     assert the_finding(guard).kind == "checkpoint-retained"
 
 
+def test_garbage_that_has_grown_too_old_for_the_frequent_collections():
+    gc.collect()
+    with memguard.watch(None) as guard:
+        for _ in guard.epochs(range(9)):
+            record = {"payload": torch.ones(2**20)}
+            record["self"] = record
+            gc.collect(1)
+    assert the_finding(guard).kind == "cycle-garbage"
+
+
 def test_a_loop_with_steps_and_no_epochs(model, optimizer):
     losses = []
     with memguard.watch(model, optimizer) as guard:

@@ -31,6 +31,11 @@ def counters_rise(series: Series, rules: Rules) -> bool:
     return any(trend.windows >= SUSPICION for trend in _counter_trends(series, rules).values())
 
 
+def latest_rise(series: Series) -> int:
+    levels = [observation.reading.in_use for observation in series.observations[-2:]]
+    return levels[-1] - levels[0]
+
+
 def busiest_phase(series: Series) -> Phase:
     """The phase in which memory rose most during the last window."""
     before = series.observations[-2].by_phase if len(series.observations) > 1 else {}

@@ -227,6 +227,9 @@ class Examiner:
         ledger, census = self._history.ledger, series.last.census
         if cause := ledger.wants_search(causes, series, progress):
             return "unexplained", series.unit, cause.device, cause.trend.start
+        for entry in ledger.entries:
+            if _awaits_second_heap_walk(entry, series):
+                return "garbage", entry.serial
         # The model just before this one may be garbage in any program that never collects.
         if series.unit == "fit" and census and census.stranded >= 2:
             known = (e for e in ledger.entries if e.is_leak or e.is_being_fixed)
@@ -255,3 +258,13 @@ class Examiner:
     def _note_waste(self, causes: Iterable[Cause]) -> None:
         history = self._history
         self._news += history.ledger.note_waste(causes, history.passes)
+
+
+def _awaits_second_heap_walk(entry: Entry, series: Series) -> bool:
+    """Garbage must be seen twice, and an owner walk sees only the young."""
+    cause, census = entry.cause, series.last.census
+    if entry.status is not Status.SUSPECTED or cause.source is not Source.GARBAGE:
+        return False
+    young = census.garbage.size if census and census.garbage else 0
+    is_rising = growth.latest_rise(series) > 0
+    return cause.unit == series.unit and young < cause.retained / 2 and is_rising
