@@ -5,13 +5,14 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from operator import length_hint
 from types import TracebackType
 from typing import Any, TypeVar
 
 from memguard.guard.checkpoints import save_loop_state
-from memguard.guard.fit import Fit, Halt
+from memguard.guard.fit import BATCHES_BETWEEN_AGREEMENTS, Fit, Halt
 from memguard.guard.options import Guarded
 from memguard.guard.ranks import on_any_rank, torch_ranks
 from memguard.introspect import instance_dict, is_a
@@ -20,7 +21,6 @@ from memguard.records import Phase
 
 _Item = TypeVar("_Item")
 _PHASES = (Phase.TRAIN, Phase.VALIDATION, Phase.CHECKPOINT, Phase.EPOCH_END)
-_STEPS_BETWEEN_AGREEMENTS = 8
 
 
 def watch(
@@ -105,8 +105,9 @@ class Watch(Guarded):
         """Yield from ``epochs``, judging each as the loop comes round."""
         self._check_entered()
         first = epochs.start if type(epochs) is range and epochs.step == 1 else 0  # a resume
-        if self._conductor and isinstance(epochs, Sized):
-            self._conductor.planned_epochs = first + len(epochs)
+        with suppress(OverflowError):
+            if self._conductor and (planned := length_hint(epochs)):
+                self._conductor.planned_epochs = first + planned
         for number, epoch in enumerate(epochs, first):
             self._begin_epoch(number, endless=False)
             if self._obey():
@@ -122,8 +123,8 @@ class Watch(Guarded):
         done = self._batches[phase] = self._batches[phase] + 1
         if self._conductor and phase in (Phase.TRAIN, Phase.VALIDATION):
             self._conductor.between_batches(done, phase)
-        is_time = self._ranks[1] == 1 or done % _STEPS_BETWEEN_AGREEMENTS == 0
-        if phase is Phase.TRAIN and is_time and self._obey():
+        is_time = phase is Phase.TRAIN and done % BATCHES_BETWEEN_AGREEMENTS == 0
+        if (is_time or self._ranks[1] == 1) and self._obey():
             raise _Stop
 
     @contextmanager

@@ -110,6 +110,7 @@ class Pass:
     endless: bool = False  # no batch will come round again, so no cache can pay off
     steps_left: int | None = None
     training: bool = True
+    only: bool = False  # the fit has no other, so waiting for the epoch's end would be too late
 
 
 @dataclass(frozen=True, slots=True)

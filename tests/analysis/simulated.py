@@ -33,7 +33,8 @@ class Run:
         memory = {"cpu": Memory(in_use, in_use + slack, limit=limit)}
         census = Census({h.route: h for h in holdings}, {"cpu": held}, objects=1000)
         reading = Reading(60.0 * index, memory, workers=workers)
-        self._observations.append(Observation(index, index, reading, census, heap=census))
+        heap = None if slack else census  # a heap walk leaves slack of its own
+        self._observations.append(Observation(index, index, reading, census, heap))
         series = Series(self._unit, tuple(self._observations[-64:]), self._within)
         causes = diagnose(series, self.ledger.rules, self.phases)
         self.ledger.note_growth(causes, series, Progress(index + 1, self._planned))

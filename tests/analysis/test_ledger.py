@@ -83,6 +83,27 @@ def test_growth_in_a_compilers_cache_is_retracing():
     assert (finding.kind, finding.fix_hints) == ("retracing", ())
 
 
+def test_a_collection_of_unrelated_garbage_hides_no_leak():
+    run = Run()
+    for epoch, size in enumerate(ramp(6)):
+        run.window(kept(size), native=0 if epoch > 1 else 200 * MIB)
+    assert run.finding.status == "confirmed"
+
+
+def test_a_list_of_things_that_exist_anyway_is_no_leak():
+    run = Run()
+    for size in ramp(10):
+        run.window(kept(size), native=-size)
+    assert run.findings == []
+
+
+def test_freeing_memory_is_no_fragmentation():
+    run = Run()
+    for size in ramp(8, 32 * MIB):
+        run.window(native=-size, slack=size)
+    assert run.findings == []
+
+
 def test_two_causes_are_two_findings():
     run = Run()
     for size in ramp(6):

@@ -3,7 +3,7 @@
 import pytest
 
 from memguard.analysis import waste
-from memguard.analysis.brink import Brink
+from memguard.analysis.brink import Brink, Stopping
 from memguard.analysis.ledger import Ledger
 from memguard.analysis.rules import Rules
 from memguard.observations import Batch, BatchPair, Census, Garbage, Holding, Reading
@@ -75,12 +75,12 @@ def test_a_device_spike_counts_the_first_time_since_kernels_are_tried_out_once()
     assert statuses(waste.spike(pair, RULES), sightings=1) == ["confirmed"]
 
 
-def first_danger(levels, *, steps=None, save_size=0):
+def first_danger(levels, *, length=None, **stopping):
     brink = Brink()
     for step, level in enumerate(levels):
         memory = Memory(level, level, limit=Limit("cgroup", 1000 * MIB, level))
-        left = None if steps is None else steps - step
-        if brink.check(Reading(0, {"cpu": memory}), step, left, save_size):
+        left = None if length is None else length - step
+        if brink.check(Reading(0, {"cpu": memory}), step, left, Stopping(**stopping)):
             return level
     return None
 
@@ -91,9 +91,19 @@ def test_the_brink_leaves_room_for_the_save():
     assert 750 * MIB <= first_danger(rising, save_size=200 * MIB) <= 780 * MIB
 
 
+def test_the_brink_leaves_room_for_two_validation_passes_and_for_slow_ranks():
+    rising = range(500 * MIB, 1000 * MIB, 10 * MIB)
+    assert 750 * MIB <= first_danger(rising, validation={"cpu": 100 * MIB}) <= 780 * MIB
+    assert 870 * MIB <= first_danger(rising, steps=8) <= 890 * MIB
+
+
+def test_one_large_allocation_is_no_danger():
+    assert first_danger(size * MIB for size in [200] * 4 + [202, 204] + [800] * 9) is None
+
+
 def test_a_run_that_is_full_but_flat_is_in_no_danger():
     assert first_danger([995 * MIB] * 100) is None
 
 
 def test_a_run_that_ends_before_the_limit_is_left_to_finish():
-    assert first_danger(range(900 * MIB, 980 * MIB, 10 * MIB), steps=8) is None
+    assert first_danger(range(900 * MIB, 980 * MIB, 10 * MIB), length=8) is None

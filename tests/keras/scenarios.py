@@ -14,8 +14,10 @@ import sys
 import traceback
 import warnings
 import weakref
+from pathlib import Path
 
 import numpy as np
+import psutil
 
 import memguard
 from memguard.keras import MemGuard
@@ -159,6 +161,22 @@ def dropped_from_a_tracked_list():
 def stopped():
     history = fit(build(), guard := MemGuard(on_leak="stop"), Keeper(), epochs=50)
     return {"epochs": len(history.epoch), "outcome": guard.report.outcome}
+
+
+@scenario
+def out_of_room_in_validation():
+    def hoard(batch, logs):
+        kept.append(np.ones(40 * 2**20, "uint8"))
+
+    memory, kept, model = psutil.Process().memory_info(), [], build()
+    limit = memory.rss - memory.shared + 400 * 2**20
+    guard = MemGuard(on_limit="stop", memory_limit=limit, log_dir="out")
+    fit(model, guard, keras.callbacks.LambdaCallback(on_test_batch_begin=hoard), epochs=20)
+    (path,) = Path("out").rglob("*.keras")
+    return {
+        "has_room": guard.report.samples[-1].memory["cpu"].limit.headroom > 0,
+        "same": digest(keras.models.load_model(path).get_weights()) == digest(model.get_weights()),
+    }
 
 
 @scenario

@@ -81,6 +81,10 @@ def test_on_leak_stop(scenario):
     assert scenario("stopped") == {"epochs": 7, "outcome": "stopped"}
 
 
+def test_on_limit_stop_saves_the_final_weights_while_there_is_room(scenario):
+    assert scenario("out_of_room_in_validation") == {"has_room": True, "same": True}
+
+
 def test_on_leak_raise_leaves_model_and_callback_usable(scenario):
     assert scenario("raised") == {"holders": ["Keeper.kept"], "next": 8}
 

@@ -89,7 +89,7 @@ def test_on_limit_stop_saves_a_model_that_resumes():
     )
     with pytest.warns(memguard.MemGuardWarning, match="running out"):
         build().fit(X, X, 1, callbacks=[guard, keeper], verbose=0)
-    assert 3 < len(kept) < 13
+    assert guard.report.samples[-1].memory["cpu"].limit.headroom > 0
     (path,) = Path().rglob("*.keras")
     resumed = keras.models.load_model(path)
     assert int(resumed.optimizer.iterations) == len(kept) - 1

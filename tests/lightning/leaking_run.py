@@ -19,7 +19,12 @@ def status(counter):
 
 class Leaks(Model):
     def during_training(self, loss):
-        self.kept.append(mebibytes(1) * loss.item())
+        if "in_validation" not in job:
+            self.kept.append(mebibytes(1) * loss.item())
+
+    def during_validation(self):
+        if "in_validation" in job and not self.trainer.sanity_checking:
+            self.kept.append(mebibytes(job["in_validation"]))
 
 
 class Meter(L.Callback):

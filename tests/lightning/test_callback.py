@@ -27,7 +27,9 @@ from tests.lightning.tiny import (
     digest,
     fit,
     loader,
+    make_trainer,
     mebibytes,
+    stream,
     torch,
     weights,
 )
@@ -94,6 +96,24 @@ def test_the_users_own_clean_up_is_seen(hook):
     guard = MemGuard()
     fit(cleans(), guard)
     assert guard.report.findings + guard.report.notes == []
+
+
+def test_validation_outputs_that_the_epochs_end_clears_are_no_leak_inside_it():
+    class Clears(KeepsValidationOutputs):
+        def on_train_epoch_end(self):
+            self.kept.clear()
+
+    guard = MemGuard(on_leak="raise")
+    fit(Clears(), guard, data=loader(40), val_check_interval=0.1, max_epochs=3)
+    assert guard.report.findings == []
+
+
+def test_predictions_over_a_stream_are_no_leak():
+    class Predicts(Model):
+        def predict_step(self, batch, batch_idx):
+            return mebibytes(1)
+
+    assert len(make_trainer(MemGuard(on_leak="raise")).predict(Predicts(), stream(200))) == 200
 
 
 def test_a_leak_warns_once_and_shows_how_to_ignore_it():

@@ -242,9 +242,10 @@ def test_a_run_with_only_max_steps(endless):
     assert (finding.growth_bytes, finding.growth_per) == (pytest.approx(MIB, rel=0.05), "step")
 
 
-def test_validation_in_the_middle_of_one_epoch():
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_validation_in_the_middle_of_an_epoch(epochs):
     finding = diagnose(
-        KeepsValidationOutputs(), data=loader(100), max_epochs=1, val_check_interval=10
+        KeepsValidationOutputs(), data=loader(100), max_epochs=epochs, val_check_interval=10
     )
     assert what(finding) == ("validation-leak", "model.kept", "validation")
 

@@ -53,3 +53,9 @@ def test_under_a_real_limit_it_stops_with_a_checkpoint_that_resumes():
     assert saved["optimizer_states"][0]["state"][0]["step"] == stopped["steps"]
     resumed = fit(Model(), data=loader(32), max_epochs=8, ckpt_path=path)
     assert resumed.global_step == 8 * 32
+
+
+def test_it_stops_while_there_is_room_for_the_validation_pass_that_follows():
+    stopped = run(options={"on_limit": "stop"}, rlimit=420, in_validation=40)
+    assert stopped["steps"] < 20 * 32
+    assert len(list(Path().glob("memguard-*.ckpt"))) == 1

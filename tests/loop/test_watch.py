@@ -1,10 +1,12 @@
 """Plain loops: PyTorch, Fabric, TensorFlow and JAX."""
 
 import gc
+import itertools
 import weakref
 from pathlib import Path
 
 import pytest
+from tqdm import tqdm
 
 import memguard
 from memguard.units import MIB
@@ -162,12 +164,50 @@ def test_on_limit_stop_saves_first(model, optimizer, own_save, recwarn):
             guard.step()
     assert "running out" in str(recwarn.pop(memguard.MemGuardWarning).message)
     assert guard.stopped
-    assert len(kept) < 10
+    assert guard.report.samples[-1].memory["cpu"].limit.headroom > 0
     (path,) = Path().rglob("*.pt")
     if not own_save:
         saved = torch.load(path, weights_only=True)
         assert torch.equal(saved["model"]["0.weight"], model[0].weight)
         assert saved["optimizer"]["state"][0]["step"] == len(kept)
+
+
+def test_each_trial_that_leaks_raises(model):
+    def trial():
+        kept = []
+        with memguard.watch(model, on_leak="raise") as guard:
+            for _ in guard.epochs(range(8)):
+                kept.append(torch.ones(2**18))
+
+    for _ in range(3):
+        with pytest.raises(memguard.LeakError):
+            trial()
+
+
+def test_a_leak_that_settles_and_returns_warns_again(model, recwarn):
+    kept = []
+    with memguard.watch(model) as guard:
+        for epoch in guard.epochs(range(22)):
+            if not 8 <= epoch < 14:
+                kept.append(torch.ones(2**18))
+    assert [w.category for w in recwarn].count(memguard.LeakWarning) == 2
+
+
+def test_a_fix_that_stops_holding_is_no_longer_called_one(model):
+    kept = []
+    with memguard.watch(model, fix="safe") as guard:
+        for epoch in guard.epochs(range(45)):
+            if epoch == 14:
+                assert the_finding(guard).status == "fixed"
+            kept.append(torch.ones(2**20, requires_grad=epoch >= 14))
+    finding = the_finding(guard)
+    assert finding.status == "confirmed"
+    assert "requires_grad" in finding.fixes[0].note
+
+
+def test_epochs_from_a_progress_bar_of_unknown_length(model):
+    with memguard.watch(model) as guard:
+        assert next(guard.epochs(tqdm(itertools.count(5), disable=True))) == 5
 
 
 def test_a_break_or_an_error_ends_the_watch(model):

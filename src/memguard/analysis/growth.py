@@ -16,7 +16,7 @@ from memguard.analysis.cause import Cause, Source
 from memguard.analysis.growers import Grower, Walked, find_growers
 from memguard.analysis.rules import SUSPICION, Rules
 from memguard.analysis.trend import Point, Trend, rising
-from memguard.observations import Observation, Series
+from memguard.observations import Observation, Reading, Series
 from memguard.paths import Route
 from memguard.records import HOST, Phase
 from memguard.units import KIB
@@ -167,8 +167,11 @@ class _Attribution:
         for device, in_use in self._counters.items():
             slack = _trend(self._series, partial(_slack, device), self._rules.resident_floor)
             if slack.windows and in_use.per_window < slack.per_window / 4:
-                cause = self._cause(Source.SLACK, slack, device)
-                yield replace(cause, phase=self._counted_phase(in_use.per_window or 1))
+                is_taken = _trend(self._series, partial(_resident, device), 1).windows > 0
+                is_ours = any(o.index >= slack.start for o, _ in self._heap_walked)
+                if is_taken and not is_ours:
+                    cause = self._cause(Source.SLACK, slack, device)
+                    yield replace(cause, phase=self._counted_phase(in_use.per_window or 1))
 
     def _remainder(self, walked: Walked, device: str) -> list[Point]:
         return [
@@ -195,14 +198,13 @@ class _Attribution:
 
     def _is_new_memory(self, cause: Cause) -> bool:
         """A list of things that exist anyway, such as a dataset's samples, costs nothing."""
-        start = next(o for o in self._series.observations if o.index == cause.trend.start)
-        before, after = (o.reading.memory.get(cause.device) for o in (start, self._series.last))
-        if before is None or after is None or not self._exact:
+        since = [o.reading for o in self._series.observations if o.index >= cause.trend.start]
+        if not self._exact or any(cause.device not in reading.memory for reading in since):
             return True
-        # Small objects may be several times larger than the counters take them for.
-        unsure = 2 * max(0, self._series.last.reading.estimated - start.reading.estimated)
-        rise = max(after.in_use - before.in_use + unsure, after.resident - before.resident)
-        return rise >= cause.trend.rise / 4
+        rises = [_rise_at_most(before, after, cause.device) for before, after in pairwise(since)]
+        # By the typical window too, since one collection of unrelated garbage may undo them all.
+        whole = _rise_at_most(since[0], since[-1], cause.device)
+        return max(whole, median(rises) * len(rises)) >= cause.trend.rise / 4
 
     def _holder_cause(self, grower: Grower, trend: Trend) -> Cause:
         largest = max(grower.holdings, key=lambda holding: holding.size)
@@ -256,6 +258,13 @@ def _trend(series: Series, level: Callable[[Observation], float | None], floor: 
     return rising(points, floor, steady=True)
 
 
+def _rise_at_most(before: Reading, after: Reading, device: str) -> int:
+    """Small objects may be several times larger than the counters take them for."""
+    then, now = before.memory[device], after.memory[device]
+    unsure = 2 * max(0, after.estimated - before.estimated)
+    return max(now.in_use - then.in_use + unsure, now.resident - then.resident)
+
+
 def _is_model(grower: Grower) -> bool:
     return any(holding.models for holding in grower.holdings)
 
@@ -263,6 +272,11 @@ def _is_model(grower: Grower) -> bool:
 def _in_use(device: str, observation: Observation) -> int | None:
     memory = observation.reading.memory.get(device)
     return memory.in_use if memory else None
+
+
+def _resident(device: str, observation: Observation) -> int | None:
+    memory = observation.reading.memory.get(device)
+    return memory.resident if memory else None
 
 
 def _slack(device: str, observation: Observation) -> int | None:

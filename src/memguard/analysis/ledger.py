@@ -18,6 +18,7 @@ from memguard.records import Finding, FixResult, Forecast, Kind, Status
 _MOST_ENTRIES = 64
 _WINDOWS_TO_PROVE_A_FIX = 2
 _WINDOWS_TO_SETTLE = 3
+_ROUNDS_TO_LAPSE = 3
 
 
 @dataclass(eq=False)
@@ -29,12 +30,14 @@ class Entry:
     serial: int = field(default_factory=count().__next__)  # unlike an id, never used again
     ignored: bool = False  # kept all the same, since it explains the counters
     forecast: Forecast | None = None
+    confirmations: int = 0
     warned: bool = False
     location: str | None = None
     function: str | None = None
     fixes: dict[str, FixResult] = field(default_factory=dict)
     turns_declined: Counter[str] = field(default_factory=Counter)  # by fix
     in_use_at_fix: int = 0
+    fruitless_rounds: int = 0  # of fixing, in a row
     windows_since_fix: int = 0  # in a row, with the fix applied in each
     sightings: set[int] = field(default_factory=set)
     curve: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=48))
@@ -50,7 +53,8 @@ class Entry:
     @property
     def is_being_fixed(self) -> bool:
         freed = sum(fix.freed_bytes for fix in self.fixes.values())
-        return freed > (self.cause.trend.per_window or self.cause.retained) / 3
+        has_lapsed = self.fruitless_rounds >= _ROUNDS_TO_LAPSE * self.cause.trend.period
+        return not has_lapsed and freed > (self.cause.trend.per_window or self.cause.retained) / 3
 
     def finding(self, rank: int = 0) -> Finding:
         cause, kind = self.cause, kinds.of(self.cause)
@@ -77,7 +81,10 @@ class Entry:
 
 
 class Ledger:
-    """Matches each window's causes to the entries so far. Its methods return the changed ones."""
+    """Matches each window's causes to the entries so far.
+
+    Its methods return the news: entries whose status changed, or that were confirmed again.
+    """
 
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
@@ -113,7 +120,7 @@ class Ledger:
         searchable: bool = True,
     ) -> list[Entry]:
         """Unexplained growth is confirmed only after heap walks, if those are to be had."""
-        before = {entry: entry.status for entry in self._entries}
+        before = {entry: (entry.status, entry.confirmations) for entry in self._entries}
         rising: list[Entry] = []
         for cause in causes:
             outlook = forecast(cause, series, progress)
@@ -124,7 +131,7 @@ class Ledger:
         return [
             entry
             for entry in self.entries
-            if entry.status is not before.get(entry, Status.SUSPECTED)
+            if (entry.status, entry.confirmations) != before.get(entry, (Status.SUSPECTED, 0))
         ]
 
     def note_waste(self, causes: Iterable[Cause], occasion: int) -> list[Entry]:
@@ -139,6 +146,8 @@ class Ledger:
                 continue
             entry.cause = cause
             if entry.is_leak:
+                if entry.status is Status.CONFIRMED:
+                    changed.append(entry)
                 continue
             entry.sightings.add(occasion)
             entry.status = Status.SUSPECTED
@@ -165,6 +174,7 @@ class Ledger:
         entry.curve.append((series.last.reading.time, cause.retained))
         if due and not (cause.is_unsearched and searchable):
             entry.status, entry.windows_since_fix = Status.CONFIRMED, 0
+            entry.confirmations += 1
         elif entry.status is Status.SETTLED:
             entry.status = Status.SUSPECTED
         return entry
@@ -197,7 +207,8 @@ class Ledger:
         elif cause.grows and entry not in rising and entry.status is not Status.SETTLED:
             flat = verdict.is_flat(cause, series, self._tolerance(entry))
             if entry.is_leak:
-                if flat >= _WINDOWS_TO_SETTLE * cause.trend.period:
+                is_over = flat >= _WINDOWS_TO_SETTLE * cause.trend.period
+                if is_over and entry.status is Status.CONFIRMED:
                     entry.status = Status.SETTLED
             elif series.last.census is not None:
                 self._dismiss(entry, rising, flat)

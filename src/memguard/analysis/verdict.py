@@ -100,7 +100,11 @@ def _may_be_filling(cause: Cause, series: Series) -> bool:
     if series.within is None or series.within.endless:
         return False
     if cause.phase is not Phase.TRAIN and series.within.training:
-        return False  # stored by whole validation passes or saves, between the batches
+        # Stored by whole validation passes or saves, so no cache. But the epoch's end may clear
+        # it, unless it holds more than these windows account for.
+        is_older = cause.retained > cause.trend.per_window * (series.last.index + 4)
+        if series.within.only or is_older:
+            return False
     # What goes on growing well into the next pass was neither.
     grown = [o for o in series.observations if o.index >= cause.trend.start]
     this_pass = sum(o.epoch == series.last.epoch for o in grown)

@@ -51,9 +51,10 @@ class HolderFixes:
         dropped: list[object] = []
         with self._resolving() as resolver:
             live = LiveState(resolver.roots.subject, resolver.catalogue)
+            barred = frozenset([*live.modules, *map(id, _objects(resolver, self._ignored()))])
             stale = [
                 obj
-                for obj in resolver.below(_objects(resolver, routes), frozenset(live.modules))
+                for obj in resolver.below(_objects(resolver, routes), barred)
                 if is_a(obj, dict) and replaced_blocks(obj, live, resolver.catalogue)
             ]
             return drop.drop_state_dicts(stale, dropped)

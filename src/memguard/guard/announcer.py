@@ -8,7 +8,7 @@ from dataclasses import replace
 from memguard.analysis.ledger import Entry
 from memguard.errors import LeakWarning
 from memguard.guard import faults
-from memguard.guard.fit import Halt
+from memguard.guard.fit import Fit, Halt
 from memguard.guard.history import History
 from memguard.records import Limit, Outcome, Status
 from memguard.reporting import console, text
@@ -16,34 +16,35 @@ from memguard.units import format_bytes
 
 
 class Announcer:
-    def __init__(self, history: History) -> None:
+    """Speaks once for each change of status. Halts each fit in which a leak is confirmed anew."""
+
+    def __init__(self, history: History, fit: Fit) -> None:
         self.halt: Halt | None = None
         self._history = history
+        self._on_leak = history.config.on_leak if fit.can_halt else "warn"
+        self._stops_at_limit = history.config.on_limit == "stop" and fit.can_halt and fit.training
+        self._raised_for: set[int] = set()
         self._warnings: list[str] = []
         self._closing = ""
 
     def tell(self, news: Iterable[Entry]) -> None:
-        history = self._history
         for entry in dict.fromkeys(news):
-            finding = entry.finding(history.rank)
-            message = text.format_finding(finding, distributed=history.ranks > 1)
-            if entry.status is Status.CONFIRMED and not entry.warned:
+            if entry.status is not Status.CONFIRMED:
+                if entry.status is Status.FIXED or entry.warned:
+                    console.say(self._words(entry))
+                entry.warned = False
+            elif self._on_leak == "raise":
+                self._raise_for(entry)
+            else:
+                if not entry.warned:
+                    self._warnings.append(self._words(entry))
                 entry.warned = True
-                if history.config.on_leak == "raise":
-                    halt = self.halt or Halt()
-                    both = "\n".join(filter(None, (halt.message, message)))
-                    self.halt = replace(halt, leaks=(*halt.leaks, finding), message=both)
-                    continue
-                self._warnings.append(message)
-                if history.config.on_leak == "stop":
+                if self._on_leak == "stop":
                     self.halt = self.halt or Halt()
-            elif entry.status is Status.FIXED or (entry.status is Status.SETTLED and entry.warned):
-                console.say(message)
 
     def tell_of_limit(self, device: str, limit: Limit) -> None:
         history = self._history
-        stopping = history.config.on_limit == "stop"
-        if stopping:
+        if self._stops_at_limit:
             self.halt = replace(self.halt or Halt(), save=True)
         if history.schedule.allows(("limit", device), 1):
             remark = (
@@ -51,8 +52,11 @@ class Announcer:
                 f"{format_bytes(limit.total)} ({limit.source}) is used, and rising"
             )
             history.remark(remark)
-            advice = "stopping" if stopping else 'on_limit="stop" would save a checkpoint and stop'
-            faults.warn(f"memguard: {remark}; {advice}")
+            if self._stops_at_limit:
+                remark += "; stopping"
+            elif history.config.on_limit == "warn":
+                remark += '; on_limit="stop" would save a checkpoint and stop'
+            faults.warn(f"memguard: {remark}")
 
     def speak(self) -> None:
         """Called outside any containment: a filter that makes errors of warnings is meant."""
@@ -71,3 +75,14 @@ class Announcer:
             folder = history.journal.folder if history.journal.written else None
             self._closing = text.format_closing(summary, folder)
         history.closed_with = verdict
+
+    def _raise_for(self, entry: Entry) -> None:
+        if entry.serial not in self._raised_for:
+            self._raised_for.add(entry.serial)
+            halt, finding = self.halt or Halt(), entry.finding(self._history.rank)
+            message = "\n".join(filter(None, (halt.message, self._words(entry))))
+            self.halt = replace(halt, leaks=(*halt.leaks, finding), message=message)
+
+    def _words(self, entry: Entry) -> str:
+        history = self._history
+        return text.format_finding(entry.finding(history.rank), distributed=history.ranks > 1)

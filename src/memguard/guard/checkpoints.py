@@ -10,13 +10,17 @@ from typing import Any
 from memguard.guard.conductor import Conductor
 
 
+def checkpoint_name(epoch: int, step: int) -> str:
+    return f"memguard-epoch{epoch}-step{step}"
+
+
 def checkpoint_stem(conductor: Conductor) -> Path:
     """A path without a suffix: beside the run's log, or in the working directory."""
     history = conductor.history
     folder = history.journal.folder or Path.cwd()
     folder.mkdir(parents=True, exist_ok=True)
     rank = f"-rank{history.rank}" if history.ranks > 1 else ""
-    return folder / f"memguard-epoch{conductor.epoch}-step{conductor.steps}{rank}"
+    return folder / (checkpoint_name(conductor.epoch, conductor.steps) + rank)
 
 
 def save_keras_model(model: Any, stem: Path) -> Path:

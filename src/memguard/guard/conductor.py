@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from functools import wraps
 from typing import Concatenate, ParamSpec
 
-from memguard.analysis.brink import Brink
+from memguard.analysis.brink import Brink, Stopping
 from memguard.guard.agenda import Agenda
 from memguard.guard.announcer import Announcer
 from memguard.guard.examiner import Examiner
@@ -60,7 +60,7 @@ class Conductor:
         self._examiner = Examiner(history, fit)
         self._agenda = Agenda(history, fit, self._examiner)
         self._repairs = Repairs(history, fit, self._examiner)
-        self._announcer = Announcer(history)
+        self._announcer = Announcer(history, fit)
         self._brink = Brink()
         self._epoch_ends = Timeline("epoch", history.config.patience)
         self._training = Lane(Phase.TRAIN, history.config.patience)
@@ -75,6 +75,10 @@ class Conductor:
     @property
     def steps(self) -> int:
         return self._training.steps
+
+    def resume_at(self, index: int) -> None:
+        """The fit's first batch is not the epoch's first."""
+        self._training.skip(index)
 
     def begin_batch(self, index: int, batch: object = None) -> None:
         self._lane.index = index
@@ -117,7 +121,10 @@ class Conductor:
         self._end_pass(self._validation)
         self._lane = self._training
         self._enter(Phase.EPOCH_END)
+        self._validation.end_pass(self.history.reading)
         self._agenda.await_next_batch()
+        if self._fit.training:
+            self._check_limit()
 
     @_event
     def enter(self, phase: Phase) -> None:
@@ -199,7 +206,7 @@ class Conductor:
         if validated or lane.is_slice_over(history.reading):
             self._has_validated = self._has_validated and not validated
             self._enter(lane.phase, closing=True)
-            self._close(lane.slices, lane.steps, lane.within(), batch=batch)
+            self._close(lane.slices, lane.steps, lane.within(self._is_only_epoch()), batch=batch)
             lane.start_slice(history.reading)
         elif not history.journal.written:
             history.flush()
@@ -262,8 +269,13 @@ class Conductor:
         if left is not None and self.steps:
             left = left * steps // self.steps  # validation batches count as well
         save_size = self._examiner.checkpoint_size() if history.config.on_limit == "stop" else 0
-        if danger := self._brink.check(history.reading, steps, left, save_size):
+        stopping = Stopping(save_size, self._fit.batches_to_halt, self._validation.left_behind)
+        if danger := self._brink.check(history.reading, steps, left, stopping):
             self._announcer.tell_of_limit(*danger)
+
+    def _is_only_epoch(self) -> bool:
+        planned = self._progress().planned_epochs
+        return self._training.passes == 1 and planned is not None and planned <= self.epoch + 1
 
     def _progress(self) -> Progress:
         if not self._fit.training:

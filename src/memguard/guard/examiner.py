@@ -178,8 +178,11 @@ class Examiner:
             if timeline.windows.bit_count() == 1:  # ever rarer, so that no long run goes unseen
                 yield ("doubling", unit, timeline.windows), 1
         if timeline.rising or (timeline.turns and any(entry.is_leak for entry in entries)):
-            yield ("counters", unit, timeline.turns), enough
+            # A new fit or pass counts its turns afresh, so each doubling of the gain is a reason.
+            yield ("counters", unit, timeline.turns, self._history.gain.bit_length()), enough
         for entry in entries:
+            if entry.status is Status.FIXED and entry.fruitless_rounds and timeline.rising:
+                yield (entry.serial, "relapse"), 2 * enough
             is_open = entry.status is Status.SUSPECTED or (
                 entry.status is Status.CONFIRMED and entry.is_being_fixed
             )

@@ -9,6 +9,8 @@ from memguard.errors import LeakError
 from memguard.measure.roots import Subject
 from memguard.records import Finding
 
+BATCHES_BETWEEN_AGREEMENTS = 8  # of ranks, on whether to halt
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -21,7 +23,12 @@ class Fit:
     batches_per_hook: int = 1
     rank: int = 0
     ranks: int = 1
+    can_halt: bool = True  # False where one process could not take the others with it
     has_session: bool = False  # a Keras session, which a fix may clear
+
+    @property
+    def batches_to_halt(self) -> int:
+        return self.batches_per_hook * (BATCHES_BETWEEN_AGREEMENTS if self.ranks > 1 else 1)
 
 
 @dataclass(frozen=True)

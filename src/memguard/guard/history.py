@@ -132,10 +132,14 @@ class History:
         self._largest = None
         self._least_walked = min(self._least_walked, sum(census.totals.values()))
 
+    @property
+    def gain(self) -> int:
+        """How far memory in use is above its lowest."""
+        return self.reading.in_use - self._lowest_in_use
+
     def unowned_gain(self) -> int:
-        """How far memory in use is above its lowest, less what holders have gained."""
         held = sum(self.walk[0].totals.values()) - self._least_walked if self.walk else 0
-        return self.reading.in_use - self._lowest_in_use - held
+        return self.gain - held
 
     def remark(self, text: str) -> None:
         if text not in self._remarks:

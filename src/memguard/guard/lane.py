@@ -26,21 +26,23 @@ class Lane:
         self.index = -1  # of the latest batch to begin
         self.due = 0  # the batch before which the counters are next read
         self.slices = Timeline("step", patience)
+        self.left_behind: dict[str, int] = {}  # by device: bytes that the last two passes each kept
+        self._kept: dict[str, int] = {}  # ... and the last one
         self._patience = patience
         self._earlier_steps = 0
         self._stride = 1
-        self._pass_began = 0.0
+        self._pass_began: Reading | None = None
         self._tick: tuple[int, Reading] | None = None
         self._slice_start: Reading | None = None
 
     @property
     def steps(self) -> int:
         """Batches finished in this fit."""
-        return self._earlier_steps + max(0, self.index)
+        return max(0, self._earlier_steps + max(0, self.index))
 
-    def within(self) -> Pass:
+    def within(self, only: bool = False) -> Pass:
         left = None if self.length is None else max(0, self.length - self.index)
-        return Pass(self.endless, left, training=self.phase is Phase.TRAIN)
+        return Pass(self.endless, left, training=self.phase is Phase.TRAIN, only=only)
 
     def progress(
         self, epoch: int, epochs: int | None, steps: int | None, *, in_epoch: bool
@@ -66,9 +68,20 @@ class Lane:
         self.passes, self.index, self.endless = self.passes + 1, -1, endless
         self.length = length or batches or None
         # Short passes are windows themselves. Slices run on only through long training ones.
-        if self.phase is not Phase.TRAIN or reading.time - self._pass_began < _SLICE_SECONDS:
+        was_short = self._pass_began and reading.time - self._pass_began.time < _SLICE_SECONDS
+        if self.phase is not Phase.TRAIN or was_short:
             self.slices = Timeline("step", self._patience)
-        self._pass_began, self._slice_start, self._tick = reading.time, reading, None
+        self._pass_began, self._slice_start, self._tick = reading, reading, None
+
+    def end_pass(self, reading: Reading) -> None:
+        start = (self._pass_began or reading).memory
+        kept = {d: m.in_use - start.get(d, m).in_use for d, m in reading.memory.items()}
+        self.left_behind = {d: min(size, self._kept.get(d, size)) for d, size in kept.items()}
+        self._kept = kept
+
+    def skip(self, batches: int) -> None:
+        """These were done before a resume, and are no steps of this fit."""
+        self._earlier_steps -= batches
 
     def is_slice_over(self, reading: Reading) -> bool:
         start = self._slice_start

@@ -48,21 +48,28 @@ class Repairs:
             if entry.status is Status.SETTLED or not self._is_its_turn(entry, unit):
                 continue
             fixes = [fix for fix in self._plan(entry, unit, batch) if self._may_help(entry, fix[0])]
-            if not fixes:
-                continue
-            free = self._history.schedule.allows((entry.serial, "fix"), 2 * self._config.patience)
-            task = f"fix {entry.kind}"
-            if not (
-                free or self._is_pressing(entry) or self._history.schedule.affords(task, busy=True)
-            ):
-                entry.windows_since_fix = 0
-                continue
-            with self._history.schedule.doing(task, free=free):
-                for name, fix in fixes:
-                    with self._history.faults.contain(f"the {name} fix"):
-                        self._apply(entry, name, fix)
-            ran = True
+            if fixes:
+                ran |= self._run_round(entry, fixes, unit)
         return ran
+
+    def _run_round(self, entry: Entry, fixes: list[Fix], unit: Unit | None) -> bool:
+        schedule, task = self._history.schedule, f"fix {entry.kind}"
+        # Whether a fix has stopped working must not wait for the budget.
+        why = entry.serial, "fix", bool(entry.fruitless_rounds)
+        free = schedule.allows(why, 2 * self._config.patience)
+        if not (free or self._is_pressing(entry) or schedule.affords(task, busy=True)):
+            entry.windows_since_fix = 0
+            return False
+        freed_before = _freed(entry)
+        with schedule.doing(task, free=free):
+            for name, fix in fixes:
+                with self._history.faults.contain(f"the {name} fix"):
+                    self._apply(entry, name, fix)
+        if _freed(entry) > freed_before:
+            entry.fruitless_rounds = 0
+        elif entry.cause.grows and entry.cause.unit in (unit, "step"):
+            entry.fruitless_rounds += 1
+        return True
 
     def _plan(self, entry: Entry, unit: Unit | None, batch: object) -> Iterator[Fix]:
         cause, enabled = entry.cause, self._config.fixes
@@ -164,7 +171,7 @@ class Repairs:
                 bytes_after=after,
                 times=int(attempt.applied),
             )
-        elif attempt.failed:
+        elif attempt.failed or (entry.fruitless_rounds and not attempt.applied):
             entry.fixes[name] = replace(result, note=attempt.note)
 
     def _measure(self, name: str) -> int:
@@ -172,6 +179,10 @@ class Repairs:
         if name == "trim":
             return sum(memory.resident for memory in reading.memory.values())
         return reading.in_use
+
+
+def _freed(entry: Entry) -> int:
+    return sum(fix.freed_bytes for fix in entry.fixes.values())
 
 
 def _then_collect(fix: Callable[[], Attempt]) -> Attempt:

@@ -56,6 +56,7 @@ def describe(model: Any, params: Mapping[str, Any], *, training: bool) -> Fit:
         batches_per_hook=1 if group is None or isinstance(group, str) else int(group),
         rank=rank,
         ranks=ranks,
+        can_halt=ranks == 1,  # Keras has no way for processes to agree
         has_session=True,
     )
 

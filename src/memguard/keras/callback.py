@@ -6,6 +6,8 @@ import weakref
 from typing import Any
 
 from memguard.guard.checkpoints import checkpoint_stem, save_keras_model
+from memguard.guard.conductor import Conductor
+from memguard.guard.fit import Halt
 from memguard.guard.options import Guarded
 from memguard.keras import call, failures
 from memguard.records import Phase
@@ -66,7 +68,7 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
         if conductor := self._conductor:
             conductor.begin_batch(batch)
             if self._may_halt and conductor.halt:
-                self._obey()
+                self._obey(conductor, conductor.halt)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if conductor := self._conductor:
@@ -82,16 +84,16 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
         self._end()
 
     def on_test_begin(self, logs: Any = None) -> None:
-        if not self._training:
-            self._begin(training=False)
-        if self._conductor:
-            batches = None if self._training else self._batches()
-            self._conductor.begin_validation(batches, endless=not (self._training or batches))
-            self._hear_of_failures()
+        self._begin_evaluation(may_be_endless=not self._training)
+
+    def on_predict_begin(self, logs: Any = None) -> None:
+        self._begin_evaluation(may_be_endless=False)  # its outputs are meant to pile up
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         if conductor := self._conductor:
             conductor.begin_batch(batch)
+            if self._may_halt:
+                self._stop_if_out_of_room(conductor)
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
         if conductor := self._conductor:
@@ -100,10 +102,10 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
     def on_test_end(self, logs: Any = None) -> None:
         if self._conductor:
             self._conductor.end_validation()
+            self._stop_if_out_of_room(self._conductor)
         if not self._training:
             self._end()
 
-    on_predict_begin = on_test_begin
     on_predict_batch_begin = on_test_batch_begin
     on_predict_batch_end = on_test_batch_end
     on_predict_end = on_test_end
@@ -126,13 +128,20 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
         if self._conductor is None:
             return
         history = self._conductor.history
-        # Keras has no way for processes to agree, and one that stopped alone would hang the rest.
         self._may_halt = self._guard.may_halt and history.ranks == 1
         if self._guard.may_halt and not self._may_halt:
-            history.remark("a Keras run with several processes is never stopped")
+            history.remark("a Keras run with several processes is never stopped, only warned")
         with self._guard.faults.contain("watching"):
             self._endless = training and call.is_endless(params)
         self._hear_of_failures()
+
+    def _begin_evaluation(self, *, may_be_endless: bool) -> None:
+        if not self._training:
+            self._begin(training=False)
+        if self._conductor:
+            batches = None if self._training else self._batches()
+            self._conductor.begin_validation(batches, endless=may_be_endless and not batches)
+            self._hear_of_failures()
 
     def _hear_of_failures(self) -> None:
         with self._guard.faults.contain("watching"):
@@ -165,12 +174,15 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
                 self._fail(error)
                 raise
 
-    def _obey(self) -> None:
+    def _stop_if_out_of_room(self, conductor: Conductor) -> None:
+        """In validation: waiting for a training batch would bring another pass after it."""
+        if conductor.halt and conductor.halt.save:
+            self._obey(conductor, conductor.halt)
+
+    def _obey(self, conductor: Conductor, halt: Halt) -> None:
         """The batch that is about to start still runs, so the epoch is never empty."""
-        conductor, model = self._conductor, self.model
-        assert conductor is not None
-        assert conductor.halt is not None
-        if conductor.halt.save and not self._stopped:
+        model = self.model
+        if halt.save and not self._stopped:
             with self._guard.faults.contain("saving the checkpoint"):
                 path = save_keras_model(model, checkpoint_stem(conductor))
                 conductor.history.remark(

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from memguard.guard.fit import BATCHES_BETWEEN_AGREEMENTS
 from memguard.guard.options import Guarded
 from memguard.lightning import trainer as trainers
 from memguard.lightning.packages import Callback
 from memguard.records import Phase
-
-_BATCHES_BETWEEN_AGREEMENTS = 8
 
 
 class MemGuard(Guarded, Callback):  # type: ignore[misc]
@@ -25,7 +24,8 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
     clean-up and the checkpoint callbacks.
     """
 
-    _in_epoch = _may_halt = _stopped = False
+    _in_epoch = _has_trained = _may_halt = _stopped = False
+    _minimum: trainers.Minimum | None = None  # the user's, while a stop for memory overrides it
     _evaluated = 0  # batches, counted over all the loaders of one pass
 
     # The Trainer assigns methods of the model to these, which would keep the model alive.
@@ -46,8 +46,8 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        if not self._in_epoch:  # resumed in the middle of one
-            self.on_train_epoch_start(trainer, pl_module)
+        if not self._has_trained:
+            self._start_training(trainer, pl_module, batch_idx)
         if self._conductor:
             self._conductor.begin_batch(batch_idx, batch)
 
@@ -58,7 +58,7 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
             self._conductor.end_batch(batch_idx, Phase.TRAIN)
         # Stopping as an epoch starts would run the epoch-end hooks over no batch at all.
         if self._may_halt and (
-            batch_idx % _BATCHES_BETWEEN_AGREEMENTS == 0 or trainer.world_size == 1
+            batch_idx % BATCHES_BETWEEN_AGREEMENTS == 0 or trainer.world_size == 1
         ):
             self._obey(trainer)
 
@@ -99,12 +99,16 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
         if self._conductor:
             self._conductor.end_batch(self._evaluated, Phase.VALIDATION)
             self._evaluated += 1
+            if self._may_halt:
+                self._stop_if_out_of_room(trainer)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._conductor:
             self._conductor.end_validation()
         if not trainers.is_fitting(trainer):
             self._end(trainer)
+        elif self._may_halt:
+            self._stop_if_out_of_room(trainer)
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
@@ -127,9 +131,17 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
             conductor.fail(exception)
 
     def _begin(self, trainer: Any) -> None:
-        self._in_epoch = self._stopped = False
+        self._in_epoch = self._has_trained = self._stopped = False
         self._may_halt = self._guard.may_halt
         self._conductor = self._guard.begin(lambda: trainers.describe(trainer))
+
+    def _start_training(self, trainer: Any, pl_module: Any, batch_idx: int) -> None:
+        """A resumed fit may start in the middle of an epoch, and skip the hook for its start."""
+        self._has_trained = True
+        if not self._in_epoch:
+            self.on_train_epoch_start(trainer, pl_module)
+        if self._conductor:
+            self._conductor.resume_at(batch_idx)
 
     def _begin_evaluation(self, trainer: Any, batches: Any) -> None:
         standalone = not trainers.is_fitting(trainer)
@@ -137,9 +149,14 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
             self._begin(trainer)
         if self._conductor:  # the sanity check comes before there is one
             self._evaluated, length = 0, trainers.count_batches(batches)
-            self._conductor.begin_validation(length, endless=standalone and length is None)
+            # Predictions are meant to pile up until the pass ends.
+            endless = standalone and length is None and not trainers.is_predicting(trainer)
+            self._conductor.begin_validation(length, endless=endless)
 
     def _end(self, trainer: Any) -> None:
+        if self._minimum is not None:
+            trainers.swap_minimum(trainer, self._minimum)
+            self._minimum = None
         try:
             if self._conductor:
                 self._conductor.end_fit(stopped=self._stopped)
@@ -153,6 +170,11 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
             if halt:
                 halt.raise_if_asked()
 
+    def _stop_if_out_of_room(self, trainer: Any) -> None:
+        """In validation, where ranks may differ in their number of batches and so cannot agree."""
+        if trainer.world_size == 1 and self._halt and self._halt.save:
+            self._obey(trainer)
+
     def _obey(self, trainer: Any) -> None:
         halt = trainers.agree(trainer, self._halt)
         if halt is None:
@@ -161,8 +183,9 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
             self._may_halt = False
             self._save(trainer)
         halt.raise_if_asked()
-        self._stopped = True
-        trainers.stop(trainer, at_once=halt.save)
+        self._stopped = trainer.should_stop = True
+        if halt.save:
+            self._minimum = trainers.swap_minimum(trainer, (0, None))
 
     def _save(self, trainer: Any) -> None:
         if trainer.world_size > 1:  # a rank that swallowed an error would leave the others waiting

@@ -8,8 +8,11 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from memguard.guard.checkpoints import checkpoint_name
 from memguard.guard.fit import Fit, Halt
 from memguard.measure.roots import Subject
+
+Minimum = tuple[int | None, int | None]  # epochs, steps
 
 _DEFAULT_EPOCHS = 1000  # what Lightning plans when the user plans nothing
 _DATA = {
@@ -22,6 +25,10 @@ _DATA = {
 
 def is_fitting(trainer: Any) -> bool:
     return bool(trainer.state.fn == "fit")
+
+
+def is_predicting(trainer: Any) -> bool:
+    return bool(trainer.state.fn == "predict")
 
 
 def describe(trainer: Any) -> Fit:
@@ -80,17 +87,17 @@ def agree(trainer: Any, halt: Halt | None) -> Halt | None:
 def save(trainer: Any) -> str:
     """Also a collective. ``trainer.log_dir`` would be another, so it is not used."""
     folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
-    name = f"memguard-epoch{trainer.current_epoch}-step{trainer.global_step}.ckpt"
+    name = checkpoint_name(trainer.current_epoch, trainer.global_step) + ".ckpt"
     path = os.path.join(folder, name)
     trainer.save_checkpoint(path)
     return path
 
 
-def stop(trainer: Any, *, at_once: bool) -> None:
-    trainer.should_stop = True
-    if at_once:  # a minimum length would put the stop off until memory has run out
-        trainer.fit_loop.min_epochs = 0
-        trainer.fit_loop.epoch_loop.min_steps = None
+def swap_minimum(trainer: Any, minimum: Minimum) -> Minimum:
+    """Set the length below which the Trainer puts a stop off, and return the one it had."""
+    before = trainer.min_epochs, trainer.min_steps
+    trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = minimum
+    return before
 
 
 def log(trainer: Any, metrics: Mapping[str, float]) -> None:

@@ -63,7 +63,9 @@ def locate(resolver: Resolver, route: Route, phase: Phase) -> Store | None:
     if compiled := _COMPILED.fullmatch(route[0]):
         calls.append(compiled[1])
     names = [_as_written(name, owners) for name in paths.names(route[first_name:])]
-    return find_store(files, names, owners=owners, scope=scope, phase=phase, calls=calls)
+    attributes = paths.names(tuple(step for step in route[first_name:] if step[:1] != "["))
+    keys = [name for name in paths.names(route[first_name:]) if name not in attributes]
+    return find_store(files, names, owners=owners, scope=scope, phase=phase, calls=calls, keys=keys)
 
 
 def _function_of(obj: Any) -> FunctionType | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -23,6 +23,7 @@ class Holder:
     names: Sequence[str]
     owners: Sequence[str]
     scope: str | None
+    keys: Collection[str] = ()  # those of the names that are dict keys
 
     def match(self, write: Write, level: int, source: Names) -> Match:
         """How surely a write goes to ``names[level]``, or to the holder's part of it."""
@@ -79,6 +80,8 @@ class Holder:
             return (
                 max(parent, Match.PLAUSIBLE) if len(above) > 1 and not path[-1].is_key else parent
             )
+        if self.names[level] in self.keys:
+            return Match.NONE  # ``model.net`` is not ``state["net"]``
         if target.cls and len(path) == 2:
             return self._match_own_attribute(target.cls, level, source)
         if target.is_alias or path[-1].is_key or (level and len(above) > 1):

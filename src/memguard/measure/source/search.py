@@ -59,6 +59,7 @@ def find_store(
     scope: str | None = None,
     phase: Phase | None = None,
     calls: Sequence[str] = (),
+    keys: Sequence[str] = (),
 ) -> Store | None:
     """The statement that stores into a holder, or ``None`` where that would be a guess.
 
@@ -70,11 +71,12 @@ def find_store(
         scope: The function whose local or closure variable ``names[0]`` is.
         phase: The phase in which the holder grew.
         calls: Functions that store into a library's registry, to look for instead of the names.
+        keys: Those of the names that are dict keys.
     """
     program = Program(files)
     if calls:
         return _choose(list(_registrations(program, calls, names, owners, phase)), owners)
-    holder = Holder(names, owners, scope)
+    holder = Holder(names, owners, scope, keys)
     levels = [(n, list(_stores(program, holder, n, phase))) for n in reversed(range(len(names)))]
     if not owners:
         # With no class to go by, an attribute of the same name may belong to anything.
