@@ -180,6 +180,7 @@ class Summary:
     phase: Phase = Phase.TRAIN  # the phase that the process was last in
     fits: int = 0
     epochs: int = 0  # over all fits
+    too_short: bool = False  # no series has had enough windows to confirm growth
     findings: tuple[Finding, ...] = ()  # of every status
     breakdown: Mapping[str, Breakdown] = field(default_factory=dict)  # by device
     largest: tuple[tuple[str, int], ...] = ()  # (holder, bytes), largest first

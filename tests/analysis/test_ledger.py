@@ -171,3 +171,10 @@ def test_the_forecast_is_in_epochs_and_seconds_against_the_planned_end(planned, 
     forecast = Run(limit=BASE + 400 * MIB, planned=planned).holder(ramp(6)).finding.forecast
     assert (forecast.left, forecast.epoch, forecast.seconds) == (94, 100, 94 * 60)
     assert (forecast.limit.source, forecast.before_end) == ("cgroup", before_end)
+
+
+def test_each_forecast_counts_all_that_grows():
+    run = Run(limit=BASE + 1200 * MIB)
+    for size in ramp(6):
+        run.window(kept(size), kept(2 * size, ("CACHE",)))
+    assert [finding.forecast.epoch for finding in run.findings] == [100, 100]

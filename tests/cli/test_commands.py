@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -49,6 +50,16 @@ def test_json_and_html_go_together(capsys):
 def test_fail_on_leak(status, code):
     log(finding(status=status))
     assert main(["report", "--fail-on-leak"]) == code
+
+
+def test_a_run_that_logged_no_fit_does_not_pass_on_an_older_log(capsys):
+    log()
+    Path("memguard_logs/newer").mkdir()
+    Path("memguard_logs/newer/settings.yaml").touch()
+    os.utime("memguard_logs/newer/settings.yaml", (sample(2).time,) * 2)
+    assert main(["report", "--fail-on-leak"]) == 2
+    assert "has logged no fit" in capsys.readouterr().err
+    assert main(["report", "memguard_logs/run", "--fail-on-leak"]) == 0
 
 
 def test_html_without_its_libraries_names_them(capsys, monkeypatch):

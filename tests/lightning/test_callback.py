@@ -4,6 +4,7 @@ import copy
 import csv
 import gc
 import importlib
+import linecache
 import pickle
 import random
 import sys
@@ -119,8 +120,9 @@ def test_predictions_over_a_stream_are_no_leak():
 def test_a_leak_warns_once_and_shows_how_to_ignore_it():
     with pytest.warns(memguard.LeakWarning) as caught:
         fit(KeepsValidationOutputs(), MemGuard(), max_epochs=12)
-    (message,) = [str(w.message) for w in caught if w.category is memguard.LeakWarning]
-    assert 'ignore: ["model.kept"]' in message
+    (warning,) = [w for w in caught if w.category is memguard.LeakWarning]
+    assert 'ignore: ["model.kept"]' in str(warning.message)
+    assert "self.kept.append" in linecache.getline(warning.filename, warning.lineno)
     guard = MemGuard(ignore="model.kept")
     fit(KeepsValidationOutputs(), guard, max_epochs=12)
     assert guard.report.findings + guard.report.notes == []
@@ -142,6 +144,13 @@ def test_on_leak_stop():
     trainer = fit(KeepsValidationOutputs(), guard, max_epochs=50)
     assert trainer.global_step == 6 * BATCHES + 1
     assert guard.report.outcome == "stopped"
+
+
+def test_a_short_fit_says_so_and_a_clean_evaluation_says_nothing(capsys):
+    model = Model()
+    fit(model, MemGuard(), max_epochs=5).validate(model, loader(), verbose=False)
+    said = [line for line in capsys.readouterr().err.splitlines() if "memguard" in line]
+    assert said == ["memguard: no leak found in 5 epochs (too short to judge growth)"]
 
 
 def test_a_disabled_guard_is_inert(capsys):

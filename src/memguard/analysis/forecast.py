@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
+from memguard.analysis.brink import level
 from memguard.analysis.cause import Cause
 from memguard.observations import Progress, Series
 from memguard.records import HOST, Forecast
@@ -15,7 +18,7 @@ def forecast(cause: Cause, series: Series, progress: Progress) -> Forecast | Non
     then = series.observations[max(0, len(series.observations) - _RECENT - 1)]
     if memory.limit is None or cause.trend.rate <= 0 or then.position == now.position:
         return None
-    left = memory.limit.headroom / cause.trend.rate
+    left = memory.limit.headroom / max(cause.trend.rate, _steady_rate(series, cause.device))
     pace = (now.reading.time - then.reading.time) / (now.position - then.position)
     epoch = planned = before_end = None
     if series.unit == "epoch":
@@ -29,3 +32,13 @@ def forecast(cause: Cause, series: Series, progress: Progress) -> Forecast | Non
     if epoch is not None:
         planned = progress.planned_epochs
     return Forecast(memory.limit, left, left * pace, now.reading.time, epoch, planned, before_end)
+
+
+def _steady_rate(series: Series, device: str) -> float:
+    """The least that all causes together, and the allocator's slack, have lately added."""
+    recent = [
+        (o.position, level(device, memory))
+        for o in series.observations[-_RECENT - 1 :]
+        if (memory := o.reading.memory.get(device))
+    ]
+    return min(((b[1] - a[1]) / max(1, b[0] - a[0]) for a, b in pairwise(recent)), default=0.0)

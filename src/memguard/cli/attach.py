@@ -67,12 +67,12 @@ def _with_guard(callbacks: Any, model: Any, keras: ModuleType) -> Any:
         return callbacks
     guard = MemGuard()
     if not prebuilt:
-        return [*present, guard]
+        return [guard, *present]  # before any logger, which would miss its metrics
     # fit introduces itself only to the lists that it builds.
     guard.set_model(model)
     guard.set_params(getattr(callbacks, "params", None) or {})
     extended = copy.copy(callbacks)
-    extended.callbacks = [*present, guard]
+    extended.callbacks = [guard, *present]
     return extended
 
 

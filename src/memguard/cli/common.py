@@ -11,6 +11,8 @@ from memguard.config import Config
 from memguard.errors import MemGuardError
 from memguard.guard.journal import DEFAULT_ROOT
 
+SETTINGS_FILE = "settings.yaml"  # in the folder of each ``memguard run``
+
 OK = 0
 LEAK_FOUND = 1
 BAD_INPUT = 2

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 from pathlib import Path
 
-from memguard.cli.common import LEAK_FOUND, OK, CommandError, log_root, show, writing
+from memguard.cli.common import LEAK_FOUND, OK, SETTINGS_FILE, CommandError, log_root, show, writing
 from memguard.config import resolve_config
 from memguard.reporting.console import say
 from memguard.reporting.logfile import load_report
@@ -30,11 +31,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    report = load_report(arguments.log or log_root(resolve_config(None, {})))
+    path = arguments.log or log_root(resolve_config(None, {}))
+    report = load_report(path)
+    _refuse_if_outdated(report, path)
     if arguments.html:
         _write_page(report, arguments.html)
     show(json.dumps(report.to_dict(), indent=2) if arguments.json else str(report))
     return LEAK_FOUND if arguments.fail_on_leak and report.findings else OK
+
+
+def _refuse_if_outdated(report: Report, root: Path) -> None:
+    """A script with no fit leaves only its settings, and must not pass on an earlier run's log."""
+    last_seen = max((sample.time for sample in report.samples), default=math.inf)
+    for settings in root.glob(f"*/{SETTINGS_FILE}"):
+        if settings.parent != report.log_dir and settings.stat().st_mtime > last_seen:
+            raise CommandError(f"the newest run, {settings.parent}, has logged no fit")
 
 
 def _write_page(report: Report, path: Path) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 import yaml
 
 from memguard.cli import supervisor
-from memguard.cli.common import CommandError, log_root, writing
+from memguard.cli.common import SETTINGS_FILE, CommandError, log_root, writing
 from memguard.config import Config, resolve_config
 from memguard.errors import LogError
 from memguard.guard.journal import RUN_DIR
@@ -66,7 +66,8 @@ def _check_program(program: list[str]) -> None:
     if program in ([], ["-m"]):
         raise CommandError("name a script, or a module after -m (see memguard run --help)")
     if not program[0].startswith("-m") and not os.path.exists(program[0]):
-        raise CommandError(f"no such script: {program[0]}")
+        advice = " (leave out the interpreter)" if program[0].startswith("python") else ""
+        raise CommandError(f"no such script: {program[0]}{advice}")
 
 
 def _overrides(fix: str | None) -> dict[str, object]:
@@ -77,7 +78,7 @@ def _overrides(fix: str | None) -> dict[str, object]:
 
 def _save_settings(config: Config, folder: Path) -> Path:
     """A file reaches every child process, and callbacks that the script makes itself."""
-    path = folder / "settings.yaml"
+    path = folder / SETTINGS_FILE
     options = {n: str(v.absolute()) if isinstance(v, Path) else v for n, v in config}
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -88,7 +89,7 @@ def _save_settings(config: Config, folder: Path) -> Path:
 def _explain(status: int, folder: Path) -> None:
     """Say what the program could not say for itself."""
     if status in _KILLED:
-        say(format_block("the program was killed (SIGKILL), as happens when memory runs out"))
+        say(format_block("the program was killed (SIGKILL), perhaps because memory ran out"))
     try:
         report = load_report(folder)
     except LogError:

@@ -23,8 +23,9 @@ class Announcer:
         self._history = history
         self._on_leak = history.config.on_leak if fit.can_halt else "warn"
         self._stops_at_limit = history.config.on_limit == "stop" and fit.can_halt and fit.training
+        self._is_training = fit.training
         self._raised_for: set[int] = set()
-        self._warnings: list[str] = []
+        self._warnings: list[tuple[str, str | None]] = []  # with the line that leaks
         self._closing = ""
 
     def tell(self, news: Iterable[Entry]) -> None:
@@ -37,7 +38,7 @@ class Announcer:
                 self._raise_for(entry)
             else:
                 if not entry.warned:
-                    self._warnings.append(self._words(entry))
+                    self._warnings.append((self._words(entry), entry.location))
                 entry.warned = True
                 if self._on_leak == "stop":
                     self.halt = self.halt or Halt()
@@ -61,17 +62,19 @@ class Announcer:
     def speak(self) -> None:
         """Called outside any containment: a filter that makes errors of warnings is meant."""
         while self._warnings:
-            console.warn(self._warnings.pop(0), LeakWarning)
+            words, location = self._warnings.pop(0)
+            console.warn(words, LeakWarning, location)
         if self._closing:
             console.say(self._closing)
             self._closing = ""
 
     def close(self) -> None:
-        """One line for a run. Further fits, and further ranks, speak only if they have news."""
+        """One line for a run. Further fits and ranks, and evaluations, speak only with news."""
         history, summary = self._history, self._history.summary()
         leaks = [(e.kind, e.cause.holder, e.status) for e in history.ledger.entries if e.is_leak]
         verdict = (leaks, summary.outcome is Outcome.STOPPED)
-        if verdict != history.closed_with and (history.rank == 0 or leaks):
+        is_main = history.rank == 0 and self._is_training
+        if verdict != history.closed_with and (is_main or leaks):
             folder = history.journal.folder if history.journal.written else None
             self._closing = text.format_closing(summary, folder)
         history.closed_with = verdict

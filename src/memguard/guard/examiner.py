@@ -68,6 +68,7 @@ class Examiner:
         """``reason`` asks for a walk, which it gets the first few times."""
         history = self._history
         timeline.add(self._observation(position))
+        history.most_windows = max(history.most_windows, timeline.windows)
         with history.faults.contain("the analysis"):
             timeline.note_rising(growth.counters_rise(timeline.series(), self._rules))
             if census := self._census_if_due(timeline, reason):

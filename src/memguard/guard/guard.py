@@ -10,10 +10,11 @@ from typing import Any
 
 from memguard.config import Config
 from memguard.errors import LogError
+from memguard.guard.call_sites import history_for
 from memguard.guard.conductor import Conductor
 from memguard.guard.faults import Faults
 from memguard.guard.fit import Fit
-from memguard.guard.history import History, history_for
+from memguard.guard.history import History
 from memguard.guard.mailbox import Mailbox
 from memguard.records import Sample, Summary
 from memguard.reporting.logfile import read_run

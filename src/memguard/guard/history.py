@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import atexit
-import os
 import sys
-import threading
 import weakref
-from collections import Counter, OrderedDict, deque
-from collections.abc import Hashable
+from collections import Counter, deque
 from contextlib import suppress
 
 from memguard.analysis import overview
@@ -25,12 +21,11 @@ from memguard.guard.spikes import SpikeSurvey
 from memguard.guard.timeline import Timeline
 from memguard.measure.counters import Counters, heap_is_counted
 from memguard.measure.frame_locals import locals_readable
-from memguard.measure.user_code import adopt, user_frames
+from memguard.measure.user_code import adopt
 from memguard.observations import Census, Reading
 from memguard.records import HOST, Kind, Outcome, Phase, Sample, Status, Summary
 from memguard.units import MIB
 
-_MOST_HISTORIES = 16
 _MOST_MODELS = 64
 _MOST_REMARKS = 16
 _READINGS_PER_WINDOW = 8
@@ -55,6 +50,7 @@ class History:
 
         self.owner: object = None  # the token of the conductor whose events count
         self.fits = self.epochs = self.passes = 0
+        self.most_windows = 0  # in any one series
         self.phase = Phase.BETWEEN_FITS
         self.outcome = Outcome.RUNNING
         self.reading = self.counters.read(thorough=True)
@@ -169,6 +165,7 @@ class History:
             phase=self.phase,
             fits=self.fits,
             epochs=self.epochs,
+            too_short=self.most_windows <= self.rules.patience,
             findings=tuple(entry.finding(self.rank) for entry in self.ledger.entries),
             breakdown=overview.breakdown(*self.walk) if self.walk else {},
             largest=self._largest,
@@ -199,34 +196,6 @@ class History:
             or self.schedule.allows("workers", self.rules.patience + 2)
             or self.schedule.affords("workers", busy=False)
         )
-
-
-_histories: OrderedDict[Hashable, History] = OrderedDict()
-_lock = threading.Lock()
-
-
-def history_for(config: Config, fit: Fit) -> History:
-    """The history of the call site that the current thread is in."""
-    stack = tuple((f.f_code.co_filename, f.f_lineno) for f in user_frames(threading.get_ident()))
-    # The cases of a parametrised test share every line of their stacks.
-    test = os.environ.get("PYTEST_CURRENT_TEST")
-    site = (stack, config, fit.training, test, os.getpid(), threading.get_ident())
-    with _lock:
-        if site not in _histories:
-            _histories[site] = History(config, fit)
-        _histories.move_to_end(site)
-        if len(_histories) > _MOST_HISTORIES:
-            _histories.popitem(last=False)
-        return _histories[site]
-
-
-@atexit.register
-def _close_unfinished() -> None:
-    """Keras calls no hook after an exception, and a log left running reads as a kill."""
-    for history in list(_histories.values()):
-        if history.outcome is Outcome.RUNNING and history.journal.written:
-            history.outcome = Outcome.FAILED
-            history.flush()
 
 
 def _what_is_lost() -> list[str]:

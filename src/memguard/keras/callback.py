@@ -185,8 +185,9 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
         if halt.save and not self._stopped:
             with self._guard.faults.contain("saving the checkpoint"):
                 path = save_keras_model(model, checkpoint_stem(conductor))
+                loader = "load_model" if path.suffix == ".keras" else "load_weights"
                 conductor.history.remark(
-                    f"resume with load_weights({str(path)!r}) "
+                    f"resume with {loader}({str(path)!r}) "
                     f"and fit(..., initial_epoch={conductor.epoch})"
                 )
         self._raise_if_asked()

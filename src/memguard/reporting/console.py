@@ -29,11 +29,18 @@ def say(text: str) -> None:
         sys.stderr.flush()
 
 
-def warn(text: str, category: type[Warning]) -> None:
-    """Issue a warning from the user's own line. Raises only if a filter says ``error``."""
+def warn(text: str, category: type[Warning], location: str | None = None) -> None:
+    """Issue a warning from ``"path:line"``, or else from the user's own line on the stack.
+
+    Python prints that line below the text. Raises only if a filter says ``error``.
+    """
     try:
         with _clear_of_progress_bars():
-            warnings.warn(_encodable(text), category, stacklevel=_users_stack_level())
+            if location:
+                path, _, line = location.rpartition(":")
+                warnings.warn_explicit(_encodable(text), category, path, int(line))
+            else:
+                warnings.warn(_encodable(text), category, stacklevel=_users_stack_level())
     except _STREAM_ERRORS:
         say(text)
 

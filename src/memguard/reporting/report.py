@@ -10,12 +10,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from memguard.records import Breakdown, Finding, Outcome, Sample, Status, Summary
+from memguard.records import Breakdown, Finding, Outcome, Sample, Summary
 from memguard.reporting import text, wording
 from memguard.reporting.codec import encode
 from memguard.reporting.page.render import Content, render_fragment, render_page
 
-_GRAVEST_STATUS_FIRST = (Status.CONFIRMED, Status.FIXED, Status.SUSPECTED, Status.SETTLED)
 _GRAVEST_OUTCOME_FIRST = (
     Outcome.OUT_OF_MEMORY,
     Outcome.KILLED,
@@ -142,20 +141,15 @@ def _merge_findings(summaries: Sequence[Summary]) -> list[Finding]:
             seen[cause] += 1
             causes.setdefault((cause, seen[cause]), []).append(replace(finding, rank=summary.rank))
     merged = [
-        replace(min(alike, key=_gravity), ranks=tuple(sorted({each.rank for each in alike})))
+        replace(min(alike, key=wording.gravity), ranks=tuple(sorted({each.rank for each in alike})))
         for alike in causes.values()
     ]
-    return sorted(merged, key=_gravity)
+    return sorted(merged, key=wording.gravity)
 
 
 def _cause(finding: Finding) -> object:
     device_type = finding.device.partition(":")[0]  # each rank has a GPU of its own
     return finding.kind, finding.holder or finding.phase, device_type
-
-
-def _gravity(finding: Finding) -> tuple[int, int, int]:
-    status = _GRAVEST_STATUS_FIRST.index(finding.status)
-    return status, -finding.growth_bytes, -finding.retained_bytes
 
 
 def _merge_breakdowns(summaries: Sequence[Summary]) -> dict[str, Breakdown]:

@@ -8,9 +8,10 @@ from pathlib import Path
 from memguard.records import Breakdown, Finding, Outcome, Sample, Status, Summary
 from memguard.reporting import wording
 from memguard.reporting.wording import Row
-from memguard.units import format_bytes
+from memguard.units import MIB, format_bytes
 
 _LARGEST_SHOWN = 5
+_WHOSE = {"machine": "machine, all processes"}
 
 
 def format_block(title: str, rows: Iterable[Row] = ()) -> str:
@@ -36,7 +37,7 @@ def format_closing(summary: Summary, log_dir: Path | None) -> str:
         return format_block(title)
     rows = [
         ("leak" if wording.is_leak(f) else "note", f"{f.kind}: {wording.headline(f)}")
-        for f in sorted(summary.findings, key=wording.is_leak, reverse=True)
+        for f in sorted(summary.findings, key=wording.gravity)
     ]
     rows += [("note", remark) for remark in summary.remarks]
     return format_block(title, rows + log_rows(log_dir))
@@ -53,7 +54,7 @@ def last_seen_rows(summary: Summary, samples: Sequence[Sample]) -> list[Row]:
     if last := next((s for s in reversed(samples) if s.rank == summary.rank), None):
         state += [
             f"{device} at {format_bytes(limit.used)} of {format_bytes(limit.total)}"
-            f" ({limit.source})"
+            f" ({_WHOSE.get(limit.source, limit.source)})"
             for device, memory in last.memory.items()
             if (limit := memory.limit)
         ]
@@ -69,7 +70,7 @@ def log_rows(log_dir: Path | None) -> list[Row]:
 
 
 def _largest_rows(summary: Summary) -> list[Row]:
-    largest = summary.largest[:_LARGEST_SHOWN]
+    largest = [pair for pair in summary.largest[:_LARGEST_SHOWN] if pair[1] >= MIB]
     return [("holder", f"{format_bytes(size):>10}  {holder}") for holder, size in largest]
 
 

@@ -12,6 +12,7 @@ from memguard.units import counted, format_bytes, format_duration
 Row = tuple[str, str]
 
 _DAY = 86400
+_GRAVEST_FIRST = (Status.CONFIRMED, Status.FIXED, Status.SUSPECTED, Status.SETTLED)
 
 DEATHS = (Outcome.OUT_OF_MEMORY, Outcome.KILLED)
 
@@ -79,6 +80,12 @@ def is_leak(finding: Finding) -> bool:
     return finding.status in (Status.CONFIRMED, Status.FIXED)
 
 
+def gravity(finding: Finding) -> tuple[int, int, int]:
+    """A sort key that puts the gravest first."""
+    status = _GRAVEST_FIRST.index(finding.status)
+    return status, -finding.growth_bytes, -finding.retained_bytes
+
+
 def subject(finding: Finding) -> str:
     return finding.holder or _NO_HOLDER.get(finding.kind, "memory with no known holder")
 
@@ -134,7 +141,9 @@ def verdict(findings: Iterable[Finding], outcome: Outcome, summaries: Sequence[S
     else:
         found = "no leak confirmed" if Status.SUSPECTED in statuses else "no leak found"
     ending = f"; {_ENDING[outcome]}" if outcome in _ENDING else ""
-    return f"{found}{_extent(summaries)}{ending}"
+    is_unjudged = not (confirmed or fixed) and all(summary.too_short for summary in summaries)
+    caveat = " (too short to judge growth)" if is_unjudged else ""
+    return f"{found}{_extent(summaries)}{caveat}{ending}"
 
 
 def _extent(summaries: Sequence[Summary]) -> str:

@@ -13,6 +13,7 @@ import torch
 from memguard.introspect import class_dict, is_a, mro, own_attributes
 
 NODE_BYTES = 470  # heap per node, averaged over the graphs of MLPs and normalisation layers
+SEES_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "data")
 _LONGEST_DESCENT = 400
 _LARGEST_BOX = 256
 _RAW = "_raw_saved_"
@@ -60,7 +61,11 @@ class AutogradGraph:
             if is_a(node, _CUSTOM_NODE):
                 held.extend(_unboxed(own_attributes(node).values()))
             pending.extend(_parents(node))
-        return nodes * NODE_BYTES, held, all(id(node) in seen for node in pending)
+        return (
+            nodes * NODE_BYTES,
+            held,
+            SEES_SAVED_TENSORS and all(id(node) in seen for node in pending),
+        )
 
 
 def is_dead(tensor: Any, known_dead: dict[int, object]) -> bool:
@@ -118,7 +123,7 @@ def _number(node: Any) -> int:
 
 
 def _slots(node: Any) -> tuple[str, ...]:
-    if not hasattr(torch._C._autograd.SavedTensor, "data"):
+    if not SEES_SAVED_TENSORS:
         return ()
     cls = _CUSTOM_NODE if is_a(node, _CUSTOM_NODE) else type(node)
     if cls not in _slots_by_type:

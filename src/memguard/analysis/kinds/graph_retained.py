@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from memguard.analysis.cause import Cause
 from memguard.analysis.kinds import phrases
-from memguard.records import Kind
+from memguard.records import Kind, Phase
 from memguard.units import counted
 
 KIND = Kind.GRAPH_RETAINED
@@ -30,6 +30,8 @@ def remedy(cause: Cause) -> str:
             "backward(create_graph=True) ties each parameter to its own .grad: use "
             "torch.autograd.grad, or call zero_grad(set_to_none=True) after the last step"
         )
+    if cause.phase is Phase.VALIDATION:
+        return "run validation under torch.no_grad(), or store value.detach() or value.item()"
     return "store value.detach(), or value.item() for a number"
 
 
