@@ -19,3 +19,8 @@ def _own_working_directory(tmp_path_factory, monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("recent_torch"):
+        torch = pytest.importorskip("torch")
+        spills = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+        if not (spills and hasattr(torch._C._autograd.SavedTensor, "data")):
+            pytest.skip("this torch cannot exchange storages or show saved tensors")

@@ -52,6 +52,7 @@ def test_every_example_is_run_here():
 
 
 @needs("lightning", "sklearn")
+@pytest.mark.recent_torch
 class TestDemo:
     @pytest.fixture(scope="class")
     @staticmethod

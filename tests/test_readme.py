@@ -36,6 +36,7 @@ def test_the_lightning_snippet():
         exec(snippet("python", "memguard.lightning"), names)
 
 
+@pytest.mark.recent_torch
 def test_the_yaml_snippet(monkeypatch, capsys):
     Path("memguard.yaml").write_text(snippet("yaml", "fix"))
     monkeypatch.setenv("MEMGUARD_CONFIG", "memguard.yaml")
@@ -60,6 +61,7 @@ def test_the_loop_snippet(capsys):
     assert "kept grows 1.0 MiB per epoch" in capsys.readouterr().out
 
 
+@pytest.mark.recent_torch
 def test_the_commands():
     pytest.importorskip("plotly")
     lightning_names()  # skips without Lightning

@@ -92,6 +92,8 @@ def test_the_global_random_stream_goes_on(keras):
         between()
         return first, float(keras.random.normal(()))
 
+    if draws(lambda: None) != draws(lambda: None):
+        pytest.skip("this Keras cannot seed its global stream")
     assert draws(clear_session) == draws(lambda: None)
 
 

@@ -66,6 +66,7 @@ def test_a_backlog_moves_in_rounds_past_what_cannot_move(tmp_path, monkeypatch):
     assert intact(kept)
 
 
+@pytest.mark.recent_torch
 def test_the_file_goes_with_its_last_value(tmp_path):
     torch = pytest.importorskip("torch")
     kept = [*arrays(), torch.ones(1024)]

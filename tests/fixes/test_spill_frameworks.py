@@ -9,6 +9,7 @@ import pytest
 from tests.fixes.spill_support import on_disk, output_of, spill
 
 
+@pytest.mark.recent_torch
 def test_a_metrics_list_states_move_and_compute_the_same():
     torch = pytest.importorskip("torch")
     metric = pytest.importorskip("torchmetrics.classification").BinaryAUROC()
@@ -22,6 +23,7 @@ def test_a_metrics_list_states_move_and_compute_the_same():
     assert metric.compute() == twin.compute()
 
 
+@pytest.mark.recent_torch
 def test_copied_checkpoints_move_and_live_weights_do_not():
     torch = pytest.importorskip("torch")
     model = torch.nn.Linear(64, 64)
@@ -64,6 +66,7 @@ def test_tensorflow_wrappers_move_and_can_still_be_checkpointed(tmp_path):
         ("torch", "1 tensor with requires_grad"),
     ],
 )
+@pytest.mark.recent_torch
 def test_get_weights_moves_on_every_backend(backend, reason, tmp_path):
     pytest.importorskip(backend)
     pytest.importorskip("keras")

@@ -12,6 +12,8 @@ import torch
 from memguard.fixes.spill import segments, tensors
 from tests.fixes.spill_support import on_disk, spill
 
+pytestmark = pytest.mark.recent_torch
+
 
 def values():
     return torch.arange(4096.0).reshape(64, 64).clone()

@@ -24,6 +24,8 @@ def scenario(request, tmp_path_factory):
         outcomes = result_of(program, package, KERAS_BACKEND=backend)
 
     def result(name):
+        if "must be 1 with the PyTorch backend" in outcomes[name].get("error", ""):
+            pytest.skip("this Keras cannot group steps on torch")
         assert "error" not in outcomes[name], outcomes[name]["error"]
         return outcomes[name]["result"]
 

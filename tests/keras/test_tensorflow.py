@@ -1,6 +1,7 @@
 """What only the TensorFlow backend does: registries, kernels, strategies and its own errors."""
 
 import gc
+import inspect
 import time
 from pathlib import Path
 
@@ -75,6 +76,9 @@ def test_out_of_memory_is_explained_though_keras_calls_no_hook(capsys):
             return shape
 
     guard, model = MemGuard(), build(Greedy())
+    model.make_train_function()
+    if not inspect.isfunction(model.train_function):
+        pytest.skip("this Keras has no plain step function to wrap")
     with pytest.raises(tf.errors.ResourceExhaustedError):
         model.fit(X, X, callbacks=[guard], verbose=0)
     assert "memguard: out of memory during training" in capsys.readouterr().err

@@ -38,6 +38,7 @@ def only_fix(finding):
     return fix
 
 
+@pytest.mark.recent_torch
 def test_spill_keeps_every_value_and_keeps_holding():
     finding, model, bare = fixed(KeepsTrainingOutputs, fix="safe")
     fix = only_fix(finding)
@@ -49,11 +50,13 @@ def test_spill_keeps_every_value_and_keeps_holding():
     assert digest(model.kept) == digest(bare.kept)
 
 
+@pytest.mark.recent_torch
 def test_a_finding_is_fixed_only_once_later_windows_measure_flat():
     finding, _, _ = fixed(KeepsTrainingOutputs, epochs=6, fix="safe")
     assert (finding.status, only_fix(finding).applied) == ("confirmed", True)
 
 
+@pytest.mark.recent_torch
 def test_a_spill_that_cannot_write_says_so_and_loses_nothing():
     finding, model, bare = fixed(KeepsTrainingOutputs, fix="safe", spill_dir="/dev/null/spill")
     assert (finding.status, only_fix(finding).applied) == ("confirmed", False)
@@ -65,6 +68,7 @@ def test_only_the_fixes_that_are_listed_run():
     assert fixed(KeepsTrainingOutputs, fix=["collect", "detach"])[0].fixes == ()
 
 
+@pytest.mark.recent_torch
 def test_safe_detaches_a_graph_that_backward_has_used_up():
     class Sums(Model):
         total = 0.0
@@ -88,6 +92,7 @@ class Tracks(torch.nn.Module):
         return x
 
 
+@pytest.mark.recent_torch
 def test_safe_detaches_running_statistics_that_never_feed_the_loss():
     class Chains(Model):
         norm = Tracks

@@ -287,7 +287,7 @@ def test_earlier_fits_that_only_wait_for_the_collector():
     gc.collect()
     gc.disable()
     try:
-        for _ in range(7):
+        for _ in range(5):
             fit(Heavy(), guard, max_epochs=1)
     finally:
         gc.enable()

@@ -26,6 +26,7 @@ def bare():
     return run()
 
 
+@pytest.mark.recent_torch
 def test_safe_fixes_hold_the_peak_under_a_third_with_the_same_results(bare):
     fixed = run(options={"fix": "safe"}, memory_limit=250)
     assert bare["peak"] > 600 * MIB
@@ -52,7 +53,7 @@ def test_under_a_real_limit_it_stops_with_a_checkpoint_that_resumes():
     assert saved["global_step"] == stopped["steps"]
     assert saved["optimizer_states"][0]["state"][0]["step"] == stopped["steps"]
     resumed = fit(Model(), data=loader(32), max_epochs=8, ckpt_path=path)
-    assert resumed.global_step == 8 * 32
+    assert resumed.global_step - 8 * 32 in (0, 1)  # Lightning 2.2 repeats the saved batch
 
 
 def test_it_stops_while_there_is_room_for_the_validation_pass_that_follows():

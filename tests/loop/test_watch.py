@@ -193,6 +193,7 @@ def test_a_leak_that_settles_and_returns_warns_again(model, recwarn):
     assert [w.category for w in recwarn].count(memguard.LeakWarning) == 2
 
 
+@pytest.mark.recent_torch
 def test_a_fix_that_stops_holding_is_no_longer_called_one(model):
     kept = []
     with memguard.watch(model, fix="safe") as guard:

@@ -169,11 +169,12 @@ def test_a_function_that_torch_keeps_compiling_is_named():
     leak = Leak(
         "torch.compile(scale)",
         """
-        @torch.compile(backend="eager", dynamic=False)
         def scale(x):
             for _ in range(30):
                 x = x.sin() * 2
             return x
+
+        scale = torch.compile(scale, backend="eager", dynamic=False)
         """,
         "scale(torch.ones(epoch + 2))",
         "torch.compiler.reset()",

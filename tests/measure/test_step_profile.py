@@ -86,6 +86,7 @@ def test_second_derivatives_are_unchanged(x):
     assert gradients(model) == gradients(bare)
 
 
+@pytest.mark.recent_torch
 def test_editing_a_saved_tensor_in_place_still_raises_and_no_hook_is_left(x):
     model = mlp()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

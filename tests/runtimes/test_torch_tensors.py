@@ -88,6 +88,7 @@ def test_no_hook_of_a_tensor_subclass_runs():
     assert calls == []
 
 
+@pytest.mark.recent_torch
 def test_no_active_mode_sees_a_walk():
     from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -173,6 +174,7 @@ def test_a_checkpointed_forward_is_not_run_again(reentrant):
     assert model[0].weight.grad is not None
 
 
+@pytest.mark.recent_torch
 def test_saved_tensors_are_not_unpacked():
     unpacked = []
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, unpacked.append):

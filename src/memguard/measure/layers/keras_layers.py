@@ -131,9 +131,9 @@ class KerasLayers:
 
         def forward(weights: Any, floats: Any, state: Any) -> Any:
             args, kwargs = rebuild(floats)
-            outputs, _ = copy.stateless_call(
-                weights, state, *args, **kwargs, training=self._training
-            )
+            variables = [*copy.trainable_variables, *copy.non_trainable_variables]
+            with self._keras.StatelessScope(list(zip(variables, [*weights, *state], strict=True))):
+                outputs = copy(*args, **kwargs, training=self._training)
             return sum(x.astype("float32").sum() for x in jax.tree.leaves(outputs))
 
         run = jax.value_and_grad(forward, argnums=(0, 1)) if self._training else forward
