@@ -22,7 +22,7 @@ def large_program(modules, objects):
             self.records = [(f"image-{number}.png", number) for number in range(objects // 3)]
 
         def __len__(self):
-            return 8
+            return 6
 
         def __getitem__(self, index):
             return torch.full((4,), float(self.records[index][1]))

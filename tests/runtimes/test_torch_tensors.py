@@ -129,6 +129,8 @@ MODELS = {
 
 @pytest.mark.parametrize(("make", "mebibytes"), MODELS.values(), ids=MODELS)
 def test_a_models_parameters_are_credited_and_charged_to_no_holder(make, mebibytes):
+    if not hasattr(torch.jit, "script") and "jit" in make.__code__.co_names:
+        pytest.skip("this torch has no TorchScript")
     model = make()
 
     census = census_of(list(model.parameters()), model=model)

@@ -181,7 +181,7 @@ class History:
     def _needs_exact_counts(self) -> bool:
         """A fixed number of readings at the start, and for each change of mind about a finding."""
         occasion = tuple((entry.serial, entry.status) for entry in self.ledger.entries)
-        return not self.counters.is_heap_quick and self.schedule.allows(
+        return self.counters.is_backing_off and self.schedule.allows(
             ("exact", occasion), _READINGS_PER_WINDOW * (self.rules.patience + 2)
         )
 

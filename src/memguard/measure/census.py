@@ -34,32 +34,45 @@ def take_census(
     ``earlier_models`` are ids. Holdings equal to those in ``previous`` share their memory.
     """
     with Catalogue(library_classes=whole_heap).reading() as catalogue:
-        # The scan goes first: the walk's own objects would only add to its work.
-        scan = Scan(catalogue, young_only=not whole_heap) if garbage or whole_heap else None
-        roots = Roots(subject, thread, catalogue)
-        live = LiveState(subject, catalogue)
-        walk = Walk(catalogue, live, _HEAP_OBJECTS if whole_heap else _OWNER_OBJECTS)
-        walk.reserve(roots.reserved)
-        # A stored traceback leads to running frames, whose variables are roots of their own.
-        walk.seen.update((id(frame), frame) for frame in roots.frames)
-        for tier in roots.tiers:
-            walk.run(tier, _HEAP_SAMPLE if whole_heap else SAMPLE)
-        if scan and whole_heap:
-            walk.run(library_roots())
-            walk.run(native_roots(scan.callbacks))
-        kept, totals = walk.fold(_HEAP_HOLDINGS if whole_heap else _OWNER_HOLDINGS)
-        known = previous.holdings if previous else {}
-        kept = [known[h.route] if known.get(h.route) == h else h for h in kept]
-        return Census(
-            holdings={holding.route: holding for holding in kept},
-            totals=dict(totals),
-            breakdown=_breakdown(live, walk),
-            objects=walk.objects,
-            garbage=scan.garbage(walk.counted) if scan else None,
-            orphans=scan.orphans(walk.counted) if scan and whole_heap else None,
-            stranded=sum(model not in walk.seen for model in earlier_models),
-            state_dicts=walk.state_dicts,
-        )
+        # In a call of its own, so that its many objects are gone before the collector may run.
+        return _take(subject, thread, catalogue, whole_heap, garbage, earlier_models, previous)
+
+
+def _take(
+    subject: Subject,
+    thread: int,
+    catalogue: Catalogue,
+    whole_heap: bool,
+    garbage: bool,
+    earlier_models: Iterable[int],
+    previous: Census | None,
+) -> Census:
+    # The scan goes first: the walk's own objects would only add to its work.
+    scan = Scan(catalogue, young_only=not whole_heap) if garbage or whole_heap else None
+    roots = Roots(subject, thread, catalogue)
+    live = LiveState(subject, catalogue)
+    walk = Walk(catalogue, live, _HEAP_OBJECTS if whole_heap else _OWNER_OBJECTS)
+    walk.reserve(roots.reserved)
+    # A stored traceback leads to running frames, whose variables are roots of their own.
+    walk.seen.update((id(frame), frame) for frame in roots.frames)
+    for tier in roots.tiers:
+        walk.run(tier, _HEAP_SAMPLE if whole_heap else SAMPLE)
+    if scan and whole_heap:
+        walk.run(library_roots())
+        walk.run(native_roots(scan.callbacks))
+    kept, totals = walk.fold(_HEAP_HOLDINGS if whole_heap else _OWNER_HOLDINGS)
+    known = previous.holdings if previous else {}
+    kept = [known[h.route] if known.get(h.route) == h else h for h in kept]
+    return Census(
+        holdings={holding.route: holding for holding in kept},
+        totals=dict(totals),
+        breakdown=_breakdown(live, walk),
+        objects=walk.objects,
+        garbage=scan.garbage(walk.counted) if scan else None,
+        orphans=scan.orphans(walk.counted) if scan and whole_heap else None,
+        stranded=sum(model not in walk.seen for model in earlier_models),
+        state_dicts=walk.state_dicts,
+    )
 
 
 def _breakdown(live: LiveState, walk: Walk) -> dict[str, Breakdown]:

@@ -18,7 +18,8 @@ from memguard.runtimes.base import DeviceCounters
 from memguard.units import MIB
 
 _PYTHON_BLOCK = 56  # a typical small object; these bypass malloc
-_SLOW_HEAP_READ = 0.005  # seconds
+_QUICK_HEAP_READ = 0.002  # seconds
+_SLOW_HEAP_READ = 0.005
 _STALL = 0.025
 _PATIENCE_WITH_SLOW_HEAP = 400  # times the last read's duration, until the next
 
@@ -94,7 +95,12 @@ class Counters:
 
     @property
     def is_heap_quick(self) -> bool:
-        return not self._next_heap_read
+        """Whether malloc's counters can be polled."""
+        return self._heap_cost < _QUICK_HEAP_READ
+
+    @property
+    def is_backing_off(self) -> bool:
+        return bool(self._next_heap_read)
 
     def discount_workers(self) -> None:
         """Leave out what the workers gained since their last reading: our walk copied it."""

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import chain, compress
 
 from memguard.measure.catalogue import Catalogue
 from memguard.measure.roots import Subject
-from memguard.runtimes.base import Array, Role
+from memguard.runtimes.base import Array, Bundle, Role
 
 _LARGEST_PYTREE_NODE = 10_000
 _MODULE, _PARAMETER = Role.MODULE, Role.PARAMETER  # looking up a member is slow before 3.12
-
-_Found = tuple[str, object, Array]  # a tensor's name in its module, the tensor, and how to read it
 
 
 class LiveState:
@@ -34,20 +33,33 @@ class LiveState:
             self._credit_all(optimizer, Role.OPTIMIZER)
 
     def _credit_all(self, top: object, top_role: Role) -> None:
-        found: dict[Role, list[_Found]] = {role: [] for role in Role}
+        found = self._gather(top, top_role)
+        for array, parameters in self._by_type(found[Role.PARAMETER]):
+            self.trained_shapes.update(map(array.shape, parameters))
+            if array.gradient:
+                found[Role.GRADIENT] += map(array.gradient, parameters)
+        for array, buffers in self._by_type(found[Role.BUFFER]):
+            self.shapes.update(map(array.shape, buffers))
+            self.buffers.update(map(id, buffers))
+        self.shapes |= self.trained_shapes
+        for role, objects in found.items():
+            for array, tensors in self._by_type(objects):
+                self._credit(tensors, array, role)
+
+    def _gather(self, top: object, top_role: Role) -> dict[Role, list[object]]:
+        found: dict[Role, list[object]] = {role: [] for role in Role}
         modules, tensors, layout_of = self.modules, self.tensors, self._catalogue.of
         pending: list[tuple[Role, str, object]] = [(top_role, "", top)]
-        layout = layout_of(top)
         while pending:
             role, name, obj = pending.pop()
-            if obj is None or id(obj) in modules or id(obj) in tensors:
+            if type(obj) is Bundle:
+                found[role] += obj
+            elif obj is None or id(obj) in modules or id(obj) in tensors:
                 continue
-            if type(obj) is not layout.cls:  # tensors come in long runs of one type
-                layout = layout_of(obj)
-            reader = layout.reader
-            if reader.array and role is not _MODULE:
+            elif (reader := (layout := layout_of(obj)).reader).array and role is not _MODULE:
                 tensors[id(obj)] = obj
-                found[role].append((name, obj, reader.array))
+                found[role].append(obj)
+                self.names[name] = role
                 if role is _PARAMETER and reader.members and reader.members(obj):
                     self.annotated.add(id(obj))
             elif reader.state:
@@ -57,30 +69,24 @@ class LiveState:
                 modules[id(obj)] = obj
                 edges, _ = layout.container.sample(obj, _LARGEST_PYTREE_NODE)
                 pending += [(role, "", child) for _, child in edges]
-        found[Role.GRADIENT] += self._gradients(found[Role.PARAMETER])
-        for role, group in found.items():
-            self._credit(group, role)
-        self.buffers.update(id(buffer) for _, buffer, _ in found[Role.BUFFER])
-        self.trained_shapes |= self._describe(found[Role.PARAMETER], Role.PARAMETER)
-        self.shapes |= self.trained_shapes | self._describe(found[Role.BUFFER], Role.BUFFER)
+        return found
 
-    def _gradients(self, parameters: list[_Found]) -> Iterator[_Found]:
-        for name, parameter, array in parameters:
-            if array.gradient and (gradient := array.gradient(parameter)) is not None:
-                self.tensors[id(gradient)] = gradient
-                yield name, gradient, self._catalogue.of(gradient).reader.array or array
+    def _by_type(self, objects: list[object]) -> Iterator[tuple[Array, list[object]]]:
+        """The tensors among the objects, with the way to read each group."""
+        types = list(map(id, map(type, objects)))
+        for wanted in dict.fromkeys(types):
+            group = list(compress(objects, map(wanted.__eq__, types)))
+            if array := self._catalogue.of(group[0]).reader.array:
+                yield array, group
 
-    def _credit(self, group: list[_Found], role: Role) -> None:
-        roles = self.roles
-        sizes: dict[str, int] = defaultdict(int)
-        for _, tensor, array in group:
-            for address, device, size in array.blocks(tensor):
-                if address not in roles:
-                    roles[address] = role
-                    sizes[device] += size
+    def _credit(self, tensors: list[object], array: Array, role: Role) -> None:
+        self.tensors.update(zip(map(id, tensors), tensors, strict=True))
+        # A buffer is often an expanded view, which shows more than it owns.
+        quickly = None if role is Role.BUFFER else array.blocks_of_all
+        blocks = quickly(tensors) if quickly else None
+        roles, sizes = self.roles, defaultdict[str, int](int)
+        for address, device, size in blocks or chain.from_iterable(map(array.blocks, tensors)):
+            if address not in roles:
+                roles[address] = role
+                sizes[device] += size
         self.sizes.update({(device, role): size for device, size in sizes.items()})
-
-    def _describe(self, group: list[_Found], role: Role) -> set[tuple[int, ...]]:
-        """Note the names of these tensors, and give their shapes."""
-        self.names |= {name: role for name, _, _ in group}
-        return {array.shape(tensor) for _, tensor, array in group}

@@ -60,10 +60,12 @@ class PeakWatch:
         pause, waited = _SHORTEST_PAUSE, 0.0
         try:
             while waited < _LONGEST_WATCH and not self._stopped.wait(pause):
+                started = time.thread_time()
                 for name, level in self._levels().items():
                     self._highest[name] = max(level, self._highest.get(name, level))
                 waited += pause
-                pause = max(_SHORTEST_PAUSE, waited / 50)  # a long batch has long spikes
+                # A long batch has long spikes. And a slow read holds malloc's locks, so it rests.
+                pause = max(_SHORTEST_PAUSE, waited / 20, 10 * (time.thread_time() - started))
         except Exception:  # the same read fails, and is reported, on the training thread
             return
         finally:

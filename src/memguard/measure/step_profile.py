@@ -5,15 +5,13 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from types import FrameType
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from memguard.introspect import is_a
-from memguard.measure.frame_locals import read_locals
 from memguard.measure.layers.torch_layers import hookable_modules, is_torch_module
 from memguard.units import counted, format_bytes
 
@@ -70,6 +68,7 @@ class _Profiler:
         self._saved: Counter[str] = Counter()
         # By identity, since a freed storage's address is soon reused.
         self._seen: WeakSet[Any] = WeakSet(self._state_storages(model))
+        self._claims: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
     def run(self, step: Callable[[], object]) -> StepProfile:
         with ExitStack() as hooks:
@@ -77,6 +76,7 @@ class _Profiler:
                 enter, leave = (partial(f, f"model{path}") for f in (self._enter, self._leave))
                 hooks.enter_context(module.register_forward_pre_hook(enter))
                 hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+            hooks.enter_context(self._hearing_of_functions())
             with self._torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack):
                 step()
         parameters = {s for each in self._model.parameters() for s in _storages(each)}
@@ -100,7 +100,7 @@ class _Profiler:
             for storage in _storages(tensor):
                 if storage not in self._seen and storage.nbytes():
                     self._seen.add(storage)
-                    owner = self._function_name(sys._getframe(1)) or self._running[-1]
+                    owner = self._claims.get(storage, self._running[-1])
                     self._saved[owner] += storage.nbytes()
         # Keeping the tensor itself would tie an output to its own node in a cycle.
         return tensor.detach(), tensor._version
@@ -110,14 +110,24 @@ class _Profiler:
         task_id = getattr(self._torch._C, "_current_graph_task_id", None)
         return task_id is not None and task_id() != -1
 
-    def _function_name(self, caller: FrameType) -> str | None:
-        """The custom Function whose ``apply`` is saving, unless it is torch's own machinery."""
-        if caller.f_code.co_name != "apply":
-            return None
-        cls = read_locals(caller).get("cls")
-        if isinstance(cls, type) and issubclass(cls, self._torch.autograd.Function):
-            return None if cls.__module__.startswith("torch.") else cls.__name__
-        return None
+    @contextmanager
+    def _hearing_of_functions(self) -> Iterator[None]:
+        """The pack hook is not told who saves, but a custom Function declares it beforehand."""
+        context = self._torch.autograd.function.FunctionCtx
+        save = context.save_for_backward
+
+        def save_and_claim(ctx: Any, *tensors: Any) -> None:
+            function = getattr(ctx, "_forward_cls", None)
+            if function is not None and not function.__module__.startswith("torch."):
+                for tensor in (each for each in tensors if isinstance(each, self._torch.Tensor)):
+                    self._claims.update(dict.fromkeys(_storages(tensor), function.__name__))
+            save(ctx, *tensors)
+
+        context.save_for_backward = save_and_claim
+        try:
+            yield
+        finally:
+            context.save_for_backward = save
 
     def _state_storages(self, module: Any, recurse: bool = True) -> Iterator[Any]:
         for tensor in (*module.parameters(recurse), *module.buffers(recurse)):

@@ -184,6 +184,8 @@ class Walk:
             elif (layout := self._catalogue.of(obj)).leaf:
                 if references(obj) <= _ONE_OWNER:
                     tally.host += layout.size(obj) * weight
+            elif is_live and self._is_bare_layer(obj, layout):
+                seen[id(obj)] = obj
             else:
                 share = weight
                 if weight > 1:  # a sampled object stands for others only if they do not share it
@@ -193,6 +195,15 @@ class Walk:
                     self._enqueue(tally.child(step, owner), obj, share)
                 else:
                     self._enqueue(self._descend(tally, step, owner, share), obj, share)
+
+    def _is_bare_layer(self, obj: object, layout: Layout) -> bool:
+        """Most of a model is library layers that hold their parameters and nothing else."""
+        if layout.user or layout.members is None or id(obj) not in self._live.modules:
+            return False
+        for _, member in layout.members(obj):
+            if id(member) not in self._live.tensors or id(member) in self._unplaced:
+                return False
+        return layout.container is None
 
     def _descend(self, tally: Tally, step: str, owner: str, weight: float) -> Tally:
         """The tally one step on. A linked list counts as one container of links, at its head."""

@@ -42,6 +42,12 @@ class Array(NamedTuple):
     sharers: Callable[[Any], int] | None = None  # how many tensors use its storage
     graph: Callable[[Any], Graph | None] | None = None
     gradient: Callable[[Any], object] | None = None
+    # A quick way to the blocks of thousands, or None unless each tensor has its own.
+    blocks_of_all: Callable[[list[Any]], Iterable[Block] | None] | None = None
+
+
+class Bundle(list[object]):
+    """State that is too plentiful to name one by one. What is no tensor in it is passed over."""
 
 
 class Graph(Protocol):

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ import torch
 from memguard.introspect import class_name, derives, instance_dict, is_a, own_attributes
 from memguard.paths import UNNAMED
 from memguard.runtimes import torch_tensors
-from memguard.runtimes.base import INERT, DeviceCounters, Edge, Reader, Role, Runtime
+from memguard.runtimes.base import INERT, Bundle, DeviceCounters, Edge, Reader, Role, Runtime
 
 _REGISTRIES = {"_parameters": Role.PARAMETER, "_buffers": Role.BUFFER, "_modules": Role.MODULE}
 
@@ -25,8 +26,9 @@ def _module_members(module: Any) -> list[Edge]:
     for name, member in own_attributes(module).items():
         kind = type(member)
         # Most of what any module has is a few settings and a dozen empty tables.
-        is_empty = (kind is OrderedDict or kind is dict or kind is set) and not member
-        if is_empty or kind is bool or kind is int or type(name) is not str:
+        if (kind is OrderedDict or kind is dict or kind is set) and not member:
+            continue
+        if kind is bool or kind is int or member is None or type(name) is not str:
             continue
         if name not in _REGISTRIES:
             edges.append(("." + name, member))
@@ -50,13 +52,9 @@ def _module_state(module: Any) -> Iterator[tuple[Role, str, object]]:
 
 
 def _optimizer_state(optimizer: Any) -> list[tuple[Role, str, object]]:
-    role, tensor = Role.OPTIMIZER, torch.Tensor
-    return [
-        (role, "", value)
-        for _, state in _entries(own_attributes(optimizer).get("state"))
-        for _, value in _entries(state)
-        if type(value) is tensor or is_a(value, tensor)
-    ]
+    states: list[Any] = [state for _, state in _entries(own_attributes(optimizer).get("state"))]
+    tables = (state for state in states if type(state) is dict or is_a(state, dict))
+    return [(Role.OPTIMIZER, "", Bundle(chain.from_iterable(map(dict.values, tables))))]
 
 
 def _entries(registry: Any) -> list[tuple[Any, object]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterable
 from functools import cache
+from itertools import repeat
 from types import MemberDescriptorType
 from typing import Any
 
@@ -24,6 +25,7 @@ _BASE = torch.Tensor.__mro__[1]
 _storage = _BASE.untyped_storage
 _size = _BASE.size
 _is_cpu = _BASE.is_cpu.__get__
+_nbytes = _BASE.nbytes.__get__
 _is_leaf = _BASE.is_leaf.__get__
 _layout = _BASE.layout.__get__
 _grad = _BASE.grad.__get__
@@ -62,6 +64,22 @@ def _blocks(tensor: Any) -> Iterable[Block]:
     if _is_cpu(tensor):
         return ((address, DISK if is_mapped(address) else HOST, storage.nbytes()),)
     return (_block(storage),)
+
+
+def _blocks_of_all(tensors: list[Any]) -> Iterable[Block] | None:
+    try:
+        addresses, sizes = list(map(_BASE.data_ptr, tensors)), list(map(_nbytes, tensors))
+        if 0 in addresses or any(map(_BASE.storage_offset, tensors)):  # meta, or flattened
+            return None
+    except RuntimeError:
+        return None
+    if all(map(_is_cpu, tensors)):
+        return zip(addresses, repeat(HOST), sizes)
+    places = map(_placement, map(_BASE.device.__get__, tensors))
+    return [
+        (address, device, size + -size % unit)
+        for address, (device, unit), size in zip(addresses, places, sizes, strict=True)
+    ]
 
 
 def _block(storage: Any) -> Block:
@@ -172,7 +190,7 @@ def _wrapper_shape(wrapper: Any) -> tuple[int, ...]:
 
 
 _PLAIN = Reader(
-    array=Array(_blocks, _shape, _OVERHEAD, _visible, _sharers, _graph, _gradient),
+    array=Array(_blocks, _shape, _OVERHEAD, _visible, _sharers, _graph, _gradient, _blocks_of_all),
     members=_attachments,
 )
 # With a ``__torch_dispatch__``, even the size, layout and device may come from the user's code.
