@@ -9,13 +9,16 @@ PINS := requirements-dev.txt
 INSTALL := $(BIN)/python -m pip install --no-compile --constraint $(PINS)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all lint bench
 .NOTPARALLEL:
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/dev.stamp
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-all: $(VENV)/dev.stamp
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/dev.stamp

@@ -7,6 +7,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -20,6 +22,12 @@ def run_python(*arguments, **variables):
         text=True,
         timeout=400,
     )
+
+
+def first_only(first, *others):
+    """Parameters of which ``make test`` runs the first: each costs a process and its imports."""
+    values = (other if isinstance(other, tuple) else (other,) for other in others)
+    return [first, *(pytest.param(*value, marks=pytest.mark.slow) for value in values)]
 
 
 def write_program(source, name="program.py"):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.programs import ROOT, write_program
+from tests.programs import ROOT, first_only, write_program
 
 pytestmark = [
     pytest.mark.skipif(not shutil.which("git"), reason="needs git"),
@@ -100,7 +100,7 @@ def git_url(sources):
     return f"git+{sources.as_uri()}"
 
 
-@pytest.fixture(scope="module", params=["wheel", "git_url"])
+@pytest.fixture(scope="module", params=first_only("wheel", "git_url"))
 def installed(request, tmp_path_factory):
     return Environment(tmp_path_factory.mktemp("venv"), request.getfixturevalue(request.param))
 
@@ -183,7 +183,7 @@ def test_either_lightning_package_is_enough(wheel, tmp_path, package, absent):
     assert "pip install keras" in environment.import_error("memguard.keras")
 
 
-@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+@pytest.mark.parametrize("backend", first_only("tensorflow", "jax"))
 def test_keras_with_one_backend_is_enough(wheel, tmp_path, backend):
     require("keras", backend)
     others = tuple(name for name in KERAS if not name.startswith(("keras", backend)))

@@ -3,7 +3,7 @@
 import pytest
 
 from memguard.observations import Pass
-from memguard.records import Phase
+from memguard.records import FixResult, Phase
 from memguard.units import KIB, MIB
 from tests.analysis.simulated import BASE, OUTPUTS, Run, kept, ramp
 
@@ -21,6 +21,13 @@ def test_growth_that_stops_is_settled_and_may_come_back():
     run = Run().holder(ramp(8) + [32 * MIB] * 4)
     assert run.finding.status == "settled"
     assert run.holder(32 * MIB + size for size in ramp(5)).finding.status == "confirmed"
+
+
+def test_a_fix_is_proven_though_each_window_leaves_a_different_remainder():
+    run = Run().holder(ramp(6, 32 * MIB))
+    run.ledger.entries[0].fixes["spill"] = FixResult("spill", True, "", freed_bytes=192 * MIB)
+    assert run.holder([2 * MIB]).finding.status == "confirmed"
+    assert run.holder([15 * MIB]).finding.status == "fixed"
 
 
 def test_growth_below_min_growth_is_not_reported():

@@ -11,6 +11,7 @@ import pytest
 
 from memguard.fixes.clear_session import clear_session
 from memguard.units import KIB
+from tests.programs import first_only
 
 LOOP = """
 import importlib, json, sys
@@ -49,7 +50,7 @@ print(json.dumps({
 
 @pytest.fixture(
     scope="module",
-    params=["keras tensorflow", "keras torch", "keras jax", "tf_keras tensorflow"],
+    params=first_only("keras tensorflow", "keras torch", "keras jax", "tf_keras tensorflow"),
 )
 def loop(request):
     package, backend = request.param.split()

@@ -67,6 +67,7 @@ def test_tensorflow_wrappers_move_and_can_still_be_checkpointed(tmp_path):
     ],
 )
 @pytest.mark.recent_torch
+@pytest.mark.slow
 def test_get_weights_moves_on_every_backend(backend, reason, tmp_path):
     pytest.importorskip(backend)
     pytest.importorskip("keras")

@@ -128,6 +128,7 @@ def test_repeated_fits_are_freed_with_the_same_weights():
     assert np.array_equal(weights, weights_weakened)
 
 
+@pytest.mark.slow
 def test_mirrored_training_gives_the_same_weights():
     program = """
 import gc, keras, numpy as np, tensorflow as tf

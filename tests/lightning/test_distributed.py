@@ -4,6 +4,8 @@ import json
 import socket
 from pathlib import Path
 
+import pytest
+
 import memguard
 from tests.lightning.tiny import torch
 from tests.programs import result_of, run_python
@@ -34,6 +36,7 @@ def test_after_spawn_the_parent_reports_a_shared_cause_once():
     assert run("ddp_spawn", leaking=[0, 1], options={"log_dir": None}) == [["model.kept", [0, 1]]]
 
 
+@pytest.mark.slow
 def test_under_torchrun_one_ranks_leak_stops_both():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -44,6 +47,7 @@ def test_under_torchrun_one_ranks_leak_stops_both():
     assert [note["steps"] for note in notes()] == [25, 25]
 
 
+@pytest.mark.slow
 def test_one_ranks_leak_raises_on_both_even_if_the_others_guard_has_failed():
     job = {"strategy": "ddp", "leaking": [1], "broken": [0], "options": {"on_leak": "raise"}}
     assert "watching failed" in run_python(PROGRAM, json.dumps(job)).stderr

@@ -282,6 +282,7 @@ def test_trainers_kept_from_earlier_fits(renew):
     assert finding.growth_per == "fit"
 
 
+@pytest.mark.slow
 def test_earlier_fits_that_only_wait_for_the_collector():
     guard = MemGuard()
     gc.collect()

@@ -35,6 +35,7 @@ def test_safe_fixes_hold_the_peak_under_a_third_with_the_same_results(bare):
     assert fixed["statuses"] == ["fixed"]
 
 
+@pytest.mark.slow
 def test_under_a_real_limit_the_bare_run_dies():
     done = run_python(PROGRAM, json.dumps({"rlimit": 200}), **MALLOC)
     assert done.returncode != 0
@@ -56,6 +57,7 @@ def test_under_a_real_limit_it_stops_with_a_checkpoint_that_resumes():
     assert resumed.global_step - 8 * 32 in (0, 1)  # Lightning 2.2 repeats the saved batch
 
 
+@pytest.mark.slow
 def test_it_stops_while_there_is_room_for_the_validation_pass_that_follows():
     stopped = run(options={"on_limit": "stop"}, rlimit=420, in_validation=40)
     assert stopped["steps"] < 20 * 32

@@ -51,6 +51,7 @@ def test_with_jemalloc_preloaded():
     assert "resident memory stands in" in remark
 
 
+@pytest.mark.slow
 def test_a_heap_with_millions_of_free_chunks():
     prepare = "chunks = [bytes(520) for _ in range(3_000_000)]; del chunks[::2]"
     assert result_of(leaking(prepare))[0] == THE_LEAK

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from memguard.measure.layers import InputRecorder, find_leaking_layer, replica
+from tests.programs import first_only
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not hasattr(psutil, "heap_info"), reason="leaks through glibc"
@@ -263,7 +264,7 @@ def test_a_recorded_model_pickles_without_memguard_and_closes_clean():
 
 @pytest.fixture(
     scope="module",
-    params=["keras tensorflow", "keras jax", "keras torch", "tf_keras tensorflow"],
+    params=first_only("keras tensorflow", "keras jax", "keras torch", "tf_keras tensorflow"),
 )
 def keras_fits(request):
     package, backend = request.param.split()

@@ -202,6 +202,7 @@ class Ledger:
         if entry.is_being_fixed:
             entry.windows_since_fix += 1
             flat = verdict.is_flat(cause, series, self._tolerance(entry))
+            flat = max(flat, verdict.windows_kept_down(cause, series))
             if min(flat, entry.windows_since_fix) >= _WINDOWS_TO_PROVE_A_FIX:
                 entry.status = Status.FIXED
         elif cause.grows and entry not in rising and entry.status is not Status.SETTLED:

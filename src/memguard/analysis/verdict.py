@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from memguard.analysis.cause import Cause, Source
 from memguard.analysis.rules import SUSPICION, Rules
@@ -68,6 +68,18 @@ def is_flat(cause: Cause, series: Series, tolerance: float) -> int:
     counts = [(o, _held(cause, o, "units")) for o in walked]
     is_walked = bool(counts and counts[-1][1])
     return max(by_counters, min(by_walk, _flat_windows(counts, 0.1, series)) if is_walked else 0)
+
+
+def windows_kept_down(cause: Cause, series: Series) -> int:
+    """For how many windows a holder has had about one window's growth, and so no more piles up.
+
+    A fix that also runs inside a window leaves a different part of it each time.
+    """
+    if not cause.holdings or cause.charged:
+        return 0
+    most = 1.5 * cause.trend.per_window
+    recent = reversed(series.observations)
+    return len(list(takewhile(lambda o: o.census and _held(cause, o) < most, recent)))
 
 
 def _held(cause: Cause, observation: Observation, measure: str = "size") -> int:

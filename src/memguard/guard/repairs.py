@@ -54,11 +54,13 @@ class Repairs:
 
     def _run_round(self, entry: Entry, fixes: list[Fix], unit: Unit | None) -> bool:
         schedule, task = self._history.schedule, f"fix {entry.kind}"
+        is_own_window = entry.cause.unit in (unit, "step")
         # Whether a fix has stopped working must not wait for the budget.
-        why = entry.serial, "fix", bool(entry.fruitless_rounds)
+        why = entry.serial, "fix", unit, bool(entry.fruitless_rounds)
         free = schedule.allows(why, 2 * self._config.patience)
         if not (free or self._is_pressing(entry) or schedule.affords(task, busy=True)):
-            entry.windows_since_fix = 0
+            if is_own_window:
+                entry.windows_since_fix = 0
             return False
         freed_before = _freed(entry)
         with schedule.doing(task, free=free):
@@ -67,7 +69,7 @@ class Repairs:
                     self._apply(entry, name, fix)
         if _freed(entry) > freed_before:
             entry.fruitless_rounds = 0
-        elif entry.cause.grows and entry.cause.unit in (unit, "step"):
+        elif entry.cause.grows and is_own_window:
             entry.fruitless_rounds += 1
         return True
 
