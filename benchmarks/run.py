@@ -58,7 +58,9 @@ def rows_for_one_step(framework):
         measure("training.train", framework, "bare", rows, 4, 100)["epoch"] / 100
         for rows in (32, 256)
     )
-    return max(1, round(32 + (256 - 32) * (STEP_SECONDS - small) / (large - small)))
+    rows = max(8, round(32 + (256 - 32) * (STEP_SECONDS - small) / (large - small)))
+    step = measure("training.train", framework, "bare", rows, 3, STEPS)["epoch"] / STEPS
+    return max(8, round(rows * STEP_SECONDS / step))  # an epoch's own cost skews short ones
 
 
 def overhead(rounds):

@@ -179,8 +179,9 @@ class Examiner:
             if timeline.windows.bit_count() == 1:  # ever rarer, so that no long run goes unseen
                 yield ("doubling", unit, timeline.windows), 1
         if timeline.rising or (timeline.turns and any(entry.is_leak for entry in entries)):
-            # A new fit or pass counts its turns afresh, so each doubling of the gain is a reason.
-            yield ("counters", unit, timeline.turns, self._history.gain.bit_length()), enough
+            # Slices count their turns afresh in each pass, so a doubled gain is a new reason.
+            scale = self._history.gain.bit_length() if unit == "step" else 0
+            yield ("counters", unit, timeline.turns, scale), enough
         for entry in entries:
             if entry.status is Status.FIXED and entry.fruitless_rounds and timeline.rising:
                 yield (entry.serial, "relapse"), 2 * enough
