@@ -170,7 +170,7 @@ def test_a_function_that_torch_keeps_compiling_is_named():
         "torch.compile(scale)",
         """
         def scale(x):
-            for _ in range(30):
+            for _ in range(90):
                 x = x.sin() * 2
             return x
 
