@@ -51,10 +51,14 @@ class Entry:
         return self.status in (Status.CONFIRMED, Status.FIXED)
 
     @property
+    def freed_bytes(self) -> int:
+        return sum(fix.freed_bytes for fix in self.fixes.values())
+
+    @property
     def is_being_fixed(self) -> bool:
-        freed = sum(fix.freed_bytes for fix in self.fixes.values())
+        enough = (self.cause.trend.per_window or self.cause.retained) / 3
         has_lapsed = self.fruitless_rounds >= _ROUNDS_TO_LAPSE * self.cause.trend.period
-        return not has_lapsed and freed > (self.cause.trend.per_window or self.cause.retained) / 3
+        return not has_lapsed and self.freed_bytes > enough
 
     def finding(self, rank: int = 0) -> Finding:
         cause, kind = self.cause, kinds.of(self.cause)

@@ -70,13 +70,13 @@ class Announcer:
 
     def close(self) -> None:
         """One line for a run. Further fits and ranks, and evaluations, speak only with news."""
-        history, summary = self._history, self._history.summary()
+        history = self._history
         leaks = [(e.kind, e.cause.holder, e.status) for e in history.ledger.entries if e.is_leak]
-        verdict = (leaks, summary.outcome is Outcome.STOPPED)
+        verdict = (leaks, history.outcome is Outcome.STOPPED)
         is_main = history.rank == 0 and self._is_training
         if verdict != history.closed_with and (is_main or leaks):
             folder = history.journal.folder if history.journal.written else None
-            self._closing = text.format_closing(summary, folder)
+            self._closing = text.format_closing(history.summary(), folder)
         history.closed_with = verdict
 
     def _raise_for(self, entry: Entry) -> None:

@@ -37,7 +37,7 @@ class Examiner:
         self._early: Observation | None = None
 
     def take_news(self) -> list[Entry]:
-        """The entries whose status has changed since the last call."""
+        """The entries whose status changed, or that were confirmed again, since the last call."""
         news, self._news = self._news, []
         for entry in news:
             self.locate(entry)

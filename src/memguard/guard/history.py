@@ -180,8 +180,10 @@ class History:
 
     def _needs_exact_counts(self) -> bool:
         """A fixed number of readings at the start, and for each change of mind about a finding."""
+        if not self.counters.is_backing_off:
+            return False
         occasion = tuple((entry.serial, entry.status) for entry in self.ledger.entries)
-        return self.counters.is_backing_off and self.schedule.allows(
+        return self.schedule.allows(
             ("exact", occasion), _READINGS_PER_WINDOW * (self.rules.patience + 2)
         )
 

@@ -20,6 +20,7 @@ from memguard.fixes.weaken import weaken
 from memguard.guard.examiner import Examiner
 from memguard.guard.fit import Fit
 from memguard.guard.history import History
+from memguard.observations import Reading
 from memguard.records import FixResult, Status, Unit
 from memguard.units import MIB
 
@@ -62,12 +63,12 @@ class Repairs:
             if is_own_window:
                 entry.windows_since_fix = 0
             return False
-        freed_before = _freed(entry)
+        freed_before = entry.freed_bytes
         with schedule.doing(task, free=free):
             for name, fix in fixes:
                 with self._history.faults.contain(f"the {name} fix"):
                     self._apply(entry, name, fix)
-        if _freed(entry) > freed_before:
+        if entry.freed_bytes > freed_before:
             entry.fruitless_rounds = 0
         elif entry.cause.grows and is_own_window:
             entry.fruitless_rounds += 1
@@ -147,10 +148,10 @@ class Repairs:
     def _apply(self, entry: Entry, name: str, fix: Callable[[], Attempt]) -> None:
         result = entry.fixes.get(name) or FixResult(name, True, "it failed", time=time.time())
         entry.fixes[name] = result  # stands if the fix raises, and keeps it from being repeated
-        before = self._measure(name)
+        before = _level(self._read(), name)
         attempt = fix()
-        after = self._measure(name)
-        entry.in_use_at_fix = self._history.counters.read().in_use
+        reading = self._read()
+        after, entry.in_use_at_fix = _level(reading, name), reading.in_use
         noise = min(
             self._config.min_growth, (entry.cause.trend.per_window or entry.cause.retained) / 10
         )
@@ -176,15 +177,15 @@ class Repairs:
         elif attempt.failed or (entry.fruitless_rounds and not attempt.applied):
             entry.fixes[name] = replace(result, note=attempt.note)
 
-    def _measure(self, name: str) -> int:
-        reading = self._history.counters.read(thorough=True, insist=True)
-        if name == "trim":
-            return sum(memory.resident for memory in reading.memory.values())
-        return reading.in_use
+    def _read(self) -> Reading:
+        return self._history.counters.read(thorough=True, insist=True)
 
 
-def _freed(entry: Entry) -> int:
-    return sum(fix.freed_bytes for fix in entry.fixes.values())
+def _level(reading: Reading, fix: str) -> int:
+    """The figure that a fix is meant to lower."""
+    if fix == "trim":
+        return sum(memory.resident for memory in reading.memory.values())
+    return reading.in_use
 
 
 def _then_collect(fix: Callable[[], Attempt]) -> Attempt:

@@ -38,7 +38,7 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
 
     async_safe = True  # or Keras would wait for each step's logs, for every callback
     _supports_tf_logs = True  # the same, in tf_keras
-    _training = _may_halt = _stopped = _endless = False
+    _training = _stopped = _endless = False
     _model_reference: weakref.ref[Any] | None = None
 
     def set_model(self, model: Any) -> None:
@@ -67,7 +67,7 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if conductor := self._conductor:
             conductor.begin_batch(batch)
-            if self._may_halt and conductor.halt:
+            if conductor.halt:
                 self._obey(conductor, conductor.halt)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -92,8 +92,7 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         if conductor := self._conductor:
             conductor.begin_batch(batch)
-            if self._may_halt:
-                self._stop_if_out_of_room(conductor)
+            self._stop_if_out_of_room(conductor)
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
         if conductor := self._conductor:
@@ -128,8 +127,7 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
         if self._conductor is None:
             return
         history = self._conductor.history
-        self._may_halt = self._guard.may_halt and history.ranks == 1
-        if self._guard.may_halt and not self._may_halt:
+        if self._guard.may_halt and history.ranks > 1:
             history.remark("a Keras run with several processes is never stopped, only warned")
         with self._guard.faults.contain("watching"):
             self._endless = training and call.is_endless(params)
@@ -167,7 +165,7 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
             failures.restore(self.model, name)
 
     def _raise_if_asked(self) -> None:
-        if self._may_halt and (halt := self._halt):
+        if halt := self._halt:
             try:
                 halt.raise_if_asked()
             except Exception as error:

@@ -41,9 +41,9 @@ class Roots:
         self.scopes: dict[str, str] = {}  # the function that each local variable belongs to
         # Outermost first, since a caller's name for an object is the one that lasts. Then those of
         # other threads, such as one that prefetches batches or writes results.
-        threads = dict.fromkeys([thread, *sys._current_frames()])
-        self.frames = [f for each in threads for f in reversed(user_code.user_frames(each))]
         self._frames = user_code.user_frames(thread)
+        others = [user_code.user_frames(each) for each in sys._current_frames() if each != thread]
+        self.frames = [frame for stack in (self._frames, *others) for frame in reversed(stack)]
         self._namespaces = self._find_namespaces()
         primary: list[Edge] = [
             ("model", subject.model),

@@ -8,8 +8,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import psutil
-
 from memguard.fixes.base import Attempt, Protected
 from memguard.fixes.spill import segments
 from memguard.fixes.spill.arrays import Arrays
@@ -17,6 +15,7 @@ from memguard.fixes.spill.blocks import Block, Library, Obstacle
 from memguard.fixes.spill.folders import usable_folder
 from memguard.fixes.spill.tensors import Tensors
 from memguard.fixes.spill.walk import Walk
+from memguard.fixes.trim import trim_heap
 from memguard.runtimes.mapped import is_mapped
 from memguard.units import counted, format_bytes
 
@@ -54,8 +53,7 @@ class Spiller:
         tally, limit = _Tally(), _FIRST_ROUND
         while not self._round(holders, protected, limit, tally) and not tally.setback:
             limit *= 2
-            if hasattr(psutil, "heap_trim"):
-                psutil.heap_trim()
+            trim_heap()
         return Attempt(bool(tally.moved), self._describe(tally), tally.failed)
 
     def _round(
