@@ -17,11 +17,11 @@ import weakref
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 import memguard
 from memguard.keras import MemGuard
 from tests.findings import line_of
+from tests.limits import limit_above_now
 
 keras = importlib.import_module(sys.argv[1])
 X = np.random.default_rng(0).normal(size=(64, 8)).astype("float32")
@@ -168,8 +168,7 @@ def out_of_room_in_validation():
     def hoard(batch, logs):
         kept.append(np.ones(40 * 2**20, "uint8"))
 
-    memory, kept, model = psutil.Process().memory_info(), [], build()
-    limit = memory.rss - memory.shared + 400 * 2**20
+    limit, kept, model = limit_above_now(400 * 2**20), [], build()
     guard = MemGuard(on_limit="stop", memory_limit=limit, log_dir="out")
     fit(model, guard, keras.callbacks.LambdaCallback(on_test_batch_begin=hoard), epochs=20)
     (path,) = Path("out").rglob("*.keras")

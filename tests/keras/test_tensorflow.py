@@ -10,6 +10,7 @@ import pytest
 import memguard
 from memguard.units import MIB
 from tests.findings import the_finding, what
+from tests.limits import limit_above_now
 from tests.programs import result_of, write_program
 
 np = pytest.importorskip("numpy")
@@ -86,8 +87,8 @@ def test_out_of_memory_is_explained_though_keras_calls_no_hook(capsys):
 
 
 def test_on_limit_stop_saves_a_model_that_resumes():
-    memory, kept = pytest.importorskip("psutil").Process().memory_info(), []
-    guard = MemGuard(on_limit="stop", memory_limit=memory.rss - memory.shared + 500 * MIB)
+    kept = []
+    guard = MemGuard(on_limit="stop", memory_limit=limit_above_now(500 * MIB))
     keeper = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda batch, logs: kept.append(np.ones(40 * MIB, "uint8"))
     )

@@ -8,10 +8,14 @@ import pytest
 from memguard.units import MIB
 from tests.findings import the_finding
 from tests.lightning.tiny import (
+    Cycles,
+    Gathers,
     KeepsTrainingOutputs,
     KeepsValidationOutputs,
     Model,
-    RebindingNorm,
+    Rebinds,
+    Sums,
+    Tracks,
     digest,
     fit,
     loader,
@@ -70,26 +74,10 @@ def test_only_the_fixes_that_are_listed_run():
 
 @pytest.mark.recent_torch
 def test_safe_detaches_a_graph_that_backward_has_used_up():
-    class Sums(Model):
-        total = 0.0
-
-        def during_training(self, loss):
-            self.total += loss
-
     finding, model, bare = fixed(Sums, epochs=9, batches=100, fix="safe")
     assert (finding.status, only_fix(finding).name) == ("fixed", "detach")
     assert model.total.item() == bare.total.item()
     assert not model.total.requires_grad
-
-
-class Tracks(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("spread", torch.zeros(32))
-
-    def forward(self, x):
-        self.spread = 0.9 * self.spread + 0.1 * x.repeat(128, 1).var(0)
-        return x
 
 
 @pytest.mark.recent_torch
@@ -156,16 +144,6 @@ def test_drop_keeps_the_newest_entries_of_a_named_holder(container):
 
 
 def test_drop_shortens_a_metrics_state():
-    torchmetrics = pytest.importorskip("torchmetrics")
-
-    class Gathers(Model):
-        def __init__(self):
-            super().__init__()
-            self.scores = torchmetrics.CatMetric()
-
-        def during_validation(self):
-            self.scores.update(mebibytes(1))
-
     finding, model, _ = fixed(Gathers, drop="model.scores")
     assert finding.status == "fixed"
     assert model.scores.compute().nbytes == 2 * MIB
@@ -178,10 +156,6 @@ def test_aggressive_drops_no_entry_of_a_holder_that_was_not_named():
 
 @pytest.mark.parametrize(("level", "emptied"), [("safe", False), ("aggressive", True)])
 def test_a_stale_state_dict_in_a_callers_local(level, emptied):
-    class Rebinds(Model):
-        def norm(self):
-            return RebindingNorm(32)
-
     guard, model = MemGuard(fix=level), Rebinds()
     state = model.state_dict()
     torch.save(state, "initial.pt")
@@ -191,11 +165,6 @@ def test_a_stale_state_dict_in_a_callers_local(level, emptied):
 
 
 def test_collect_frees_garbage_that_python_would_leave():
-    class Cycles(Model):
-        def during_training(self, loss):
-            record = {"payload": mebibytes(4)}
-            record["self"] = record
-
     guard = MemGuard(fix="safe")
     gc.collect()
     gc.disable()

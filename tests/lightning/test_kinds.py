@@ -9,11 +9,15 @@ import pytest
 from memguard.units import MIB
 from tests.findings import line_of, the_finding, what
 from tests.lightning.tiny import (
+    Cycles,
+    Gathers,
     KeepsTrainingOutputs,
     KeepsValidationOutputs,
     L,
     Model,
-    RebindingNorm,
+    Rebinds,
+    Sums,
+    Tracks,
     fit,
     loader,
     make_trainer,
@@ -51,16 +55,6 @@ def test_what_the_epochs_end_stores():
 
 
 def test_a_metric_that_is_never_reset():
-    torchmetrics = pytest.importorskip("torchmetrics")
-
-    class Gathers(Model):
-        def __init__(self):
-            super().__init__()
-            self.scores = torchmetrics.CatMetric()
-
-        def during_validation(self):
-            self.scores.update(mebibytes(1))
-
     finding = diagnose(Gathers())
     assert what(finding) == ("validation-leak", "model.scores.value", "validation")
     assert line_of(finding) == "self.scores.update(mebibytes(1))"
@@ -76,11 +70,6 @@ def test_a_hook_registered_at_every_step():
     finding = diagnose(Hooks())
     assert what(finding) == ("holder-growth", "model.net._forward_hooks", "train")
     assert "register_forward_hook" in line_of(finding)
-
-
-class Rebinds(Model):
-    def norm(self):
-        return RebindingNorm(32)
 
 
 class Saver(L.Callback):
@@ -150,15 +139,6 @@ def test_a_buffer_that_grows():
 
 
 def test_running_statistics_that_chain_the_graph():
-    class Tracks(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("spread", torch.zeros(32))
-
-        def forward(self, x):
-            self.spread = 0.9 * self.spread + 0.1 * x.repeat(128, 1).var(0)
-            return x
-
     class Chains(Model):
         norm = Tracks
 
@@ -169,12 +149,6 @@ def test_running_statistics_that_chain_the_graph():
 
 
 def test_a_sum_of_losses_whose_graphs_hold_no_tensor():
-    class Sums(Model):
-        total = 0.0
-
-        def during_training(self, loss):
-            self.total += loss
-
     finding = diagnose(Sums(), data=loader(100))
     assert what(finding) == ("graph-retained", "model.total", "train")
     assert line_of(finding) == "self.total += loss"
@@ -194,11 +168,6 @@ def test_graphs_kept_only_until_the_epoch_ends():
 
 
 def test_garbage_that_waits_for_the_collector():
-    class Cycles(Model):
-        def during_training(self, loss):
-            record = {"payload": mebibytes(4)}
-            record["self"] = record
-
     assert diagnose(Cycles(), data=loader(8)).kind == "cycle-garbage"
 
 

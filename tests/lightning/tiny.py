@@ -88,6 +88,47 @@ class RebindingNorm(torch.nn.BatchNorm1d):
         return super().forward(x)
 
 
+class Rebinds(Model):
+    def norm(self):
+        return RebindingNorm(32)
+
+
+class Tracks(torch.nn.Module):
+    """Running statistics that chain the autograd graph."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("spread", torch.zeros(32))
+
+    def forward(self, x):
+        self.spread = 0.9 * self.spread + 0.1 * x.repeat(128, 1).var(0)
+        return x
+
+
+class Sums(Model):
+    total = 0.0
+
+    def during_training(self, loss):
+        self.total += loss
+
+
+class Gathers(Model):
+    """Never resets its metric."""
+
+    def __init__(self):
+        super().__init__()
+        self.scores = pytest.importorskip("torchmetrics").CatMetric()
+
+    def during_validation(self):
+        self.scores.update(mebibytes(1))
+
+
+class Cycles(Model):
+    def during_training(self, loss):
+        record = {"payload": mebibytes(4)}
+        record["self"] = record
+
+
 def mebibytes(count):
     return torch.ones(int(count * 2**18))
 

@@ -7,6 +7,7 @@ import sys
 import memguard.lightning
 from memguard.units import MIB
 from tests.lightning.tiny import Model, fit, loader, mebibytes, torch
+from tests.limits import limit_above_now
 
 job = json.loads(sys.argv[1])
 COLLECTIVES = ("all_reduce", "broadcast", "barrier", "all_gather", "broadcast_object_list")
@@ -44,10 +45,7 @@ class Leaks(Model):
 def main():
     options = job.get("options", {})
     if "room" in job:
-        import psutil
-
-        memory = psutil.Process().memory_info()
-        options["memory_limit"] = memory.rss - memory.shared + job["room"] * MIB
+        options["memory_limit"] = limit_above_now(job["room"] * MIB)
     guard, model = memguard.lightning.MemGuard(**options), Leaks()
     try:
         trainer = fit(

@@ -11,6 +11,7 @@ from tqdm import tqdm
 import memguard
 from memguard.units import MIB
 from tests.findings import line_of, the_finding, what
+from tests.limits import limit_above_now
 
 torch = pytest.importorskip("torch")
 
@@ -146,11 +147,6 @@ def test_on_leak_raise(model, epochs):
 
     with pytest.raises(memguard.LeakError, match="kept grows"):
         program()
-
-
-def limit_above_now(room):
-    memory = pytest.importorskip("psutil").Process().memory_info()
-    return memory.rss - getattr(memory, "shared", 0) + room
 
 
 @pytest.mark.parametrize("own_save", [False, True])

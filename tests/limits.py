@@ -1,0 +1,9 @@
+"""A ``memory_limit`` for tests."""
+
+import psutil
+
+from memguard.measure.counters import anonymous_rss
+
+
+def limit_above_now(room):
+    return anonymous_rss(psutil.Process()) + room
