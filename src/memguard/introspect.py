@@ -7,7 +7,9 @@ Everything here goes to the interpreter's own slots instead.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
+from types import GetSetDescriptorType
 from typing import Any
 
 # Takes an address, because converting a py_object argument would look up ``__class__``.
@@ -15,6 +17,8 @@ _generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_vo
     ("PyObject_GenericGetDict", ctypes.pythonapi)
 )
 _TYPE_SLOTS = vars(type)
+_PYTHON_CLASS = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+_flags: Callable[[type], int] = _TYPE_SLOTS["__flags__"].__get__
 
 mro: Callable[[type], tuple[type, ...]] = _TYPE_SLOTS["__mro__"].__get__
 class_dict: Callable[[type], Mapping[str, Any]] = _TYPE_SLOTS["__dict__"].__get__
@@ -40,12 +44,47 @@ def is_a(obj: object, base: type) -> bool:
     return type.__subclasscheck__(base, type(obj))
 
 
+def is_pure_python(cls: type) -> bool:
+    """Whether a class and all its bases were written in Python, so attributes are all it holds."""
+    return all(
+        _flags(base) & _PYTHON_CLASS and type(class_dict(base).get("__new__")) is not type(len)
+        for base in mro(cls)[:-1]
+    )
+
+
+def by_type(objects: list[Any]) -> list[list[Any]]:
+    """The objects in groups of one type. Types go by id, since hashing one asks its metaclass."""
+    kinds = list(map(id, map(type, objects)))
+    distinct = dict.fromkeys(kinds)
+    if len(distinct) == 1:
+        return [objects]
+    groups: dict[int, list[Any]] = {kind: [] for kind in distinct}
+    for kind, obj in zip(kinds, objects, strict=True):
+        groups[kind].append(obj)
+    return list(groups.values())
+
+
 def instance_dict(obj: object) -> dict[Any, Any]:
     """The object's real ``__dict__``, or an empty one if it has none."""
     if not dict_offset(type(obj)):
         return {}
     attributes = _generic_dict(id(obj), None)
     return attributes if is_a(attributes, dict) else {}
+
+
+def instance_dicts(objects: list[Any]) -> list[dict[Any, Any]]:
+    """The same for a model's many objects of one type, at a tenth of the cost for each."""
+    cls = type(objects[0])
+    slot = next((class_dict(b)["__dict__"] for b in mro(cls) if "__dict__" in class_dict(b)), None)
+    # An extension's descriptor may ask a wrapped object. The one that Python adds never does.
+    if type(slot) is GetSetDescriptorType and is_pure_python(slot.__objclass__):
+        return list(map(slot.__get__, objects))
+    return list(map(instance_dict, objects))
+
+
+def values_of(tables: Iterable[dict[Any, Any]]) -> list[Any]:
+    """In one native call, so that no other thread changes a table under its reader."""
+    return list(chain.from_iterable(map(dict.values, tables)))
 
 
 def own_attributes(obj: object) -> dict[str, Any]:

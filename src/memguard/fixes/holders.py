@@ -66,7 +66,7 @@ class HolderFixes:
             key for key, obj in live.modules.items() if not resolver.catalogue.of(obj).reader.metric
         ]
         objects = {*modules, *live.tensors, *(id(obj) for _, obj in resolver.roots.reserved)}
-        addresses = set(live.roles)
+        addresses = set(live.addresses)
         objects.update(map(id, _objects(resolver, self._ignored())))
         for obj in resolver.below([] if batch is None else [batch], frozenset(objects)):
             if array := resolver.catalogue.of(obj).reader.array:

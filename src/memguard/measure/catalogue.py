@@ -26,6 +26,7 @@ from memguard.introspect import (
     derives,
     dict_offset,
     instance_dict,
+    is_pure_python,
     mro,
 )
 from memguard.measure import members
@@ -147,9 +148,9 @@ def _class_members(library_classes: bool, cls: type) -> list[Edge]:
 def _is_extension(cls: type) -> bool:
     """Whether instances come from a compiled library, and so may own memory that we cannot see."""
     return any(
-        not members.is_pure_python(base)
+        not is_pure_python(base)
         and not _is_standard(base)
-        and all(map(members.is_pure_python, mro(base)[1:]))
+        and all(map(is_pure_python, mro(base)[1:]))
         for base in mro(cls)[:-1]
     )
 

@@ -19,6 +19,7 @@ from memguard.introspect import (
     dict_offset,
     instance_dict,
     is_a,
+    is_pure_python,
     mro,
     own_attributes,
 )
@@ -42,8 +43,6 @@ _STATELESS = {
 }
 _MUTABLE = {id(cls) for cls in (list, dict, set, deque, defaultdict, OrderedDict, CACHED_FUNCTION)}
 _CODE = {id(types.CodeType), id(types.FunctionType)}
-_PYTHON_CLASS = 1 << 9  # Py_TPFLAGS_HEAPTYPE
-_flags = vars(type)["__flags__"].__get__
 
 
 def attributes(obj: object) -> list[Edge]:
@@ -158,14 +157,6 @@ def members_for(cls: type) -> Members | None:
     if slots:
         return lambda obj: [*attributes(obj), *_slot_values(obj, slots)]
     return attributes if dict_offset(cls) else None
-
-
-def is_pure_python(cls: type) -> bool:
-    """Whether a class and all its bases were written in Python, so attributes are all it holds."""
-    return all(
-        _flags(base) & _PYTHON_CLASS and type(class_dict(base).get("__new__")) is not type(len)
-        for base in mro(cls)[:-1]
-    )
 
 
 def _hidden(obj: object) -> list[Edge]:

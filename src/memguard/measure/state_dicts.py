@@ -28,7 +28,7 @@ def replaced_blocks(mapping: Any, live: LiveState, catalogue: Catalogue) -> list
         if role is None or array is None:
             continue
         for block in array.blocks(value):
-            if block[0] in live.roles:
+            if block[0] in live.addresses:
                 aliased = aliased or role is Role.PARAMETER
             elif role is Role.PARAMETER:
                 return None

@@ -15,6 +15,7 @@ from typing import Any
 from memguard.measure.catalogue import Catalogue, Layout
 from memguard.measure.containers import DICT
 from memguard.measure.live import LiveState
+from memguard.measure.live_layers import LiveLayers
 from memguard.measure.state_dicts import replaced_blocks
 from memguard.measure.tally import LINKS_OF_A_CHAIN, SMALLEST_HOLDING, Tally
 from memguard.observations import Holding
@@ -41,8 +42,8 @@ class Walk:
     """One walk's state. It refers to the user's objects, so it must be dropped afterwards."""
 
     def __init__(self, catalogue: Catalogue, live: LiveState, most_objects: int) -> None:
-        self.seen: dict[int, object] = dict(live.tensors)
-        self.counted: set[int] = set(live.roles)  # addresses
+        self.seen: dict[int, object] = live.tensors.copy()
+        self.counted: set[int] = live.addresses.copy()
         self.tensor_sizes: Counter[str] = Counter()  # by device, the live model aside
         self.state_dicts = 0
         self.objects = 0
@@ -50,7 +51,7 @@ class Walk:
         self._live = live
         self._most_objects = most_objects
         self._sample = SAMPLE
-        self._unplaced = live.buffers | live.annotated
+        self._layers = LiveLayers(catalogue, live, self.seen)
         self._reserved: set[int] = set()
         self._nodes_left = _GRAPH_NODES
         self._tops: dict[str, Tally] = {}
@@ -130,7 +131,8 @@ class Walk:
             tally.units += (traces or 1) * weight
             tally.sized = False
         if layout.members:
-            self._offer(tally, layout.members(obj), weight, layout.name, is_live=is_live)
+            edges = self._layers.take(obj, layout.members) if is_live else layout.members(obj)
+            self._offer(tally, edges, weight, layout.name, is_live=is_live)
         if layout.user and id(layout.cls) not in self.seen:
             self._offer(tally, [(UNNAMED, layout.cls)], 1.0, layout.name)
 
@@ -177,14 +179,14 @@ class Walk:
                     size = _NUMBERS[kind] if kind in _NUMBERS else obj.__sizeof__() + _PADDING
                     tally.host += size * weight
             elif id(obj) in seen:
-                if is_live and id(obj) in self._unplaced:
+                if is_live and id(obj) in self._layers.unplaced:
                     self._read_live_tensor(tally, step, owner, obj)
             elif kind in _CONTAINERS and not len(obj):
                 continue
             elif (layout := self._catalogue.of(obj)).leaf:
                 if references(obj) <= _ONE_OWNER:
                     tally.host += layout.size(obj) * weight
-            elif is_live and self._is_bare_layer(obj, layout):
+            elif is_live and self._layers.is_bare(obj, layout):
                 seen[id(obj)] = obj
             else:
                 share = weight
@@ -195,15 +197,6 @@ class Walk:
                     self._enqueue(tally.child(step, owner), obj, share)
                 else:
                     self._enqueue(self._descend(tally, step, owner, share), obj, share)
-
-    def _is_bare_layer(self, obj: object, layout: Layout) -> bool:
-        """Most of a model is library layers that hold their parameters and nothing else."""
-        if layout.user or layout.members is None or id(obj) not in self._live.modules:
-            return False
-        for _, member in layout.members(obj):
-            if id(member) not in self._live.tensors or id(member) in self._unplaced:
-                return False
-        return layout.container is None
 
     def _descend(self, tally: Tally, step: str, owner: str, weight: float) -> Tally:
         """The tally one step on. A linked list counts as one container of links, at its head."""
@@ -221,7 +214,7 @@ class Walk:
 
     def _read_live_tensor(self, module: Tally, step: str, owner: str, tensor: object) -> None:
         """Read the model's own tensor at the first attribute of the model that leads to it."""
-        self._unplaced.remove(id(tensor))
+        self._layers.unplaced.remove(id(tensor))
         layout = self._catalogue.of(tensor)
         array = layout.reader.array
         if layout.members and id(tensor) in self._live.annotated:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
 Block = tuple[int, str, int]  # address (or another identity), device, bytes
+Storages = dict[str, dict[int, int]]  # bytes, by device and address
 Edge = tuple[str, object]  # a step of a route, and the object it leads to
 
 
@@ -42,12 +44,16 @@ class Array(NamedTuple):
     sharers: Callable[[Any], int] | None = None  # how many tensors use its storage
     graph: Callable[[Any], Graph | None] | None = None
     gradient: Callable[[Any], object] | None = None
-    # A quick way to the blocks of thousands, or None unless each tensor has its own.
-    blocks_of_all: Callable[[list[Any]], Iterable[Block] | None] | None = None
+    # A quick way to the storages of thousands, or None where some need ``blocks``.
+    storages: Callable[[list[Any]], Storages | None] | None = None
 
 
-class Bundle(list[object]):
-    """State that is too plentiful to name one by one. What is no tensor in it is passed over."""
+class Part(NamedTuple):
+    """Submodules, or tensors with one role. What is neither is passed over."""
+
+    role: Role
+    objects: list[Any]
+    names: Iterable[str] = ()  # the last part of their keys in a state dict
 
 
 class Graph(Protocol):
@@ -67,7 +73,7 @@ class Reader:
     array: Array | None = None
     container: Container | None = None
     members: Callable[[Any], Iterable[Edge]] | None = None  # replaces the plain attribute listing
-    state: Callable[[Any], Iterable[tuple[Role, str, object]]] | None = None
+    state: Callable[[list[Any]], Iterable[Part]] | None = None  # of many instances at once
     traces: Callable[[Any], int] | None = None
     model: bool = False  # a module, an optimizer or a traced graph
     metric: bool = False  # gathers state until it is reset
@@ -106,6 +112,13 @@ class Runtime(Protocol):
     def release_cache(self) -> None:
         """Return a caching allocator's free blocks to the device."""
         return
+
+
+def by_device(blocks: Iterable[Block]) -> Storages:
+    storages: Storages = defaultdict(dict)
+    for address, device, size in blocks:
+        storages[device].setdefault(address, size)
+    return storages
 
 
 def named(attributes: dict[Any, Any]) -> list[Edge]:

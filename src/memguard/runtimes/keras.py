@@ -5,12 +5,24 @@ Types are recognised by name, so that looking at one Keras never imports the oth
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterator
+from functools import lru_cache
+from itertools import repeat
 from typing import Any
 
-from memguard.introspect import class_module, class_name, instance_dict, is_a, mro, own_attributes
+from memguard.introspect import (
+    by_type,
+    class_module,
+    class_name,
+    instance_dict,
+    instance_dicts,
+    is_a,
+    mro,
+    own_attributes,
+)
 from memguard.paths import UNNAMED
-from memguard.runtimes.base import INERT, Edge, Reader, Role, Runtime
+from memguard.runtimes.base import INERT, Edge, Part, Reader, Role, Runtime
 
 # Keras' own bookkeeping: second routes to layers and variables, and the symbolic graph.
 _BOOKKEEPING = frozenset(
@@ -32,6 +44,7 @@ _LAYER_STATE = {
     "_layers": Role.MODULE,
     "_self_tracked_trackables": Role.MODULE,
 }
+_OWNED = {**_LAYER_STATE, "_variables": Role.OPTIMIZER}
 # On JAX the variables are empty during an epoch, and the model keeps the arrays in one dict.
 _JAX_STATE = {
     "trainable_variables": Role.PARAMETER,
@@ -40,53 +53,92 @@ _JAX_STATE = {
 }
 
 
-def _listed(attributes: dict[str, Any], name: str) -> list[Any]:
-    value: Any = attributes.get(name)
-    value = instance_dict(value).get("_storage", value)  # TensorFlow's wrapper is an empty list
-    if is_a(value, tuple):
-        return list(tuple.__iter__(value))
-    return list.copy(value) if is_a(value, list) else []
+def _listed(tables: list[dict[str, Any]], name: str) -> list[Any]:
+    """The entries of the list that each table has under ``name``."""
+    entries: list[Any] = []
+    for value in map(dict.get, tables, repeat(name)):
+        if type(value) is list:
+            entries += value
+        elif value is not None:  # TensorFlow's wrapper is itself an empty list
+            stored = instance_dict(value).get("_storage", value)
+            if is_a(stored, list):
+                entries += list.copy(stored)
+            elif is_a(stored, tuple):
+                entries += tuple.__iter__(stored)
+    return entries
+
+
+def _values(variables: list[Any]) -> list[Any]:
+    """The backend's tensors. In ``tf_keras`` a variable is one itself."""
+    return [
+        value
+        for group in by_type(variables)
+        for value in map(dict.get, instance_dicts(group), repeat("_value"), group)
+    ]
+
+
+def _members(owner: Any) -> list[Edge]:
+    attributes = own_attributes(owner)
+    submodules = attributes.get("_modules")  # on torch, attributes that are layers live here
+    if type(submodules) is dict:
+        attributes |= submodules
+    edges: list[Edge] = []
+    for name, member in attributes.items():
+        kind = type(member)
+        # Most of a layer's sixty attributes are flags, bookkeeping and empty tables.
+        if kind is bool or member is None or type(name) is not str or not (step := _step(name)):
+            continue
+        if kind is list or kind is OrderedDict or kind is set:
+            if member:
+                edges.append((step, member))
+        elif (type_name := class_name(kind)) == "TrackedList" and _is_keras(kind):
+            if list.__len__(member):
+                edges.append((step, member))
+        else:
+            is_variable = type_name == "Variable" and _is_keras(kind)
+            edges.append((step, _value(member) if is_variable else member))
+    for name, role in _OWNED.items():
+        for member in _listed([attributes], name) if name in attributes else ():
+            if role is not Role.MODULE:
+                edges.append((UNNAMED, _value(member)))
+            elif type(label := instance_dict(member).get("name")) is str:
+                edges.append((f".get_layer({label!r})", member))
+            else:
+                edges.append((".layers[*]", member))
+    if "_jax_state" in attributes:
+        edges += [(UNNAMED, each) for part in _jax_state([attributes]) for each in part.objects]
+    return edges
+
+
+def _is_keras(cls: type) -> bool:
+    return class_module(cls).startswith("keras.")
+
+
+@lru_cache(maxsize=1024)
+def _step(attribute: str) -> str | None:
+    return None if attribute in _BOOKKEEPING or attribute.startswith("_self_") else f".{attribute}"
 
 
 def _value(variable: Any) -> Any:
     return instance_dict(variable).get("_value", variable)
 
 
-def _members(owner: Any) -> Iterator[Edge]:
-    attributes = own_attributes(owner)
-    submodules = attributes.get("_modules")  # on torch, attributes that are layers live here
-    if type(submodules) is dict:
-        attributes |= submodules
-    for name, member in attributes.items():
-        if type(name) is str and name not in _BOOKKEEPING and not name.startswith("_self_"):
-            yield f".{name}", _value(member) if _is_variable(type(member)) else member
-    for role, _, member in (*_layer_state(owner), *_optimizer_state(owner)):
-        if role is not Role.MODULE:
-            yield UNNAMED, member
-        elif type(label := instance_dict(member).get("name")) is str:
-            yield f".get_layer({label!r})", member
-        else:
-            yield ".layers[*]", member
-
-
-def _is_variable(cls: type) -> bool:
-    return class_name(cls) == "Variable" and class_module(cls).startswith("keras.")
-
-
-def _layer_state(layer: Any) -> Iterator[tuple[Role, str, object]]:
-    attributes = instance_dict(layer)
+def _layer_state(layers: list[Any]) -> Iterator[Part]:
+    attributes = instance_dicts(layers)
     for name, role in _LAYER_STATE.items():
-        for member in _listed(attributes, name):
-            yield role, "", member if role is Role.MODULE else _value(member)
-    if type(jax_state := attributes.get("_jax_state")) is dict:
-        for name, role in _JAX_STATE.items():
-            for array in _listed(jax_state, name):
-                yield role, "", array
+        members = _listed(attributes, name)
+        yield Part(role, members if role is Role.MODULE else _values(members))
+    yield from _jax_state(attributes)
 
 
-def _optimizer_state(optimizer: Any) -> Iterator[tuple[Role, str, object]]:
-    for variable in _listed(instance_dict(optimizer), "_variables"):
-        yield Role.OPTIMIZER, "", _value(variable)
+def _jax_state(attributes: list[dict[str, Any]]) -> Iterator[Part]:
+    found = map(dict.get, attributes, repeat("_jax_state"))
+    tables = [table for table in found if type(table) is dict]
+    return (Part(role, _listed(tables, name)) for name, role in _JAX_STATE.items())
+
+
+def _optimizer_state(optimizers: list[Any]) -> Iterator[Part]:
+    yield Part(Role.OPTIMIZER, _values(_listed(instance_dicts(optimizers), "_variables")))
 
 
 _READERS = {

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import tensorflow as tf
@@ -14,6 +16,7 @@ from memguard.introspect import (
     class_name,
     derives,
     instance_dict,
+    instance_dicts,
     is_a,
     mro,
     own_attributes,
@@ -26,9 +29,12 @@ from memguard.runtimes.base import (
     Block,
     DeviceCounters,
     Edge,
+    Part,
     Reader,
     Role,
     Runtime,
+    Storages,
+    by_device,
     named,
 )
 
@@ -37,6 +43,7 @@ _STRING_HEADER = 24
 _MOST_STRINGS = 100_000  # in a tensor whose text is measured; a larger one is a dataset
 
 
+@cache
 def _device(name: str) -> str:
     kind, _, index = name.rpartition("device:")[2].lower().partition(":")
     return HOST if kind in ("cpu", "") else f"{kind}:{index}"
@@ -66,17 +73,19 @@ def _text_size(tensor: Any, count: int) -> int:
     return count * _STRING_HEADER + int(tf.raw_ops.StringLength(input=tensor).numpy().sum())
 
 
-def _components(variable: Any) -> list[dict[str, Any]]:
+def _components(variables: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The attributes of each real variable: one for each replica of a distributed one."""
-    attributes = instance_dict(variable)
-    replicas = attributes.get("_values")
-    parts = map(instance_dict, replicas) if type(replicas) is tuple else [attributes]
+    parts: list[dict[str, Any]] = []
+    for attributes in variables:
+        replicas = attributes.get("_values")
+        parts += map(instance_dict, replicas) if type(replicas) is tuple else [attributes]
     return [part for part in parts if type(part.get("_handle")) is _EAGER_TENSOR]
 
 
 def _component_shape(component: dict[str, Any]) -> tuple[int, ...]:
-    if component["_shape"].is_fully_defined():
-        return tuple(component["_shape"])
+    declared = component["_shape"]
+    if declared.rank is not None and None not in (shape := declared.as_list()):
+        return tuple(shape)
     try:
         return tuple(tf.raw_ops.VariableShape(input=component["_handle"]).numpy().tolist())
     except tf.errors.OpError:  # not initialised yet
@@ -84,13 +93,21 @@ def _component_shape(component: dict[str, Any]) -> tuple[int, ...]:
 
 
 def _variable_shape(variable: Any) -> tuple[int, ...]:
-    return next(map(_component_shape, _components(variable)), ())
+    return next(map(_component_shape, _components([instance_dict(variable)])), ())
 
 
-def _variable_blocks(variable: Any) -> Iterator[Block]:
-    for part in _components(variable):
-        size = math.prod(_component_shape(part)) * _item_size(part["_dtype"])
-        yield id(part["_handle"]), _device(part["_handle"].device), size
+def _variable_blocks(*variables: Any) -> Iterator[Block]:
+    item_sizes: dict[int, int] = {}  # by id, since a dtype's own comparisons are slow
+    for part in _components(instance_dicts(list(variables))):
+        handle, dtype = part["_handle"], part["_dtype"]
+        if id(dtype) not in item_sizes:
+            item_sizes[id(dtype)] = _item_size(dtype)
+        size = math.prod(_component_shape(part)) * item_sizes[id(dtype)]
+        yield id(handle), _device(handle.device), size
+
+
+def _variable_storages(variables: list[Any]) -> Storages:
+    return by_device(_variable_blocks(*variables))
 
 
 def _traces(function: Any) -> int:
@@ -104,20 +121,19 @@ def _function_members(function: Any) -> Iterator[Edge]:
     yield UNNAMED, instance_dict(function).get("_python_function")
 
 
-def _module_state(module: Any) -> Iterator[tuple[Role, str, object]]:
-    pending: list[tuple[str, Any]] = [(step[1:], value) for step, value in _public_members(module)]
-    while pending:
-        name, value = pending.pop()
+def _module_state(modules: list[Any]) -> Iterator[Part]:
+    found: dict[Role, list[tuple[str, Any]]] = defaultdict(list)
+    pending: list[tuple[str, Any]] = [edge for each in modules for edge in _public_members(each)]
+    for step, value in pending:
         if is_a(value, tf.Variable):
-            yield (
-                Role.PARAMETER if instance_dict(value).get("_trainable") else Role.BUFFER,
-                name,
-                value,
-            )
+            role = Role.PARAMETER if instance_dict(value).get("_trainable") else Role.BUFFER
+            found[role].append((step, value))
         elif is_a(value, tf.Module):
-            yield Role.MODULE, name, value
+            found[Role.MODULE].append((step, value))
         elif is_a(value, list) and list.__len__(value) <= 1000:
-            pending += [(name, item) for item in list.copy(value) if not is_a(item, list)]
+            pending += [(step, item) for item in list.copy(value) if not is_a(item, list)]
+    for role, edges in found.items():
+        yield Part(role, [value for _, value in edges], [step[1:] for step, _ in edges])
 
 
 def _public_members(obj: Any) -> list[Edge]:
@@ -133,10 +149,11 @@ def _dict_members(wrapper: Any) -> Iterator[Edge]:
     yield UNNAMED, wrapper.__wrapped__
 
 
+_VARIABLE = Array(_variable_blocks, _variable_shape, overhead=1500, storages=_variable_storages)
 _GRAPH = Reader(model=True, native=True, members=lambda _: ())
 _READERS = (
     (_EAGER_TENSOR, Reader(array=Array(_tensor_blocks, _tensor_shape, overhead=600))),
-    (tf.Variable, Reader(array=Array(_variable_blocks, _variable_shape, overhead=1500))),
+    (tf.Variable, Reader(array=_VARIABLE)),
     (tf.Graph, _GRAPH),
     (tf.Operation, _GRAPH),
     (tf.Tensor, _GRAPH),  # a symbolic one, which keeps its graph alive

@@ -8,15 +8,23 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain
-from typing import Any
+from itertools import chain, repeat
+from typing import Any, cast
 
 import torch
 
-from memguard.introspect import class_name, derives, instance_dict, is_a, own_attributes
+from memguard.introspect import (
+    class_name,
+    derives,
+    instance_dict,
+    instance_dicts,
+    is_a,
+    own_attributes,
+    values_of,
+)
 from memguard.paths import UNNAMED
 from memguard.runtimes import torch_tensors
-from memguard.runtimes.base import INERT, Bundle, DeviceCounters, Edge, Reader, Role, Runtime
+from memguard.runtimes.base import INERT, DeviceCounters, Edge, Part, Reader, Role, Runtime
 
 _REGISTRIES = {"_parameters": Role.PARAMETER, "_buffers": Role.BUFFER, "_modules": Role.MODULE}
 
@@ -33,40 +41,39 @@ def _module_members(module: Any) -> list[Edge]:
         if name not in _REGISTRIES:
             edges.append(("." + name, member))
             continue
-        for key, entry in _entries(member):
+        for key, entry in list(dict.items(member if kind is dict else _table(member))):
             if type(key) is str:
                 edges.append((f"[{key}]" if key.isdigit() else "." + key, entry))
     return edges
 
 
-def _module_state(module: Any) -> Iterator[tuple[Role, str, object]]:
-    attributes = instance_dict(module)
+def _module_state(modules: list[Any]) -> Iterator[Part]:
+    attributes = instance_dicts(modules)
     for name, role in _REGISTRIES.items():
-        registry = dict.get(attributes, name)
-        if type(registry) is not dict or registry:
-            for key, entry in _entries(registry):
-                if type(key) is str:
-                    yield role, key, entry
-    if (traced := dict.get(attributes, "_actual_script_module")) is not None:
-        yield Role.MODULE, "", traced
+        registries = map(dict.get, attributes, repeat(name))
+        tables = [each if type(each) is dict else _table(each) for each in registries]
+        keys = () if role is Role.MODULE else list(chain.from_iterable(map(dict.keys, tables)))
+        yield Part(role, values_of(tables), [key for key in keys if type(key) is str])
+    yield Part(Role.MODULE, list(map(dict.get, attributes, repeat("_actual_script_module"))))
 
 
-def _optimizer_state(optimizer: Any) -> list[tuple[Role, str, object]]:
-    states: list[Any] = [state for _, state in _entries(own_attributes(optimizer).get("state"))]
-    tables = (state for state in states if type(state) is dict or is_a(state, dict))
-    return [(Role.OPTIMIZER, "", Bundle(chain.from_iterable(map(dict.values, tables))))]
+def _optimizer_state(optimizers: list[Any]) -> Iterator[Part]:
+    states = values_of([_table(dict.get(own, "state")) for own in instance_dicts(optimizers)])
+    tables = [state for state in states if type(state) is dict or is_a(state, dict)]
+    yield Part(Role.OPTIMIZER, values_of(tables))
 
 
-def _entries(registry: Any) -> list[tuple[Any, object]]:
-    if type(registry) is dict or is_a(registry, dict):
-        return list(dict.items(registry))
+def _table(registry: Any) -> dict[Any, Any]:
+    """To be read with ``dict``'s own methods, since it may be of a subclass."""
+    if is_a(registry, dict):
+        return cast(dict[Any, Any], registry)
     # A scripted module's registries are views of the native module.
     if class_name(type(registry)) == "OrderedModuleDict":
-        return _entries(instance_dict(registry).get("_python_modules"))
+        return _table(instance_dict(registry).get("_python_modules"))
     native: Any = instance_dict(registry).get("_c")
     if is_a(native, torch._C.ParameterDict) or is_a(native, torch._C.BufferDict):
-        return list(native.items())
-    return []
+        return dict(native.items())
+    return {}
 
 
 def _node_members(node: Any) -> Iterator[Edge]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterable
 from functools import cache
-from itertools import repeat
 from types import MemberDescriptorType
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from memguard.introspect import class_dict, is_a, mro, own_attributes
 from memguard.records import HOST
 from memguard.runtimes.autograd import AutogradGraph
-from memguard.runtimes.base import Array, Block, Edge, Reader, named
+from memguard.runtimes.base import Array, Block, Edge, Reader, Storages, by_device, named
 from memguard.runtimes.mapped import DISK, is_mapped
 
 _CUDA_BLOCK = 512  # the caching allocator rounds every request up to this
@@ -66,7 +65,7 @@ def _blocks(tensor: Any) -> Iterable[Block]:
     return (_block(storage),)
 
 
-def _blocks_of_all(tensors: list[Any]) -> Iterable[Block] | None:
+def _storages(tensors: list[Any]) -> Storages | None:
     try:
         addresses, sizes = list(map(_BASE.data_ptr, tensors)), list(map(_nbytes, tensors))
         if 0 in addresses or any(map(_BASE.storage_offset, tensors)):  # meta, or flattened
@@ -74,12 +73,12 @@ def _blocks_of_all(tensors: list[Any]) -> Iterable[Block] | None:
     except RuntimeError:
         return None
     if all(map(_is_cpu, tensors)):
-        return zip(addresses, repeat(HOST), sizes)
+        return {HOST: dict(zip(addresses, sizes, strict=True))}
     places = map(_placement, map(_BASE.device.__get__, tensors))
-    return [
+    return by_device(
         (address, device, size + -size % unit)
         for address, (device, unit), size in zip(addresses, places, sizes, strict=True)
-    ]
+    )
 
 
 def _block(storage: Any) -> Block:
@@ -190,7 +189,7 @@ def _wrapper_shape(wrapper: Any) -> tuple[int, ...]:
 
 
 _PLAIN = Reader(
-    array=Array(_blocks, _shape, _OVERHEAD, _visible, _sharers, _graph, _gradient, _blocks_of_all),
+    array=Array(_blocks, _shape, _OVERHEAD, _visible, _sharers, _graph, _gradient, _storages),
     members=_attachments,
 )
 # With a ``__torch_dispatch__``, even the size, layout and device may come from the user's code.
