@@ -94,11 +94,14 @@ def hooks(_rounds):
 
 
 def size(rounds):
-    for modules, objects in ((200, 500_000), (2000, 500_000), (200, 5_000_000), (2000, 5_000_000)):
-        runs = [measure("scale.large_program", modules, objects) for _ in range(rounds)]
-        longest = max(run["longest"] for run in runs)
-        text = f"longest pause {longest * 1e3:.0f} ms; {_median(runs, 'inside'):.2f} s in all"
-        show(f"{modules:,} modules, {objects:,} objects", text)
+    sizes = ((200, 500_000), (2000, 500_000), (200, 5_000_000), (2000, 5_000_000))
+    programs = {f"{m:,} modules, {n:,} objects": ("scale.large_program", m, n) for m, n in sizes}
+    programs["the same, in blocks with BatchNorm"] = ("scale.large_program", *sizes[-1], "blocks")
+    programs["2,000 Keras layers"] = ("scale.large_keras_model", 2000)
+    for label, program in programs.items():
+        runs = [measure(*program) for _ in range(rounds)]
+        pauses = ", ".join(f"{run['longest'] * 1e3:.0f}" for run in runs)
+        show(label, f"longest pause {pauses} ms; {_median(runs, 'inside'):.2f} s in all")
 
 
 def length(_rounds):

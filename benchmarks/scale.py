@@ -9,7 +9,7 @@ import psutil
 import memguard
 
 
-def large_program(modules, objects):
+def large_program(modules, objects, kind="Linear"):
     """A healthy Lightning fit: the longest pause in a hook, and all time inside memguard."""
     import lightning.pytorch as L
     import torch
@@ -27,10 +27,24 @@ def large_program(modules, objects):
         def __getitem__(self, index):
             return torch.full((4,), float(self.records[index][1]))
 
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = torch.nn.Conv1d(4, 4, 1, bias=False)
+            self.norm = torch.nn.BatchNorm1d(4)
+            self.act = torch.nn.ReLU()
+
+        def forward(self, x):
+            return self.act(self.norm(self.conv(x[..., None])))
+
     class Model(L.LightningModule):
         def __init__(self):
             super().__init__()
-            self.layers = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(modules))
+            self.layers = torch.nn.ModuleList(
+                [torch.nn.Linear(4, 4) for _ in range(modules)]
+                if kind == "Linear"
+                else [Block() for _ in range(modules // 4)]
+            )
 
         def training_step(self, batch, index):
             return sum(layer(batch).sum() for layer in self.layers)
@@ -48,6 +62,24 @@ def large_program(modules, objects):
         enable_progress_bar=False,
         enable_model_summary=False,
     ).fit(Model(), torch.utils.data.DataLoader(Records(), 2))
+    assert not guard.report.findings, guard.report
+    return {"longest": stopwatch.longest, "inside": stopwatch.inside}
+
+
+def large_keras_model(layers):
+    """The same for Keras. It runs eagerly, since tracing so many layers takes minutes."""
+    import keras
+    import numpy as np
+    from stopwatch import Stopwatch
+
+    from memguard.keras import MemGuard
+
+    inputs = keras.Input((4,))
+    outputs = keras.layers.Add()([keras.layers.Dense(4)(inputs) for _ in range(layers)])
+    model, rows = keras.Model(inputs, outputs), np.ones((2, 4), "float32")
+    model.compile("adam", "mse", run_eagerly=True)
+    stopwatch, guard = Stopwatch(), MemGuard()
+    model.fit(rows, rows, epochs=3, callbacks=[stopwatch.attach(guard)], verbose=0)
     assert not guard.report.findings, guard.report
     return {"longest": stopwatch.longest, "inside": stopwatch.inside}
 
