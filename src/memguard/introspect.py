@@ -17,7 +17,7 @@ _generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_vo
     ("PyObject_GenericGetDict", ctypes.pythonapi)
 )
 _TYPE_SLOTS = vars(type)
-_PYTHON_CLASS = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+_HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _flags: Callable[[type], int] = _TYPE_SLOTS["__flags__"].__get__
 
 mro: Callable[[type], tuple[type, ...]] = _TYPE_SLOTS["__mro__"].__get__
@@ -44,10 +44,15 @@ def is_a(obj: object, base: type) -> bool:
     return type.__subclasscheck__(base, type(obj))
 
 
+def is_static(cls: type) -> bool:
+    """Whether a class is compiled in, and so lives as long as the process."""
+    return not _flags(cls) & _HEAP_TYPE
+
+
 def is_pure_python(cls: type) -> bool:
     """Whether a class and all its bases were written in Python, so attributes are all it holds."""
     return all(
-        _flags(base) & _PYTHON_CLASS and type(class_dict(base).get("__new__")) is not type(len)
+        not is_static(base) and type(class_dict(base).get("__new__")) is not type(len)
         for base in mro(cls)[:-1]
     )
 

@@ -105,6 +105,26 @@ def test_a_resized_group_is_followed(v2_host):
     assert watched.tightest(0) == Limit("cgroup", 700, 200)
 
 
+@pytest.mark.parametrize(
+    ("usage", "own_growth", "seconds", "is_read_again"),
+    [(100, 0, 1, False), (100, 50, 1, True), (100, 0, 11, True), (600, 0, 0, True)],
+    ids=["far off and still", "this process grew", "time passed", "half full"],
+)
+def test_a_group_is_read_less_often_only_while_it_is_far_off(
+    v2_host, monkeypatch, usage, own_growth, seconds, is_read_again
+):
+    clock = SimpleNamespace(monotonic=lambda: 1000.0)
+    monkeypatch.setattr(limits, "time", clock)
+    v2_host.v2("pod/job", 1000, usage)
+    watched = HostLimits(None)
+    watched.tightest(0)
+
+    v2_host.v2("pod/job", 1000, 900)
+    clock.monotonic = lambda: 1000.0 + seconds
+
+    assert watched.tightest(own_growth).used == (900 if is_read_again else usage)
+
+
 def test_a_group_that_can_no_longer_be_read_is_skipped(v2_host):
     v2_host.v2("pod/job", 1000, 100)
     watched = HostLimits(None)

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 _MOST_REASONS = 512
 _SHARE_WHEN_CALM = 0.15  # of ``overhead``, which leaves room for the fixed walks
-_SHARE_WHEN_BUSY = 0.6
+_SHARE_WHEN_BUSY = 0.5
 
 
 class Schedule:

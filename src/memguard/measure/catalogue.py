@@ -1,4 +1,4 @@
-"""How to read each type that a walk meets, worked out once for each walk."""
+"""How to read each type that a walk meets, worked out once."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from memguard import runtimes
@@ -27,11 +27,12 @@ from memguard.introspect import (
     dict_offset,
     instance_dict,
     is_pure_python,
+    is_static,
     mro,
 )
 from memguard.measure import members
 from memguard.measure.containers import container_for
-from memguard.measure.user_code import is_ours, is_user_class
+from memguard.measure.user_code import adopted_packages, is_ours, is_user_class
 from memguard.paths import UNNAMED
 from memguard.runtimes.base import INERT, Container, Edge, Reader
 
@@ -79,12 +80,16 @@ class Catalogue:
     def __init__(self, *, library_classes: bool = False) -> None:
         self.runtimes = runtimes.loaded()
         self._library_classes = library_classes
-        self._layouts: dict[int, Layout] = {}  # by id, since hashing a class asks its metaclass
+        self._lasting = _lasting_layouts(len(self.runtimes), adopted_packages())
+        self._layouts = self._lasting.copy()  # by id, since hashing a class asks its metaclass
 
     def of(self, obj: object) -> Layout:
         layout = self._layouts.get(id(type(obj)))
         if layout is None:
             layout = self._layouts[id(type(obj))] = self._work_out(type(obj))
+            # A heap walk meets thousands of classes that no other walk will.
+            if not self._library_classes and _lasts(layout):
+                self._lasting[id(layout.cls)] = layout
         return layout
 
     @contextmanager
@@ -127,6 +132,20 @@ class Catalogue:
             native=container is None and _is_extension(cls),
             user=is_user_class(cls),
         )
+
+
+@lru_cache(maxsize=1)
+def _lasting_layouts(*_what_they_depend_on: int) -> dict[int, Layout]:
+    return {}
+
+
+def _lasts(layout: Layout) -> bool:
+    """Whether a library keeps this class alive anyway, and every kind of walk reads it alike."""
+    cls = layout.cls
+    if layout.user or derives(cls, type):
+        return False
+    namespace = instance_dict(sys.modules.get(class_module(cls)))
+    return is_static(cls) or namespace.get(layout.name) is cls
 
 
 def _is_never_entered(cls: type) -> bool:

@@ -12,6 +12,7 @@ from memguard.measure.roots import Subject
 from memguard.runtimes.base import Array, Part, Reader, Role, by_device
 
 _LARGEST_PYTREE_NODE = 10_000
+_LOT = 512
 
 
 class LiveState:
@@ -23,6 +24,7 @@ class LiveState:
     def __init__(self, subject: Subject, catalogue: Catalogue) -> None:
         self.modules: dict[int, object] = {}  # by id; optimizers too
         self.tensors: dict[int, object] = {}
+        self.shells: list[object] = []  # library objects that hold some of those and no other data
         self.buffers: set[int] = set()
         self.annotated: set[int] = set()  # parameters with hooks or attributes of their own
         self.addresses: set[int] = set()
@@ -37,11 +39,12 @@ class LiveState:
 
     def _credit_all(self, top: object, top_role: Role) -> None:
         found: dict[Role, list[object]] = {role: [] for role in Role}
-        for role, objects, names in self._parts(top, top_role):
-            found[role] += objects
-            self.names.update(dict.fromkeys(names, role))
+        for part in self._parts(top, top_role):
+            found[part.role] += part.objects
+            self.names.update(dict.fromkeys(part.names, part.role))
+            self.shells += part.shells
         for role, objects in found.items():  # in the order in which they claim a shared storage
-            for tensors in by_type(objects):
+            for tensors in _in_lots(objects):
                 reader = self._catalogue.of(tensors[0]).reader
                 if reader.array and role is Role.PARAMETER:
                     found[Role.GRADIENT] += self._note_parameters(tensors, reader, reader.array)
@@ -51,15 +54,15 @@ class LiveState:
     def _parts(self, top: object, top_role: Role) -> Iterator[Part]:
         """The tensors under a module, an optimizer or a JAX pytree."""
         pending = [Part(top_role, [top])]
-        for role, objects, _ in pending:
+        for role, objects, *_ in pending:
             for group in by_type(objects):
                 layout = self._catalogue.of(group[0])
                 if layout.reader.state and (new := self._enter(group)):
                     for part in layout.reader.state(new):
                         if part.role is Role.MODULE:
                             pending.append(part)
-                        elif part.objects:
-                            yield part
+                        else:  # a walk must meet the user's class, which may hold data too
+                            yield part._replace(shells=()) if layout.user else part
                 elif layout.reader.array and role is not Role.MODULE:
                     yield Part(role, group)
                 elif layout.container and role is not Role.MODULE:
@@ -95,3 +98,9 @@ class LiveState:
             credited = sum(map(sizes.__getitem__, self.addresses.intersection(sizes)))
             self.sizes[device, role] += sum(sizes.values()) - credited
             self.addresses.update(sizes)
+
+
+def _in_lots(objects: list[object]) -> Iterator[list[object]]:
+    """Groups of one type, small enough to stay in the processor's cache from loop to loop."""
+    for start in range(0, len(objects), _LOT):
+        yield from by_type(objects[start : start + _LOT])

@@ -40,6 +40,11 @@ def adopt(cls: type) -> None:
         is_user_file.cache_clear()
 
 
+def adopted_packages() -> int:
+    """How many there are. What is cached about the user's code holds until this changes."""
+    return len(_adopted)
+
+
 @lru_cache(maxsize=1024)
 def is_user_file(path: str) -> bool:
     if path.startswith(tuple(_adopted)):
@@ -83,7 +88,7 @@ def is_user_class(cls: type) -> bool:
 def user_modules() -> list[ModuleType]:
     return [
         sys.modules[name]
-        for name in _user_module_names(len(sys.modules), len(_adopted))
+        for name in _user_module_names(len(sys.modules), adopted_packages())
         if name in sys.modules
     ]
 

@@ -43,6 +43,8 @@ class Walk:
 
     def __init__(self, catalogue: Catalogue, live: LiveState, most_objects: int) -> None:
         self.seen: dict[int, object] = live.tensors.copy()
+        if not live.annotated:  # or the way to a parameter's hooks may lead through one
+            self.seen.update(zip(map(id, live.shells), live.shells, strict=True))
         self.counted: set[int] = live.addresses.copy()
         self.tensor_sizes: Counter[str] = Counter()  # by device, the live model aside
         self.state_dicts = 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+from functools import cache
 
 from memguard.runtimes.base import Runtime
 
@@ -21,4 +22,10 @@ _MODULES = {
 def loaded() -> list[Runtime]:
     """The runtimes of the libraries imported so far."""
     wanted = dict.fromkeys(ours for theirs, ours in _MODULES.items() if sys.modules.get(theirs))
-    return [importlib.import_module(f"{__name__}.{name}").RUNTIME for name in wanted]
+    return list(map(_runtime, wanted))
+
+
+@cache
+def _runtime(name: str) -> Runtime:
+    runtime: Runtime = importlib.import_module(f"{__name__}.{name}").RUNTIME
+    return runtime

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum
@@ -54,6 +54,7 @@ class Part(NamedTuple):
     role: Role
     objects: list[Any]
     names: Iterable[str] = ()  # the last part of their keys in a state dict
+    shells: Sequence[object] = ()  # known to hold these tensors and no other data
 
 
 class Graph(Protocol):
@@ -104,6 +105,10 @@ class Runtime(Protocol):
     def devices(self) -> Mapping[str, DeviceCounters]:
         """Allocator counters of the accelerators that the program already uses."""
         return {}
+
+    def pooled(self) -> int:
+        """Host bytes in use within a pool that the library took from malloc."""
+        return 0
 
     def compiled(self) -> Iterable[Edge]:
         """Roots for compilation caches that no variable of the program leads to."""

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain, repeat
+from operator import is_
 from typing import Any, cast
 
 import torch
@@ -27,6 +28,8 @@ from memguard.runtimes import torch_tensors
 from memguard.runtimes.base import INERT, DeviceCounters, Edge, Part, Reader, Role, Runtime
 
 _REGISTRIES = {"_parameters": Role.PARAMETER, "_buffers": Role.BUFFER, "_modules": Role.MODULE}
+_SCALARS = {id(cls) for cls in (bool, int, float, type(None))}
+_TABLES = {id(cls) for cls in (dict, OrderedDict, set)}
 
 
 def _module_members(module: Any) -> list[Edge]:
@@ -53,14 +56,26 @@ def _module_state(modules: list[Any]) -> Iterator[Part]:
         registries = map(dict.get, attributes, repeat(name))
         tables = [each if type(each) is dict else _table(each) for each in registries]
         keys = () if role is Role.MODULE else list(chain.from_iterable(map(dict.keys, tables)))
-        yield Part(role, values_of(tables), [key for key in keys if type(key) is str])
+        names = [key for key in keys if type(key) is str]
+        is_all = role is Role.PARAMETER and _have_nothing_but(tables, attributes)
+        yield Part(role, values_of(tables), names, shells=modules if is_all else ())
     yield Part(Role.MODULE, list(map(dict.get, attributes, repeat("_actual_script_module"))))
+
+
+def _have_nothing_but(tables: list[dict[Any, Any]], attributes: list[dict[Any, Any]]) -> bool:
+    """Whether all else in these modules is a number or empty. One sweep spares thousands a look."""
+    others = [each for each in values_of(attributes) if id(type(each)) not in _SCALARS]
+    if not _TABLES.issuperset(map(id, map(type, others))):
+        return False
+    return sum(map(bool, others)) == sum(map(bool, map(dict.__len__, tables)))
 
 
 def _optimizer_state(optimizers: list[Any]) -> Iterator[Part]:
     states = values_of([_table(dict.get(own, "state")) for own in instance_dicts(optimizers)])
     tables = [state for state in states if type(state) is dict or is_a(state, dict)]
-    yield Part(Role.OPTIMIZER, values_of(tables))
+    values = values_of(tables)
+    is_plain = all(map(is_, map(type, values), repeat(torch.Tensor)))
+    yield Part(Role.OPTIMIZER, values, shells=tables if is_plain else ())
 
 
 def _table(registry: Any) -> dict[Any, Any]:
