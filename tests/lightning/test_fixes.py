@@ -10,6 +10,7 @@ from tests.findings import the_finding
 from tests.lightning.tiny import (
     Cycles,
     Gathers,
+    KeepsBatches,
     KeepsTrainingOutputs,
     KeepsValidationOutputs,
     Model,
@@ -22,6 +23,7 @@ from tests.lightning.tiny import (
     mebibytes,
     torch,
     weights,
+    wide_batches_from_a_worker,
 )
 
 MemGuard = pytest.importorskip("memguard.lightning").MemGuard
@@ -141,6 +143,14 @@ def test_drop_keeps_the_newest_entries_of_a_named_holder(container):
     entries = model.kept.values() if isinstance(model.kept, dict) else model.kept
     assert (finding.status, only_fix(finding).name) == ("fixed", "drop")
     assert [entry[0].item() for entry in entries] == [44, 45, 46, 47]
+
+
+def test_drop_is_credited_with_the_shared_memory_that_it_frees():
+    guard = MemGuard(drop="model.kept")
+    fit(KeepsBatches(), guard, data=wide_batches_from_a_worker(), max_epochs=10)
+    finding = the_finding(guard)
+    assert finding.status == "fixed"
+    assert only_fix(finding).freed_bytes == pytest.approx(36 * MIB, rel=0.15)
 
 
 def test_drop_shortens_a_metrics_state():

@@ -11,6 +11,7 @@ from tests.findings import line_of, the_finding, what
 from tests.lightning.tiny import (
     Cycles,
     Gathers,
+    KeepsBatches,
     KeepsTrainingOutputs,
     KeepsValidationOutputs,
     L,
@@ -24,6 +25,7 @@ from tests.lightning.tiny import (
     mebibytes,
     stream,
     torch,
+    wide_batches_from_a_worker,
 )
 
 MemGuard = pytest.importorskip("memguard.lightning").MemGuard
@@ -187,6 +189,14 @@ def test_a_persistent_workers_cache():
     finding = diagnose(Model(), data=data, max_epochs=10)
     assert what(finding) == ("worker-growth", None, "train")
     assert finding.growth_bytes == pytest.approx(8 * MIB, rel=0.2)
+
+
+def test_batches_that_a_worker_sent_through_shared_memory():
+    model = KeepsBatches()
+    finding = diagnose(model, data=wide_batches_from_a_worker())
+    assert model.kept[0].is_shared()
+    assert what(finding) == ("holder-growth", "model.kept", "train")
+    assert finding.growth_bytes == pytest.approx(4 * MIB, rel=0.01)
 
 
 def test_an_odd_last_batch():

@@ -82,6 +82,11 @@ class KeepsTrainingOutputs(Model):
         self.kept.append(mebibytes(1) * loss.item())
 
 
+class KeepsBatches(Model):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.kept.append(batch[2])
+
+
 class RebindingNorm(torch.nn.BatchNorm1d):
     def forward(self, x):
         self.num_batches_tracked = self.num_batches_tracked + 0
@@ -136,6 +141,13 @@ def mebibytes(count):
 def loader(batches=BATCHES, *, extra_rows=0, **options):
     x = torch.randn(batches * 16 + extra_rows, 8, generator=torch.Generator().manual_seed(1))
     return torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, x[:, :1]), 16, **options)
+
+
+def wide_batches_from_a_worker():
+    """Two batches, each with a third tensor of 2 MiB."""
+    x = torch.ones(32, 8)
+    data = torch.utils.data.TensorDataset(x, x[:, :1], mebibytes(4).view(32, -1))
+    return torch.utils.data.DataLoader(data, 16, num_workers=1, persistent_workers=True)
 
 
 def stream(batches=None):

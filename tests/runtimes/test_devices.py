@@ -5,7 +5,8 @@ import types
 import pytest
 
 from memguard.runtimes.base import DeviceCounters
-from tests.programs import result_of, write_program
+from memguard.units import MIB
+from tests.programs import first_only, result_of, write_program
 
 
 class Backend:
@@ -81,6 +82,64 @@ def test_the_cache_of_a_started_backend_is_released(torch_with):
     torch_with(backend).release_cache()
 
     assert backend.emptied == 1
+
+
+def test_tensorflow_gpus_are_read_only_once_its_runtime_has_started(monkeypatch):
+    tf = pytest.importorskip("tensorflow")
+    from memguard.runtimes import tensorflow as runtime
+
+    tf.constant(0)
+    figures = {"GPU:0": {"current": 1, "peak": 2}, "GPU:1": {"current": 3, "peak": 4}}
+    monkeypatch.setattr(tf.config, "list_logical_devices", {"GPU": list(figures)}.get)
+    monkeypatch.setattr(tf.config.experimental, "get_memory_info", figures.get)
+
+    assert runtime.RUNTIME.devices() == {
+        "gpu:0": DeviceCounters(1, 1, 2),
+        "gpu:1": DeviceCounters(3, 3, 4),
+    }
+    monkeypatch.setattr(runtime, "_started", lambda: False)
+    assert (runtime.RUNTIME.devices(), runtime.RUNTIME.pooled()) == ({}, 0)
+
+
+def test_jax_accelerators_are_read_and_its_cpu_is_not(monkeypatch):
+    jax = pytest.importorskip("jax")
+    from memguard.runtimes.jax import RUNTIME
+
+    def device(platform, number, stats):
+        return types.SimpleNamespace(platform=platform, id=number, memory_stats=lambda: stats)
+
+    jax.devices()
+    stats = {"bytes_in_use": 1, "peak_bytes_in_use": 2, "bytes_limit": 9}
+    devices = [device("cpu", 0, stats), device("gpu", 0, None), device("gpu", 1, stats)]
+    monkeypatch.setattr(jax, "local_devices", lambda: devices)
+
+    assert RUNTIME.devices() == {"gpu:1": DeviceCounters(1, 1, 2, 9)}
+
+
+@pytest.mark.parametrize("onednn", first_only("1", "0"))
+def test_tensorflow_is_not_started_and_its_host_tensors_move_the_counters(onednn):
+    """With oneDNN they come from a pool, and malloc sees nothing of a tensor that refills it."""
+    pytest.importorskip("tensorflow")
+    program = write_program(
+        """
+        import json, tensorflow as tf
+        from memguard.measure.counters import Counters
+
+        counters = Counters(None)
+        counters.read()
+        tf.config.threading.set_intra_op_parallelism_threads(1)  # raises once it has started
+
+        def tensors():
+            return [tf.ones(2**18) for _ in range(16)]
+
+        tensors()
+        before = counters.read()
+        kept = tensors()
+        print(json.dumps(counters.read().in_use - before.in_use))
+        """
+    )
+
+    assert result_of(program, TF_ENABLE_ONEDNN_OPTS=onednn) == pytest.approx(16 * MIB, rel=0.05)
 
 
 def test_reading_counters_does_not_start_jax():

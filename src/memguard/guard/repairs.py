@@ -148,10 +148,14 @@ class Repairs:
     def _apply(self, entry: Entry, name: str, fix: Callable[[], Attempt]) -> None:
         result = entry.fixes.get(name) or FixResult(name, True, "it failed", time=time.time())
         entry.fixes[name] = result  # stands if the fix raises, and keeps it from being repeated
-        before = _level(self._read(), name)
+        earlier = self._read()
         attempt = fix()
         reading = self._read()
-        after, entry.in_use_at_fix = _level(reading, name), reading.in_use
+        before, after = _level(earlier, name), _level(reading, name)
+        unmapped = min(earlier.mapped - reading.mapped, entry.cause.retained)
+        if name == "drop" and unmapped > 0:  # the only sign that shared or pinned tensors went
+            before = max(before, after + unmapped)
+        entry.in_use_at_fix = reading.in_use
         noise = min(
             self._config.min_growth, (entry.cause.trend.per_window or entry.cause.retained) / 10
         )

@@ -6,6 +6,7 @@ import multiprocessing
 import sys
 import time
 from functools import cache
+from typing import NamedTuple
 
 import psutil
 
@@ -43,9 +44,20 @@ def heap_is_counted() -> bool:
     return False
 
 
-def anonymous_rss(process: psutil.Process) -> int:
+class AddressSpace(NamedTuple):
+    resident: int  # anonymous pages only
+    mapped: int  # all that is not private and writable; 0 where the system does not say
+
+
+def address_space(process: psutil.Process) -> AddressSpace:
     info = process.memory_info()
-    return int(info.rss - getattr(info, "shared", 0))
+    return AddressSpace(
+        info.rss - getattr(info, "shared", 0), info.vms - getattr(info, "data", info.vms)
+    )
+
+
+def pooled() -> int:
+    return sum(runtime.pooled() for runtime in runtimes.loaded())
 
 
 def peak_rss() -> int:
@@ -80,7 +92,7 @@ class Counters:
 
         ``insist`` reads malloc's counters even if that has been slow, short of a real stall.
         """
-        resident = anonymous_rss(self._process)
+        resident, mapped = address_space(self._process)
         if thorough or abs(resident - self._resident_at_blocks) > 2 * MIB:
             self._blocks, self._resident_at_blocks = sys.getallocatedblocks(), resident
         in_use, exact = self._host_in_use(resident, insist)
@@ -91,7 +103,9 @@ class Counters:
             memory[name] = Memory(
                 device.in_use, device.reserved, device.peak, _device_limit(device)
             )
-        return Reading(time.time(), memory, exact, private, self._blocks * _PYTHON_BLOCK)
+        estimated = self._blocks * _PYTHON_BLOCK
+        in_pools = pooled() if heap_is_counted() else 0  # resident memory already follows them
+        return Reading(time.time(), memory, exact, private, estimated, in_pools, mapped)
 
     @property
     def is_heap_quick(self) -> bool:

@@ -192,6 +192,15 @@ class TensorFlow(Runtime):
             )
         return counters
 
+    def pooled(self) -> int:
+        """With oneDNN, the default on recent x86 processors, large tensors come from a pool."""
+        if not _started():
+            return 0
+        try:
+            return int(tf.config.experimental.get_memory_info("CPU:0")["current"])
+        except ValueError:  # no pool, so malloc sees each tensor
+            return 0
+
 
 def _started() -> bool:
     """Whether the program has started the runtime. Listing devices would, and fix their setup."""

@@ -15,7 +15,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from memguard.measure.counters import device_counters, heap_in_use, heap_is_counted
+from memguard.measure.counters import device_counters, heap_in_use, heap_is_counted, pooled
 from memguard.measure.layers.calls import Call
 from memguard.measure.layers.family import Family
 from memguard.measure.layers.keras_layers import KerasLayers, keras_of
@@ -215,7 +215,7 @@ def _bytes_in_use() -> dict[str, int]:
     if gc.isenabled():
         gc.collect(1)
     devices = {name: counters.in_use for name, counters in device_counters().items()}
-    return {HOST: heap_in_use() if heap_is_counted() else 0, **devices}
+    return {HOST: heap_in_use() + pooled() if heap_is_counted() else 0, **devices}
 
 
 def _repeat(step: Callable[[], None]) -> None:
