@@ -19,20 +19,13 @@ class Reading:
     exact: bool = True  # False: the host's bytes in use are inferred from resident memory
     workers: int | None = None
     estimated: int = 0  # the part of those bytes that is a count of Python's small objects
-    # Host bytes that a library has handed out from a pool of its own. malloc counts the pool, which
-    # grows in rare leaps and never shrinks.
-    pooled: int = 0
-    # Address space that is not private. Shared and pinned tensors lie there, unseen by any other
-    # counter, but so do files and reserves: a change is a hint, and no measurement.
-    mapped: int = 0
+    # Resident shared memory, where workers' batches lie. No other counter has it, but it also
+    # rises as this process reads what another one owns.
+    shared: int = 0
 
     @property
     def in_use(self) -> int:
-        return sum(map(self.level, self.memory))
-
-    def level(self, device: str) -> int:
-        """The figure whose changes say whether a device's memory leaks."""
-        return self.memory[device].in_use + (self.pooled if device == HOST else 0)
+        return sum(memory.in_use for memory in self.memory.values())
 
 
 @dataclass(frozen=True, slots=True)

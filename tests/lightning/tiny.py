@@ -84,7 +84,8 @@ class KeepsTrainingOutputs(Model):
 
 class KeepsBatches(Model):
     def on_train_batch_start(self, batch, batch_idx):
-        self.kept.append(batch[2])
+        if batch[2].all():  # only the pages that this process reads count as its own
+            self.kept.append(batch[2])
 
 
 class RebindingNorm(torch.nn.BatchNorm1d):

@@ -91,6 +91,16 @@ def test_plain_floats_are_one_finding_though_the_counters_overrate_them():
     assert the_finding(guard).holder == "scores"
 
 
+def test_tensors_that_exist_anyway_or_lie_in_files_are_no_leak(model):
+    samples, hard, shards = [torch.ones(2**18) for _ in range(8)], [], []
+    model.hard = hard
+    with memguard.watch(model) as guard:
+        for epoch in guard.epochs(range(8)):
+            hard.append(samples[epoch])
+            shards.append(torch.from_file(f"shard{epoch}", shared=True, size=2**22))
+    assert not guard.report.findings
+
+
 def test_a_copy_of_the_weights_in_each_epoch():
     model, snapshots = torch.nn.Linear(512, 512), []
     with memguard.watch(model) as guard:

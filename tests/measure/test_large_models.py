@@ -82,3 +82,15 @@ def test_a_list_in_one_parameters_optimizer_state_is_found():
     optimizer.state[model[0].weight]["history"] = [mebibyte()]
 
     assert "optimizer.state[*]['history']" in large_holders(model, optimizer)
+
+
+@pytest.mark.parametrize("class_weights", [None, torch.ones(2)])
+def test_a_losss_buffer_named_weight_does_not_hide_a_stale_state_dict(class_weights):
+    model = torch.nn.Sequential(
+        torch.nn.Linear(2, 2, bias=False), torch.nn.CrossEntropyLoss(class_weights)
+    )
+    model.register_buffer("mean", torch.ones(5))
+    state = model.state_dict()
+    model.mean = model.mean + 1
+
+    assert census_of(state, model=model).holdings["held",].stale == 20

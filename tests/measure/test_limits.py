@@ -10,7 +10,7 @@ from memguard.measure import limits
 from memguard.measure.cgroup import find_groups
 from memguard.measure.limits import HostLimits
 from memguard.records import Limit
-from memguard.units import MIB
+from memguard.units import GIB, MIB
 
 V1_UNLIMITED = 9223372036854771712
 
@@ -106,23 +106,31 @@ def test_a_resized_group_is_followed(v2_host):
 
 
 @pytest.mark.parametrize(
-    ("usage", "own_growth", "seconds", "is_read_again"),
-    [(100, 0, 1, False), (100, 50, 1, True), (100, 0, 11, True), (600, 0, 0, True)],
-    ids=["far off and still", "this process grew", "time passed", "half full"],
+    ("gibibytes", "used", "growth", "seconds", "is_read_again"),
+    [
+        pytest.param(100, 0.1, (0, 0), 5, False, id="far off and still"),
+        pytest.param(100, 0.1, (GIB, 0), 0, True, id="this process grew"),
+        pytest.param(100, 0.1, (0, GIB), 0, True, id="its shared memory grew"),
+        pytest.param(100, 0.1, (0, 0), 11, True, id="time passed"),
+        pytest.param(2, 0.1, (0, 0), 1, True, id="others had time to fill it"),
+        pytest.param(100, 0.6, (0, 0), 0, True, id="half full"),
+    ],
 )
 def test_a_group_is_read_less_often_only_while_it_is_far_off(
-    v2_host, monkeypatch, usage, own_growth, seconds, is_read_again
+    v2_host, monkeypatch, gibibytes, used, growth, seconds, is_read_again
 ):
-    clock = SimpleNamespace(monotonic=lambda: 1000.0)
+    clock, total = SimpleNamespace(monotonic=lambda: 1000.0), gibibytes * GIB
+    machine = SimpleNamespace(total=1000 * GIB, available=900 * GIB)
     monkeypatch.setattr(limits, "time", clock)
-    v2_host.v2("pod/job", 1000, usage)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: machine)
+    v2_host.v2("pod/job", total, int(used * total))
     watched = HostLimits(None)
     watched.tightest(0)
 
-    v2_host.v2("pod/job", 1000, 900)
+    v2_host.v2("pod/job", total, total)
     clock.monotonic = lambda: 1000.0 + seconds
 
-    assert watched.tightest(own_growth).used == (900 if is_read_again else usage)
+    assert (watched.tightest(*growth).headroom == 0) is is_read_again
 
 
 def test_a_group_that_can_no_longer_be_read_is_skipped(v2_host):

@@ -245,6 +245,17 @@ def test_a_walk_keeps_no_class_alive():
     assert reference() is None
 
 
+def test_a_class_that_a_module_of_the_users_drops_is_not_kept_alive(monkeypatch):
+    monkeypatch.setitem(globals(), "Handle", type("Handle", (weakref.ref,), {}))
+    reference = weakref.ref(globals()["Handle"])
+
+    census_of([reference()(Node)])
+    monkeypatch.undo()
+    gc.collect()
+
+    assert reference() is None
+
+
 @pytest.mark.parametrize("enabled", [True, False])
 def test_the_collector_is_left_as_it_was(enabled):
     (gc.enable if enabled else gc.disable)()

@@ -98,7 +98,7 @@ def test_tensorflow_gpus_are_read_only_once_its_runtime_has_started(monkeypatch)
         "gpu:1": DeviceCounters(3, 3, 4),
     }
     monkeypatch.setattr(runtime, "_started", lambda: False)
-    assert (runtime.RUNTIME.devices(), runtime.RUNTIME.pooled()) == ({}, 0)
+    assert (runtime.RUNTIME.devices(), runtime.RUNTIME.pool()) == ({}, (0, 0))
 
 
 def test_jax_accelerators_are_read_and_its_cpu_is_not(monkeypatch):
@@ -118,7 +118,7 @@ def test_jax_accelerators_are_read_and_its_cpu_is_not(monkeypatch):
 
 @pytest.mark.parametrize("onednn", first_only("1", "0"))
 def test_tensorflow_is_not_started_and_its_host_tensors_move_the_counters(onednn):
-    """With oneDNN they come from a pool, and malloc sees nothing of a tensor that refills it."""
+    """With oneDNN they come from a pool, which they first enlarge and then only refill."""
     pytest.importorskip("tensorflow")
     program = write_program(
         """
@@ -132,14 +132,18 @@ def test_tensorflow_is_not_started_and_its_host_tensors_move_the_counters(onednn
         def tensors():
             return [tf.ones(2**18) for _ in range(16)]
 
-        tensors()
-        before = counters.read()
-        kept = tensors()
-        print(json.dumps(counters.read().in_use - before.in_use))
+        def rise():
+            before = counters.read()
+            kept = tensors()
+            return counters.read().memory["cpu"].in_use - before.memory["cpu"].in_use
+
+        tf.ones(1)
+        print(json.dumps([rise(), rise()]))
         """
     )
 
-    assert result_of(program, TF_ENABLE_ONEDNN_OPTS=onednn) == pytest.approx(16 * MIB, rel=0.05)
+    rises = result_of(program, TF_ENABLE_ONEDNN_OPTS=onednn)
+    assert rises == pytest.approx([16 * MIB] * 2, rel=0.1)
 
 
 def test_reading_counters_does_not_start_jax():

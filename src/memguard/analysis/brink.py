@@ -10,7 +10,7 @@ from itertools import pairwise
 from statistics import median_low
 
 from memguard.observations import Reading
-from memguard.records import HOST, Limit, Memory
+from memguard.records import HOST, Limit
 from memguard.units import MIB
 
 _WARM_UP_STEPS = 2
@@ -41,7 +41,7 @@ class Brink:
         """The device that may not last until the next chance to stop, with room left to save."""
         for device, memory in reading.memory.items():
             climb = self._climbs[device]
-            if step <= _WARM_UP_STEPS or not climb.goes_on(step, level(device, memory)):
+            if step <= _WARM_UP_STEPS or not climb.goes_on(step, level(reading, device)):
                 continue
             leap, per_step = climb.leap, climb.per_step
             reserve = 2 * max(leap, stopping.validation.get(device, 0)) + per_step * stopping.steps
@@ -53,9 +53,10 @@ class Brink:
         return None
 
 
-def level(device: str, memory: Memory) -> int:
+def level(reading: Reading, device: str) -> int:
     """What counts towards the limit. A device's allocator gives its cache back before it fails."""
-    return max(memory.in_use, memory.resident) if device == HOST else memory.in_use
+    memory = reading.memory[device]
+    return max(memory.in_use, memory.resident) + reading.shared if device == HOST else memory.in_use
 
 
 class _Climb:

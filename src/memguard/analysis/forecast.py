@@ -37,8 +37,8 @@ def forecast(cause: Cause, series: Series, progress: Progress) -> Forecast | Non
 def _steady_rate(series: Series, device: str) -> float:
     """The least that all causes together, and the allocator's slack, have lately added."""
     recent = [
-        (o.position, level(device, memory))
+        (o.position, level(o.reading, device))
         for o in series.observations[-_RECENT - 1 :]
-        if (memory := o.reading.memory.get(device))
+        if device in o.reading.memory
     ]
     return min(((b[1] - a[1]) / max(1, b[0] - a[0]) for a, b in pairwise(recent)), default=0.0)

@@ -28,8 +28,8 @@ _VISIBLE_IN_LIBRARY = 4 * KIB  # per window; libraries are full of tiny registri
 
 def counters_rise(series: Series, rules: Rules) -> bool:
     """Whether the counters alone give reason to look closer."""
-    mapped = _trend(series, lambda o: o.reading.mapped, rules.named_floor / 2)
-    trends = (mapped, *_counter_trends(series, rules).values())
+    shared = _trend(series, lambda o: o.reading.shared, rules.named_floor / 2)
+    trends = (shared, *_counter_trends(series, rules).values())
     return any(trend.windows >= SUSPICION for trend in trends)
 
 
@@ -262,10 +262,10 @@ def _trend(series: Series, level: Callable[[Observation], float | None], floor: 
 
 def _rise_at_most(before: Reading, after: Reading, device: str) -> int:
     """Small objects may be several times larger than the counters take them for."""
+    then, now = before.memory[device], after.memory[device]
     unsure = 2 * max(0, after.estimated - before.estimated)
-    in_use = after.level(device) - before.level(device) + unsure
-    resident = after.memory[device].resident - before.memory[device].resident
-    return max(in_use, resident, after.mapped - before.mapped if device == HOST else resident)
+    shared = max(0, after.shared - before.shared) if device == HOST else 0
+    return max(now.in_use - then.in_use + unsure, now.resident - then.resident) + shared
 
 
 def _is_model(grower: Grower) -> bool:
@@ -273,8 +273,8 @@ def _is_model(grower: Grower) -> bool:
 
 
 def _in_use(device: str, observation: Observation) -> int | None:
-    reading = observation.reading
-    return reading.level(device) if device in reading.memory else None
+    memory = observation.reading.memory.get(device)
+    return memory.in_use if memory else None
 
 
 def _resident(device: str, observation: Observation) -> int | None:
@@ -284,4 +284,4 @@ def _resident(device: str, observation: Observation) -> int | None:
 
 def _slack(device: str, observation: Observation) -> int | None:
     memory = observation.reading.memory.get(device)
-    return memory.resident - observation.reading.level(device) if memory else None
+    return memory.resident - memory.in_use if memory else None

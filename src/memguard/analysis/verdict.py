@@ -58,12 +58,11 @@ def is_flat(cause: Cause, series: Series, tolerance: float) -> int:
             (o, o.reading.workers) for o in series.observations if o.reading.workers is not None
         ]
     else:
-        device, is_slack = cause.device, cause.source is Source.SLACK
-        levels = [
-            (o, o.reading.memory[device].resident if is_slack else o.reading.level(device))
-            for o in series.observations
-            if device in o.reading.memory
+        memories = [
+            (o, m) for o in series.observations if (m := o.reading.memory.get(cause.device))
         ]
+        is_slack = cause.source is Source.SLACK
+        levels = [(o, m.resident if is_slack else m.in_use) for o, m in memories]
     by_counters = _flat_windows(levels, tolerance, series)
     # Another leak keeps the counters rising, but a holder's own count still tells.
     counts = [(o, _held(cause, o, "units")) for o in walked]

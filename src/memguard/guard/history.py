@@ -148,7 +148,7 @@ class History:
         return {
             "memguard/host_in_use_mib": host.in_use / MIB,
             "memguard/host_resident_mib": host.resident / MIB,
-            "memguard/device_in_use_mib": (self.reading.in_use - self.reading.level(HOST)) / MIB,
+            "memguard/device_in_use_mib": (self.reading.in_use - host.in_use) / MIB,
             "memguard/leaks": float(len(leaks)),
             "memguard/leaked_mib": sum(entry.cause.retained for entry in leaks) / MIB,
         }

@@ -13,7 +13,7 @@ _CALM_SECONDS = 1.0  # between readings, while nothing grows
 _READINGS_BEFORE_LIMIT = 16
 _TIGHT_HEADROOM = 512 * MIB
 _TIGHT_STRIDE = 8
-_MAPPED_DISCOUNT = 32  # batches on their way from workers come and go, and must not end a slice
+_SHARED_DISCOUNT = 8  # batches from workers come and go, and one alone must not end a slice
 
 
 class Lane:
@@ -75,8 +75,8 @@ class Lane:
         self._pass_began, self._slice_start, self._tick = reading, reading, None
 
     def end_pass(self, reading: Reading) -> None:
-        start = self._pass_began or reading
-        kept = {d: reading.level(d) - start.level(d) for d in reading.memory if d in start.memory}
+        start = (self._pass_began or reading).memory
+        kept = {d: m.in_use - start.get(d, m).in_use for d, m in reading.memory.items()}
         self.left_behind = {d: min(size, self._kept.get(d, size)) for d, size in kept.items()}
         self._kept = kept
 
@@ -114,8 +114,9 @@ class Lane:
 
 
 def _rise(then: Reading, now: Reading) -> int:
-    rises = [(now.mapped - then.mapped) // _MAPPED_DISCOUNT]
-    for device in now.memory.keys() & then.memory.keys():
-        rises.append(now.level(device) - then.level(device))
-        rises.append(now.memory[device].resident - then.memory[device].resident)
-    return max(rises)
+    private = max(
+        max(memory.in_use - before.in_use, memory.resident - before.resident)
+        for device, memory in now.memory.items()
+        for before in [then.memory.get(device, memory)]
+    )
+    return max(private, (now.shared - then.shared) // _SHARED_DISCOUNT)

@@ -148,14 +148,10 @@ class Repairs:
     def _apply(self, entry: Entry, name: str, fix: Callable[[], Attempt]) -> None:
         result = entry.fixes.get(name) or FixResult(name, True, "it failed", time=time.time())
         entry.fixes[name] = result  # stands if the fix raises, and keeps it from being repeated
-        earlier = self._read()
+        before = _level(self._read(), name)
         attempt = fix()
         reading = self._read()
-        before, after = _level(earlier, name), _level(reading, name)
-        unmapped = min(earlier.mapped - reading.mapped, entry.cause.retained)
-        if name == "drop" and unmapped > 0:  # the only sign that shared or pinned tensors went
-            before = max(before, after + unmapped)
-        entry.in_use_at_fix = reading.in_use
+        after, entry.in_use_at_fix = _level(reading, name), reading.in_use
         noise = min(
             self._config.min_growth, (entry.cause.trend.per_window or entry.cause.retained) / 10
         )
@@ -189,7 +185,7 @@ def _level(reading: Reading, fix: str) -> int:
     """The figure that a fix is meant to lower."""
     if fix == "trim":
         return sum(memory.resident for memory in reading.memory.values())
-    return reading.in_use
+    return reading.in_use + (reading.shared if fix == "drop" else 0)
 
 
 def _then_collect(fix: Callable[[], Attempt]) -> Attempt:

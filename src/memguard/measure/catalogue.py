@@ -142,7 +142,7 @@ def _lasting_layouts(*_what_they_depend_on: int) -> dict[int, Layout]:
 def _lasts(layout: Layout) -> bool:
     """Whether a library keeps this class alive anyway, and every kind of walk reads it alike."""
     cls = layout.cls
-    if layout.user or derives(cls, type):
+    if derives(cls, type) or is_user_class(cls):
         return False
     namespace = instance_dict(sys.modules.get(class_module(cls)))
     return is_static(cls) or namespace.get(layout.name) is cls

@@ -6,13 +6,13 @@ import multiprocessing
 import sys
 import time
 from functools import cache
-from typing import NamedTuple
 
 import psutil
 
 from memguard import runtimes
 from memguard.measure import nvml
-from memguard.measure.limits import HostLimits
+from memguard.measure.limits import HostLimits, process_counters
+from memguard.measure.pools import Pools
 from memguard.observations import Reading
 from memguard.records import HOST, Limit, Memory
 from memguard.runtimes.base import DeviceCounters
@@ -44,20 +44,15 @@ def heap_is_counted() -> bool:
     return False
 
 
-class AddressSpace(NamedTuple):
-    resident: int  # anonymous pages only
-    mapped: int  # all that is not private and writable; 0 where the system does not say
-
-
-def address_space(process: psutil.Process) -> AddressSpace:
+def anonymous_rss(process: psutil.Process) -> int:
     info = process.memory_info()
-    return AddressSpace(
-        info.rss - getattr(info, "shared", 0), info.vms - getattr(info, "data", info.vms)
-    )
+    return int(info.rss - getattr(info, "shared", 0))
 
 
-def pooled() -> int:
-    return sum(runtime.pooled() for runtime in runtimes.loaded())
+def resident_and_shared(process: psutil.Process) -> tuple[int, int]:
+    """Anonymous pages, and those of shared memory. psutil lumps the latter with mapped files."""
+    found = process_counters("RssAnon", "RssShmem") if sys.platform == "linux" else None
+    return (found[0], found[1]) if found else (anonymous_rss(process), 0)
 
 
 def peak_rss() -> int:
@@ -79,6 +74,7 @@ class Counters:
     def __init__(self, memory_limit: int | None) -> None:
         self._process = psutil.Process()
         self._limits = HostLimits(memory_limit)
+        self._pools = Pools()
         self._heap = self._resident_then = 0
         self._next_heap_read = self._heap_cost = 0.0
         self._blocks = self._resident_at_blocks = 0
@@ -92,20 +88,18 @@ class Counters:
 
         ``insist`` reads malloc's counters even if that has been slow, short of a real stall.
         """
-        resident, mapped = address_space(self._process)
+        resident, shared = resident_and_shared(self._process)
         if thorough or abs(resident - self._resident_at_blocks) > 2 * MIB:
             self._blocks, self._resident_at_blocks = sys.getallocatedblocks(), resident
         in_use, exact = self._host_in_use(resident, insist)
         private = self._read_workers() if workers else None
-        limit = self._limits.tightest(resident + self._workers)
+        limit = self._limits.tightest(resident + self._workers, shared)
         memory = {HOST: Memory(in_use, resident, peak_rss(), limit)}
         for name, device in device_counters().items():
             memory[name] = Memory(
                 device.in_use, device.reserved, device.peak, _device_limit(device)
             )
-        estimated = self._blocks * _PYTHON_BLOCK
-        in_pools = pooled() if heap_is_counted() else 0  # resident memory already follows them
-        return Reading(time.time(), memory, exact, private, estimated, in_pools, mapped)
+        return Reading(time.time(), memory, exact, private, self._blocks * _PYTHON_BLOCK, shared)
 
     @property
     def is_heap_quick(self) -> bool:
@@ -129,7 +123,7 @@ class Counters:
         exact = time.monotonic() >= self._next_heap_read or (insist and self._heap_cost < _STALL)
         if exact:
             started = time.thread_time()
-            self._heap, self._resident_then = heap_in_use(), resident
+            self._heap, self._resident_then = self._pools.correct(heap_in_use()), resident
             self._heap_cost, self._next_heap_read = time.thread_time() - started, 0.0
             if self._heap_cost > _SLOW_HEAP_READ:
                 self._next_heap_read = time.monotonic() + self._heap_cost * _PATIENCE_WITH_SLOW_HEAP

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import sys
 import time
@@ -11,9 +12,10 @@ import psutil
 
 from memguard.measure.cgroup import find_groups, read_kernel_file
 from memguard.records import Limit
-from memguard.units import KIB
+from memguard.units import GIB, KIB
 
-_FRESH_FOR = 10.0  # seconds
+_LONGEST_REUSE = 10.0  # seconds
+_FASTEST_GROWTH = 2 * GIB  # per second, of the other processes under a limit
 _HEADROOM_PER_MOVE = 256
 
 
@@ -23,31 +25,30 @@ class HostLimits:
     def __init__(self, memory_limit: int | None) -> None:
         self._memory_limit = memory_limit
         self._groups = find_groups()
-        self._shared: list[Limit] = []
-        self._stale_at = 0.0
-        self._resident_then = 0
+        self._common: list[Limit] = []
+        self._read_at = -math.inf
+        self._own_use_then = 0
 
-    def tightest(self, anonymous_rss: int) -> Limit:
+    def tightest(self, anonymous_rss: int, shared: int = 0) -> Limit:
         """The limit with the least headroom. Each counts what is used in its own way."""
-        return min(self._limits(anonymous_rss), key=lambda limit: limit.headroom)
-
-    def _limits(self, anonymous_rss: int) -> Iterator[Limit]:
+        own_use = anonymous_rss + shared
+        if not self._may_reuse_common(own_use):
+            self._common = list(self._read_common())
+            self._read_at, self._own_use_then = time.monotonic(), own_use
+        limits = [*_rlimits(), *self._common]
         if self._memory_limit is not None:
-            yield Limit("memory_limit", self._memory_limit, anonymous_rss)
-        yield from _rlimits()
-        if not self._may_reuse_shared(anonymous_rss):
-            self._shared = list(self._read_shared())
-            self._stale_at, self._resident_then = time.monotonic() + _FRESH_FOR, anonymous_rss
-        yield from self._shared
+            limits.insert(0, Limit("memory_limit", self._memory_limit, anonymous_rss))
+        return min(limits, key=lambda limit: limit.headroom)
 
-    def _may_reuse_shared(self, anonymous_rss: int) -> bool:
+    def _may_reuse_common(self, own_use: int) -> bool:
         """These are the dearest counters to read, and matter little while they are far off."""
-        moved = abs(anonymous_rss - self._resident_then)
-        return time.monotonic() < self._stale_at and all(
-            limit.headroom > max(limit.used, _HEADROOM_PER_MOVE * moved) for limit in self._shared
+        age, moved = time.monotonic() - self._read_at, abs(own_use - self._own_use_then)
+        margin = max(_HEADROOM_PER_MOVE * moved, _FASTEST_GROWTH * age)
+        return age < _LONGEST_REUSE and all(
+            limit.headroom > max(limit.used, margin) for limit in self._common
         )
 
-    def _read_shared(self) -> Iterator[Limit]:
+    def _read_common(self) -> Iterator[Limit]:
         """The limits that other processes use up as well."""
         yield from filter(None, (group.limit() for group in self._groups))
         machine = psutil.virtual_memory()
@@ -65,15 +66,16 @@ def _rlimits() -> list[Limit]:
 
         for which, counter in ((resource.RLIMIT_DATA, "VmData"), (resource.RLIMIT_AS, "VmSize")):
             soft, _ = resource.getrlimit(which)
-            if soft > 0 and (used := _process_counter(counter)) is not None:  # -1 is unlimited
-                found.append(Limit("rlimit", soft, used))
+            if soft > 0 and (used := process_counters(counter)):  # -1 is unlimited
+                found.append(Limit("rlimit", soft, used[0]))
     return found
 
 
-def _process_counter(name: str) -> int | None:
+def process_counters(*names: str) -> list[int] | None:
+    """Fields of Linux's ``/proc/self/status`` in bytes, or None unless all are there."""
     try:
         status = read_kernel_file("/proc/self/status")
     except OSError:
         return None
-    match = re.search(rf"\n{name}:\s*(\d+) kB", status)
-    return int(match[1]) * KIB if match else None
+    matches = [match for name in names if (match := re.search(rf"\n{name}:\s*(\d+) kB", status))]
+    return [int(match[1]) * KIB for match in matches] if len(matches) == len(names) else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from itertools import chain, compress, filterfalse
 
@@ -13,6 +13,8 @@ from memguard.runtimes.base import Array, Part, Reader, Role, by_device
 
 _LARGEST_PYTREE_NODE = 10_000
 _LOT = 512
+# The order in which they claim a shared storage. Gradients are found through the parameters.
+_CLAIMS = (Role.PARAMETER, Role.BUFFER, Role.GRADIENT, Role.OPTIMIZER)
 
 
 class LiveState:
@@ -38,13 +40,15 @@ class LiveState:
             self._credit_all(optimizer, Role.OPTIMIZER)
 
     def _credit_all(self, top: object, top_role: Role) -> None:
-        found: dict[Role, list[object]] = {role: [] for role in Role}
+        found: dict[Role, list[object]] = {role: [] for role in _CLAIMS}
         for part in self._parts(top, top_role):
             found[part.role] += part.objects
-            self.names.update(dict.fromkeys(part.names, part.role))
+            for name in set(part.names):  # a loss calls its buffer "weight" too
+                if self.names.get(name) is not Role.PARAMETER:
+                    self.names[name] = part.role
             self.shells += part.shells
-        for role, objects in found.items():  # in the order in which they claim a shared storage
-            for tensors in _in_lots(objects):
+        for role in _CLAIMS:
+            for tensors in _in_lots(found[role]):
                 reader = self._catalogue.of(tensors[0]).reader
                 if reader.array and role is Role.PARAMETER:
                     found[Role.GRADIENT] += self._note_parameters(tensors, reader, reader.array)
@@ -53,12 +57,14 @@ class LiveState:
 
     def _parts(self, top: object, top_role: Role) -> Iterator[Part]:
         """The tensors under a module, an optimizer or a JAX pytree."""
-        pending = [Part(top_role, [top])]
-        for role, objects, *_ in pending:
+        pending = deque([Part(top_role, [top])])
+        while pending:
+            role, objects, *_ = pending.popleft()
             for group in by_type(objects):
                 layout = self._catalogue.of(group[0])
-                if layout.reader.state and (new := self._enter(group)):
-                    for part in layout.reader.state(new):
+                if layout.reader.state:
+                    new = self._enter(group)
+                    for part in layout.reader.state(new) if new else ():
                         if part.role is Role.MODULE:
                             pending.append(part)
                         else:  # a walk must meet the user's class, which may hold data too

@@ -8,11 +8,10 @@ from typing import Any
 from memguard.measure.catalogue import Catalogue, Layout
 from memguard.measure.live import LiveState
 from memguard.measure.members import Members
-from memguard.runtimes.base import Edge
+from memguard.runtimes.base import SCALARS, Edge
 from memguard.units import KIB
 
 _MOST_NUMBERS = 8  # in a setting such as a kernel's size
-_SCALARS = {id(cls) for cls in (int, float, bool, type(None))}
 
 
 class LiveLayers:
@@ -52,5 +51,5 @@ def _is_setting(obj: Any) -> bool:
     if kind is str:
         return len(obj) < KIB
     if kind is tuple or kind is list:
-        return len(obj) <= _MOST_NUMBERS and _SCALARS.issuperset(map(id, map(type, obj)))
-    return id(kind) in _SCALARS
+        return len(obj) <= _MOST_NUMBERS and SCALARS.issuperset(map(id, map(type, obj)))
+    return id(kind) in SCALARS

@@ -9,13 +9,8 @@ import psutil
 
 from memguard.introspect import is_a
 from memguard.measure.catalogue import Catalogue
-from memguard.measure.counters import (
-    address_space,
-    device_counters,
-    heap_in_use,
-    heap_is_counted,
-    pooled,
-)
+from memguard.measure.counters import anonymous_rss, device_counters, heap_in_use, heap_is_counted
+from memguard.measure.pools import Pools
 from memguard.observations import Batch
 from memguard.records import HOST
 
@@ -34,7 +29,9 @@ class PeakWatch:
     def __init__(self, batch: object, *, heap: bool) -> None:
         self._shapes = () if batch is None else _shapes(batch)
         self.seconds = 0.0  # of processor time
-        self._process = None if heap and heap_is_counted() else psutil.Process()
+        self._process = psutil.Process()
+        self._heap = heap and heap_is_counted()
+        self._pools = Pools()
         self._peaks = {name: device.peak for name, device in device_counters().items()}
         self._start = self._levels()
         self._highest = dict(self._start)
@@ -58,7 +55,7 @@ class PeakWatch:
         }
 
     def _levels(self) -> dict[str, int]:
-        host = address_space(self._process).resident if self._process else heap_in_use() + pooled()
+        host = self._pools.correct(heap_in_use()) if self._heap else anonymous_rss(self._process)
         return {HOST: host} | {name: device.in_use for name, device in device_counters().items()}
 
     def _poll(self) -> None:

@@ -13,6 +13,8 @@ Block = tuple[int, str, int]  # address (or another identity), device, bytes
 Storages = dict[str, dict[int, int]]  # bytes, by device and address
 Edge = tuple[str, object]  # a step of a route, and the object it leads to
 
+SCALARS = frozenset(id(cls) for cls in (bool, int, float, type(None)))
+
 
 class Role(Enum):
     """What an object is to the model in training. The values are fields of ``Breakdown``."""
@@ -92,6 +94,11 @@ class DeviceCounters(NamedTuple):
     uuid: str | None = None
 
 
+class Pool(NamedTuple):
+    in_use: int = 0
+    peak: int = 0
+
+
 class Runtime(Protocol):
     """What one library knows. Nothing here may run user code or start a device."""
 
@@ -106,9 +113,9 @@ class Runtime(Protocol):
         """Allocator counters of the accelerators that the program already uses."""
         return {}
 
-    def pooled(self) -> int:
-        """Host bytes in use within a pool that the library took from malloc."""
-        return 0
+    def pool(self) -> Pool:
+        """The contents of the pool from which the library takes its host tensors, if it has one."""
+        return Pool()
 
     def compiled(self) -> Iterable[Edge]:
         """Roots for compilation caches that no variable of the program leads to."""

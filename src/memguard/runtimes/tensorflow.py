@@ -30,6 +30,7 @@ from memguard.runtimes.base import (
     DeviceCounters,
     Edge,
     Part,
+    Pool,
     Reader,
     Role,
     Runtime,
@@ -192,14 +193,15 @@ class TensorFlow(Runtime):
             )
         return counters
 
-    def pooled(self) -> int:
-        """With oneDNN, the default on recent x86 processors, large tensors come from a pool."""
+    def pool(self) -> Pool:
+        """It has one with oneDNN, which is the default on recent x86 processors."""
         if not _started():
-            return 0
+            return Pool()
         try:
-            return int(tf.config.experimental.get_memory_info("CPU:0")["current"])
-        except ValueError:  # no pool, so malloc sees each tensor
-            return 0
+            info = tf.config.experimental.get_memory_info("CPU:0")
+        except ValueError:  # malloc sees each tensor
+            return Pool()
+        return Pool(info["current"], info["peak"])
 
 
 def _started() -> bool:

@@ -25,10 +25,9 @@ from memguard.introspect import (
 )
 from memguard.paths import UNNAMED
 from memguard.runtimes import torch_tensors
-from memguard.runtimes.base import INERT, DeviceCounters, Edge, Part, Reader, Role, Runtime
+from memguard.runtimes.base import INERT, SCALARS, DeviceCounters, Edge, Part, Reader, Role, Runtime
 
 _REGISTRIES = {"_parameters": Role.PARAMETER, "_buffers": Role.BUFFER, "_modules": Role.MODULE}
-_SCALARS = {id(cls) for cls in (bool, int, float, type(None))}
 _TABLES = {id(cls) for cls in (dict, OrderedDict, set)}
 
 
@@ -55,8 +54,8 @@ def _module_state(modules: list[Any]) -> Iterator[Part]:
     for name, role in _REGISTRIES.items():
         registries = map(dict.get, attributes, repeat(name))
         tables = [each if type(each) is dict else _table(each) for each in registries]
-        keys = () if role is Role.MODULE else list(chain.from_iterable(map(dict.keys, tables)))
-        names = [key for key in keys if type(key) is str]
+        entries = list(chain.from_iterable(map(dict.items, tables)))
+        names = [key for key, entry in entries if type(key) is str and entry is not None]
         is_all = role is Role.PARAMETER and _have_nothing_but(tables, attributes)
         yield Part(role, values_of(tables), names, shells=modules if is_all else ())
     yield Part(Role.MODULE, list(map(dict.get, attributes, repeat("_actual_script_module"))))
@@ -64,9 +63,10 @@ def _module_state(modules: list[Any]) -> Iterator[Part]:
 
 def _have_nothing_but(tables: list[dict[Any, Any]], attributes: list[dict[Any, Any]]) -> bool:
     """Whether all else in these modules is a number or empty. One sweep spares thousands a look."""
-    others = [each for each in values_of(attributes) if id(type(each)) not in _SCALARS]
+    others = [each for each in values_of(attributes) if id(type(each)) not in SCALARS]
     if not _TABLES.issuperset(map(id, map(type, others))):
         return False
+    # ``tables`` are among the others, so equal counts leave no other table with an entry.
     return sum(map(bool, others)) == sum(map(bool, map(dict.__len__, tables)))
 
 
@@ -74,8 +74,12 @@ def _optimizer_state(optimizers: list[Any]) -> Iterator[Part]:
     states = values_of([_table(dict.get(own, "state")) for own in instance_dicts(optimizers)])
     tables = [state for state in states if type(state) is dict or is_a(state, dict)]
     values = values_of(tables)
-    is_plain = all(map(is_, map(type, values), repeat(torch.Tensor)))
+    is_plain = _all_are(dict, tables) and _all_are(torch.Tensor, values)
     yield Part(Role.OPTIMIZER, values, shells=tables if is_plain else ())
+
+
+def _all_are(cls: type, objects: list[Any]) -> bool:
+    return all(map(is_, map(type, objects), repeat(cls)))
 
 
 def _table(registry: Any) -> dict[Any, Any]:
