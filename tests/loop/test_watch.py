@@ -119,6 +119,23 @@ def test_garbage_that_has_grown_too_old_for_the_frequent_collections():
     assert the_finding(guard).kind == "cycle-garbage"
 
 
+def test_garbage_from_before_the_run_is_not_blamed_on_it(model):
+    gc.collect()
+    gc.disable()
+    try:
+        earlier = {"payload": torch.ones(2**23)}
+        earlier["self"] = earlier
+        del earlier
+        with memguard.watch(model) as guard:
+            for epoch in guard.epochs(range(8)):
+                if epoch == 1:  # a warm-up that no walk can size
+                    workspace = torch.UntypedStorage(2**24)
+    finally:
+        gc.enable()
+    assert workspace.nbytes()
+    assert not guard.report.findings
+
+
 def test_a_loop_with_steps_and_no_epochs(model, optimizer):
     losses = []
     with memguard.watch(model, optimizer) as guard:

@@ -35,11 +35,15 @@ def stale_state(census: Census) -> Iterator[Cause]:
 
 
 def waiting_garbage(
-    census: Census, rules: Rules, phase: Phase, *, fits: int, gained: int
+    census: Census, rules: Rules, phase: Phase, *, fits: int, gained: int, inherited: int = 0
 ) -> Iterator[Cause]:
-    """``gained`` is the run's own memory that no variable holds. Older garbage is not its fault."""
+    """Garbage from before the run is not its fault.
+
+    ``inherited`` is what is known to be such; ``gained`` is the run's own that no variable holds.
+    """
     garbage = census.garbage
-    if garbage and min(garbage.likely_size, 2 * gained) >= _garbage_floor(garbage, rules):
+    own = min(garbage.likely_size - inherited, 2 * gained) if garbage else 0
+    if garbage and own >= _garbage_floor(garbage, rules):
         unit: Unit = "epoch"
         if garbage.models and fits > 1:
             phase, unit = Phase.BETWEEN_FITS, "fit"

@@ -257,7 +257,12 @@ class Examiner:
         history = self._history
         yield from waste.stale_state(census)
         yield from waste.waiting_garbage(
-            census, self._rules, phase, fits=history.fits, gained=history.unowned_gain()
+            census,
+            self._rules,
+            phase,
+            fits=history.fits,
+            gained=history.unowned_gain(),
+            inherited=history.inherited_garbage.size,
         )
 
     def _note_waste(self, causes: Iterable[Cause]) -> None:

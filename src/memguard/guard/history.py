@@ -21,6 +21,7 @@ from memguard.guard.spikes import SpikeSurvey
 from memguard.guard.timeline import Timeline
 from memguard.measure.counters import Counters, heap_is_counted
 from memguard.measure.frame_locals import locals_readable
+from memguard.measure.garbage import InheritedGarbage
 from memguard.measure.user_code import adopt
 from memguard.observations import Census, Reading
 from memguard.records import HOST, Kind, Outcome, Phase, Sample, Status, Summary
@@ -58,6 +59,9 @@ class History:
         self.walk: tuple[Census, Reading] | None = None  # the latest
         self.late_census: Census | None = None  # from near the end of the latest training pass
         self.closed_with: object = None  # the verdict that the last closing line gave
+        self.inherited_garbage = InheritedGarbage()
+        with self.faults.contain("the walk"):
+            self.inherited_garbage.measure()
         self._passes_before_fit = 0
         self._lowest_in_use = self.reading.in_use
         self._least_walked = sys.maxsize

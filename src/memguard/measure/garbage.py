@@ -79,6 +79,28 @@ class Scan:
         return Orphans(sizes.total(), tensors, gradient_graphs)
 
 
+class InheritedGarbage:
+    """Young garbage from before the run, such as the model of a notebook cell's last execution."""
+
+    def __init__(self) -> None:
+        self._size = self._collections = 0
+
+    def measure(self) -> None:
+        with Catalogue().reading() as catalogue:
+            self._size = Scan(catalogue, young_only=True).garbage(set()).likely_size
+            self._collections = _collections_of_the_young()
+
+    @property
+    def size(self) -> int:
+        """How much of it may still be there."""
+        return self._size if _collections_of_the_young() == self._collections else 0
+
+
+def _collections_of_the_young() -> int:
+    """Those that take in both young generations."""
+    return sum(generation["collections"] for generation in gc.get_stats()[1:])
+
+
 def _tracked_objects(young_only: bool) -> list[Any]:
     if not young_only:
         objects = gc.get_objects()
