@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -14,6 +15,12 @@ os.environ.pop("MEMGUARD_CONFIG", None)
 def _own_working_directory(tmp_path_factory, monkeypatch):
     """Logs and checkpoints go to the working directory by default."""
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+
+
+@pytest.fixture(autouse=True)
+def _no_young_garbage():
+    """Or an earlier test's model is freed during this one, and the drop hides a rise."""
+    gc.collect(1)
 
 
 def pytest_runtest_setup(item):
