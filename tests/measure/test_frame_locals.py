@@ -6,7 +6,7 @@ import weakref
 import pytest
 
 from memguard.measure import frame_locals
-from memguard.measure.frame_locals import locals_readable, read_locals
+from memguard.measure.frame_locals import locals_readable, read_generator, read_locals
 
 
 class Value:
@@ -126,7 +126,34 @@ def test_a_suspended_generator_is_read():
 
     generator = batches(3)
     next(generator)
-    assert read_locals(generator.gi_frame) == {"size": 3, "seen": [3]}
+    assert read_generator(generator, "gi_frame") == {"size": 3, "seen": [3]}
+    generator.close()
+    assert read_generator(generator, "gi_frame") == {}
+
+
+def test_a_generator_that_this_thread_is_running_is_read():
+    def batches(size):
+        yield callers_locals()
+
+    assert next(batches(3)) == {"size": 3}
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_the_frame_of_a_generator_that_was_closed_meanwhile_gives_no_freed_object(is_kept):
+    """Another thread's ``next(... for ...)`` does this while a walk holds its frames."""
+
+    def batches():
+        seen = [1, 2]
+        yield sys._getframe(), len(seen)
+
+    generator = batches()
+    frame, _ = next(generator)
+    generator.close()
+    if not is_kept:
+        del generator
+    takes_its_place = [[3] for _ in range(100)]
+
+    assert read_locals(frame) in ({}, {"seen": [1, 2]}), takes_its_place
 
 
 def test_another_threads_frame_is_read_while_it_waits_and_after_it_returns():

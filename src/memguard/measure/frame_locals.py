@@ -12,12 +12,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
-from inspect import CO_OPTIMIZED
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR, CO_OPTIMIZED
+from operator import attrgetter, methodcaller
 from types import CellType, CodeType, FrameType, GeneratorType
 from typing import Any
 
 _Reader = Callable[[FrameType], dict[str, object]]
 
+_CLOSABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 # 3.10 keeps the slots in the frame object, whose declared size includes the first of them.
 _INLINE_SLOTS = FrameType.__basicsize__ - _WORD
@@ -30,12 +32,26 @@ def read_locals(frame: FrameType) -> dict[str, object]:
     """A function frame's bound variables by name, closure variables included.
 
     The frame may belong to another thread. Module and class bodies, whose variables are in an
-    ordinary namespace, give ``{}``, as does every frame where ``locals_readable`` is false.
+    ordinary namespace, give ``{}``, as does every frame where ``locals_readable`` is false. From
+    Python 3.13, so does a generator's, unless this thread is running it.
     """
     reader = _reader()
     if reader is None or not frame.f_code.co_flags & CO_OPTIMIZED:
         return {}
     return reader(frame)
+
+
+def read_generator(generator: object, frame_attribute: str) -> dict[str, object]:
+    """The same for a generator or coroutine, whose frame ``read_locals`` may have to refuse."""
+    if _reader() is not _read_proxy:
+        frame = getattr(generator, frame_attribute)
+        return {} if frame is None else read_locals(frame)
+    # In one native call, so that no other thread closes it in between.
+    proxies = map(attrgetter(f"{frame_attribute}.f_locals"), [generator])
+    try:
+        return dict(next(map(methodcaller("items"), proxies)))
+    except AttributeError:  # it has finished, and has no frame
+        return {}
 
 
 def locals_readable() -> bool:
@@ -58,7 +74,18 @@ def _reader() -> _Reader | None:
 
 
 def _read_proxy(frame: FrameType) -> dict[str, object]:
+    # Closing a generator frees its variables and leaves the frame pointing at them, so reading it
+    # crashes the interpreter. Only one that this thread is running cannot have been closed.
+    if frame.f_code.co_flags & _CLOSABLE and not _is_on_this_stack(frame):
+        return {}
     return dict(frame.f_locals.items())
+
+
+def _is_on_this_stack(frame: FrameType) -> bool:
+    caller: FrameType | None = sys._getframe(1)
+    while caller is not None and caller is not frame:
+        caller = caller.f_back
+    return caller is frame
 
 
 def _read_by_name(frame: FrameType) -> dict[str, object]:

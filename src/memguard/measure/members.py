@@ -24,7 +24,7 @@ from memguard.introspect import (
     own_attributes,
 )
 from memguard.measure.containers import DICT, container_for
-from memguard.measure.frame_locals import read_locals
+from memguard.measure.frame_locals import read_generator
 from memguard.paths import ANY_ITEM, CLOSURE, DEFAULT, LOCALS, UNNAMED
 from memguard.runtimes.base import Container, Edge, named
 
@@ -94,7 +94,8 @@ def _generator(frame_attribute: str) -> Members:
         frame = getattr(generator, frame_attribute)
         if frame is None:
             return []
-        edges: list[Edge] = [(LOCALS + name, value) for name, value in read_locals(frame).items()]
+        variables = read_generator(generator, frame_attribute)
+        edges: list[Edge] = [(LOCALS + name, value) for name, value in variables.items()]
         # Then the stack, where a loop keeps its iterator. It is in the frame before 3.11.
         stack = (*_frame(generator), *_frame(frame))
         return edges + [edge for edge in stack if edge[1] is not frame]
