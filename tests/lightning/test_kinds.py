@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import mmap
 import time
 
 import pytest
@@ -179,10 +180,12 @@ def test_a_persistent_workers_cache():
             self.cache = []
 
         def __len__(self):
-            return 32
+            return 256  # many batches, since prefetching races with the reading at an epoch's start
 
         def __getitem__(self, index):
-            self.cache.append(mebibytes(0.25))
+            # New pages: malloc would reuse the free ones that this large process forked with.
+            self.cache.append(mmap.mmap(-1, MIB // 32, access=mmap.ACCESS_COPY))
+            self.cache[-1].write(bytes(MIB // 32))
             return torch.ones(8) * index, torch.ones(1)
 
     data = torch.utils.data.DataLoader(Caches(), 16, num_workers=1, persistent_workers=True)
