@@ -91,6 +91,9 @@ class Census:
     orphans: Orphans | None = None
     stranded: int = 0  # models of earlier fits that are alive although the walk did not meet them
     state_dicts: int = 0  # dicts that alias the live model's tensors
+    skipped: tuple[str, ...] = ()  # what it was not safe to read, in words for the report
+    gaps: tuple[str, ...] = ()  # where a heap walk had to sample or stop; completes "it read"
+    has_libraries: bool = False  # it got through every loaded module
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ PARTS = [
     "measure.peaks:PeakWatch.__init__",
     "measure.walk:Walk.run",
     "measure.resolve:Resolver.level",
-    "guard.examiner:locate",
+    "guard.examiner:store_search",
     "analysis.growth:diagnose",
     "analysis.waste:stale_state",
     "analysis.kinds.validation_leak:fits",

@@ -27,7 +27,7 @@ class Ring:
 
 
 def garbage(*, young_only=False):
-    return Scan(Catalogue(), young_only=young_only).garbage(set())
+    return Scan(Catalogue(), young_only=young_only, most=10**6).garbage(set())
 
 
 @pytest.mark.parametrize("young_only", [True, False])

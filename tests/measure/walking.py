@@ -3,7 +3,8 @@
 import threading
 
 from memguard.measure.census import take_census
-from memguard.measure.locate import locate
+from memguard.measure.heap_search import HeapSearch
+from memguard.measure.locate import store_search
 from memguard.measure.resolve import resolving
 from memguard.measure.roots import Subject
 from memguard.records import Phase
@@ -11,9 +12,14 @@ from memguard.records import Phase
 MIB = 2**20
 
 
-def census_of(held=None, *, model=None, optimizers=(), **options):
+def census_of(held=None, *, model=None, optimizers=(), whole_heap=False, **options):
     """A census in which ``held`` is the root named ``held``."""
     subject = Subject(model, optimizers, data=[("held", held)])
+    if whole_heap:
+        search = HeapSearch()
+        while not (census := search.walk(subject, threading.get_ident())).has_libraries:
+            pass
+        return census
     return take_census(subject, threading.get_ident(), **options)
 
 
@@ -32,6 +38,5 @@ def measure_in_every_way(held, *, model=None):
         for route in routes:
             resolver.level(route)
         for route in sorted(routes, key=len)[-3:]:
-            locate(resolver, route, Phase.TRAIN)
-    del resolver  # it holds this frame, which counts as the user's
+            store_search(resolver, route, Phase.TRAIN)()
     return census

@@ -37,6 +37,7 @@ class Cause:
     entries_per_window: float = 0.0
     charged: bool = False  # sized by the counters, for want of a walk that can
     searched: int = 0  # objects that a heap walk looked through
+    gaps: tuple[str, ...] = ()  # where it had to sample or stop
     layer: str | None = None  # what layer inspection named
     layer_note: str = ""
     garbage: Garbage | None = None

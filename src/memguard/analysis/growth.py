@@ -128,6 +128,9 @@ class _Attribution:
         walks = [pair for pair in self._heap_walked if pair[0].index >= trend.start]
         if walks and (garbage := walks[-1][1].garbage) and garbage.likely_size >= trend.rise / 4:
             return  # it is reported from its sightings
+        if walks:
+            cause = replace(cause, gaps=walks[-1][1].gaps)
+        walks = [pair for pair in walks if pair[1].has_libraries]
         if len(walks) < 2:
             yield cause
         else:

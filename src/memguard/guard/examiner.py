@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from typing import Any
 
 from memguard.analysis import growth, waste
 from memguard.analysis.cause import Cause, Source
@@ -13,16 +14,15 @@ from memguard.guard.fit import Fit
 from memguard.guard.history import History
 from memguard.guard.timeline import Timeline
 from memguard.measure.census import take_census
-from memguard.measure.locate import locate
+from memguard.measure.heap_search import HeapSearch
+from memguard.measure.locate import store_search
 from memguard.measure.resolve import Resolver, resolving
 from memguard.observations import BatchPair, Census, Observation, Pass, Progress, Series
 from memguard.records import HOST, Phase, Status
-from memguard.units import MIB
 
 _ROUTES_PROBED = 8  # of each cause
 _SURVEYED_EPOCHS = 3
 _HEAP_WALKS = 5  # for each reason
-_ROOM_FOR_A_HEAP_WALK = 256 * MIB
 
 
 class Examiner:
@@ -54,8 +54,8 @@ class Examiner:
             p.parameters + p.buffers + (p.optimizer_state or 2 * p.parameters) for p in parts
         )
 
-    def resolving(self) -> AbstractContextManager[Resolver]:
-        return resolving(self._fit.subject(), self._thread)
+    def resolving(self, task: str = "probe") -> AbstractContextManager[Resolver]:
+        return resolving(self._fit.subject(), self._thread, task)
 
     def close_window(
         self,
@@ -133,10 +133,11 @@ class Examiner:
             with (
                 self._history.faults.contain("the search for the line"),
                 self._schedule.doing("locate", free=True),
-                self.resolving() as resolver,
             ):
                 largest = max(entry.cause.holdings, key=lambda holding: holding.size)
-                if store := locate(resolver, largest.route, entry.cause.phase):
+                with self.resolving("locate") as resolver:
+                    search = store_search(resolver, largest.route, entry.cause.phase)
+                if store := search():
                     entry.location, entry.function = store.location, store.function
 
     def walk(self, *, free: bool, garbage: bool = False) -> Census | None:
@@ -207,7 +208,7 @@ class Examiner:
         causes = growth.diagnose(series, self._rules, history.probe.phases)
         searchable = True
         if reason := self._reason_to_search(causes, series, progress):
-            heap = self._walk_heap() if self._schedule.allows(reason, _HEAP_WALKS) else None
+            heap = self._walk_heap(reason) if self._schedule.allows(reason, _HEAP_WALKS) else None
             searchable = heap is not None
             if heap:
                 timeline.attach_heap(heap)
@@ -241,15 +242,22 @@ class Examiner:
             return None if any(entry.cause.unit == "fit" for entry in known) else "stranded"
         return None
 
-    def _walk_heap(self) -> Census | None:
+    def _walk_heap(self, reason: Any) -> Census | None:
         history = self._history
         limit = history.reading.memory[HOST].limit
-        if limit and limit.headroom < _ROOM_FOR_A_HEAP_WALK:
-            return None
+        if history.heap_search[0] != reason:
+            history.heap_search = reason, HeapSearch()
         with history.faults.contain("the walk"), self._schedule.doing("heap walk", free=True):
             history.counters.read(workers=True)
-            heap = take_census(self._fit.subject(), self._thread, whole_heap=True)
+            heap = history.heap_search[1].walk(
+                self._fit.subject(),
+                self._thread,
+                limit.headroom if limit else None,
+                libraries=reason[0] == "unexplained",
+            )
             history.counters.discount_workers()
+            for skipped in heap.skipped if heap else ():
+                history.remark(skipped)
             return heap
         return None
 

@@ -22,6 +22,7 @@ from memguard.guard.timeline import Timeline
 from memguard.measure.counters import Counters, heap_is_counted
 from memguard.measure.frame_locals import locals_readable
 from memguard.measure.garbage import InheritedGarbage
+from memguard.measure.heap_search import HeapSearch
 from memguard.measure.user_code import adopt
 from memguard.observations import Census, Reading
 from memguard.records import HOST, Kind, Outcome, Phase, Sample, Status, Summary
@@ -58,6 +59,7 @@ class History:
         self.by_phase: Counter[Phase] = Counter()
         self.walk: tuple[Census, Reading] | None = None  # the latest
         self.late_census: Census | None = None  # from near the end of the latest training pass
+        self.heap_search: tuple[object, HeapSearch] = None, HeapSearch()  # with its reason
         self.closed_with: object = None  # the verdict that the last closing line gave
         self.inherited_garbage = InheritedGarbage()
         with self.faults.contain("the walk"):
@@ -130,6 +132,8 @@ class History:
     def note_walk(self, census: Census) -> None:
         self.walk = census, self.reading
         self._largest = None
+        for skipped in census.skipped:
+            self.remark(skipped)
         self._least_walked = min(self._least_walked, sum(census.totals.values()))
 
     @property

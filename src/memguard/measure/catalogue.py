@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import ctypes
-import gc
 import importlib.machinery
 import inspect
 import io
@@ -18,7 +17,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
-from memguard import runtimes
+from memguard import runtimes, turns
 from memguard.introspect import (
     class_dict,
     class_module,
@@ -79,6 +78,7 @@ class Catalogue:
 
     def __init__(self, *, library_classes: bool = False) -> None:
         self.runtimes = runtimes.loaded()
+        self.turn = turns.Turn()
         self._library_classes = library_classes
         self._lasting = _lasting_layouts(len(self.runtimes), adopted_packages())
         self._layouts = self._lasting.copy()  # by id, since hashing a class asks its metaclass
@@ -93,12 +93,10 @@ class Catalogue:
         return layout
 
     @contextmanager
-    def reading(self) -> Iterator[Catalogue]:
-        """Make reading safe: no subclass hook runs, and no collection runs a finalizer."""
+    def reading(self, task: str, seconds: float | None = None) -> Iterator[Catalogue]:
+        """Make reading safe: no subclass hook runs, nor a finalizer, nor another thread."""
         with ExitStack() as stack:
-            if gc.isenabled():
-                gc.disable()
-                stack.callback(gc.enable)
+            self.turn = stack.enter_context(turns.take_turn(task, seconds))
             for runtime in self.runtimes:
                 stack.enter_context(runtime.reading())
             yield self

@@ -37,7 +37,10 @@ def _sequence(base: Any) -> Container:
 
 def _first(most: int, iterate: Callable[[Any], Iterator[Any]], container: Any) -> list[Any]:
     """Makes the iterator and drains it in one native call, so no other thread runs in between."""
-    return list(islice(chain.from_iterable(map(iterate, (container,))), most))
+    try:
+        return list(islice(chain.from_iterable(map(iterate, (container,))), most))
+    except RuntimeError:  # without a GIL, one does and changes the container
+        return []
 
 
 def _both_ends(view: Any, base: Any, most: int) -> list[Any]:

@@ -17,6 +17,8 @@ from operator import attrgetter, methodcaller
 from types import CellType, CodeType, FrameType, GeneratorType
 from typing import Any
 
+from memguard import turns
+
 _Reader = Callable[[FrameType], dict[str, object]]
 
 _CLOSABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
@@ -43,6 +45,8 @@ def read_locals(frame: FrameType) -> dict[str, object]:
 
 def read_generator(generator: object, frame_attribute: str) -> dict[str, object]:
     """The same for a generator or coroutine, whose frame ``read_locals`` may have to refuse."""
+    if not turns.others_can_wait():  # one of them may be running it
+        return {}
     if _reader() is not _read_proxy:
         frame = getattr(generator, frame_attribute)
         return {} if frame is None else read_locals(frame)

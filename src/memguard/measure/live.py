@@ -88,7 +88,7 @@ class LiveState:
         self.shapes |= self.trained_shapes
         if reader.members:
             self.annotated.update(map(id, compress(tensors, map(reader.members, tensors))))
-        return list(map(array.gradient, tensors)) if array.gradient else []
+        return array.gradients(tensors) if array.gradients else []
 
     def _credit(self, tensors: list[object], array: Array, role: Role) -> None:
         quickly = array.storages

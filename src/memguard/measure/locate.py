@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+from collections.abc import Callable
 from functools import partial
 from types import FunctionType, GeneratorType
 from typing import Any
@@ -33,8 +34,11 @@ _COMPILED = re.compile(r"torch\.compile\((\w+)\)")
 _LOGGING_CALLS = ("debug", "info", "warning", "error", "exception", "critical")
 
 
-def locate(resolver: Resolver, route: Route, phase: Phase) -> Store | None:
-    """Search the user's files for the store, those that define the objects on the route first."""
+def store_search(resolver: Resolver, route: Route, phase: Phase) -> Callable[[], Store | None]:
+    """A search of the user's files for the store, to be run once the live objects are let go.
+
+    The files that define the objects on the route come first.
+    """
     files: list[str] = []
     owners: list[str] = []
     scope = resolver.roots.scopes.get(route[0])
@@ -65,7 +69,9 @@ def locate(resolver: Resolver, route: Route, phase: Phase) -> Store | None:
     names = [_as_written(name, owners) for name in paths.names(route[first_name:])]
     attributes = paths.names(tuple(step for step in route[first_name:] if step[:1] != "["))
     keys = [name for name in paths.names(route[first_name:]) if name not in attributes]
-    return find_store(files, names, owners=owners, scope=scope, phase=phase, calls=calls, keys=keys)
+    return partial(
+        find_store, files, names, owners=owners, scope=scope, phase=phase, calls=calls, keys=keys
+    )
 
 
 def _function_of(obj: Any) -> FunctionType | None:

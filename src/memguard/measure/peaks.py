@@ -77,7 +77,7 @@ class PeakWatch:
 def _shapes(batch: object) -> tuple[tuple[int, ...], ...]:
     """The shapes of the first few tensors in a batch."""
     shapes = []
-    with Catalogue().reading() as catalogue:
+    with Catalogue().reading("shapes") as catalogue:
         pending = [batch]
         for obj in pending:
             layout = catalogue.of(obj)

@@ -84,6 +84,11 @@ class Resolver:
 
 
 @contextmanager
-def resolving(subject: Subject, thread: int) -> Iterator[Resolver]:
-    with Catalogue(library_classes=True).reading() as catalogue:
-        yield Resolver(Roots(subject, thread, catalogue), catalogue)
+def resolving(subject: Subject, thread: int, task: str = "probe") -> Iterator[Resolver]:
+    """The caller, too, must have let go of the program's objects when the block ends."""
+    with Catalogue(library_classes=True).reading(task) as catalogue:
+        resolver = Resolver(Roots(subject, thread, catalogue), catalogue)
+        try:
+            yield resolver
+        finally:
+            del resolver.roots

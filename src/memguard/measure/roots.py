@@ -10,6 +10,7 @@ from operator import itemgetter
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from memguard import turns
 from memguard.introspect import class_module, class_name, instance_dict, is_a, mro
 from memguard.measure import user_code
 from memguard.measure.catalogue import Catalogue
@@ -42,7 +43,7 @@ class Roots:
         # Outermost first, since a caller's name for an object is the one that lasts. Then those of
         # other threads, such as one that prefetches batches or writes results.
         self._frames = user_code.user_frames(thread)
-        others = [user_code.user_frames(each) for each in sys._current_frames() if each != thread]
+        others = [user_code.user_frames(each) for each in _other_threads(thread)]
         self.frames = [frame for stack in (self._frames, *others) for frame in reversed(stack)]
         self._namespaces = self._find_namespaces()
         primary: list[Edge] = [
@@ -112,6 +113,13 @@ class Roots:
                 taken.add(label)
                 self.scopes[label] = function
                 yield label, value
+
+
+def _other_threads(thread: int) -> list[int]:
+    if turns.others_can_wait():
+        return [each for each in sys._current_frames() if each != thread]
+    turns.note_skipped("other threads run without a GIL, so their local variables were not read")
+    return []
 
 
 def library_roots() -> list[Edge]:

@@ -20,7 +20,7 @@ class Tally:
     type_name = ""
     host = entries = tensors = tensor_size = visible = weight_size = 0.0
     graph_size = models = traces = units = 0.0
-    stale = 0
+    objects = stale = 0
     stale_device = HOST
     sized = True
     sampled = bounded = buffer = metric = False
@@ -65,6 +65,12 @@ class Tally:
 
     def sizes(self) -> dict[str, float]:
         return {HOST: self.host, **(self.devices or {})}
+
+    def all_below(self) -> list[Tally]:
+        found = [self]
+        for tally in found:
+            found += tally.children.values()
+        return found
 
     def fold(self, notable: list[Tally]) -> None:
         """Add all below to this tally, and list every one that is worth remembering."""

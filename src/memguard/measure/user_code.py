@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterator
 from functools import lru_cache
 from types import FrameType, FunctionType, ModuleType
@@ -61,7 +62,8 @@ def is_ours(cls: type) -> bool:
 def user_frames(thread: int) -> list[FrameType]:
     """The frames of the user's code on a thread's stack, innermost first."""
     frames = []
-    frame = sys._current_frames().get(thread)
+    is_own = thread == threading.get_ident()
+    frame = sys._getframe(1) if is_own else sys._current_frames().get(thread)
     while frame is not None:
         if is_user_file(frame.f_code.co_filename):
             frames.append(frame)

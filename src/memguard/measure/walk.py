@@ -7,7 +7,9 @@ with a million objects costs no more than one with a thousand.
 from __future__ import annotations
 
 import heapq
+import math
 import sys
+import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -27,6 +29,7 @@ from memguard.units import KIB
 SAMPLE = 2048  # objects read at one route
 _SMALL_SAMPLE = 256  # ... once it has so many that they can only be alike
 _ALIKE = 16  # times the sample
+_QUEUED_PER_READ = 3  # objects that may wait for their turn, which takes memory too
 _GRAPH_NODES = 4000  # for the whole walk
 _GRAPH_NODES_EACH = 16  # ... and for a tensor met after that
 _AGED_TENSORS = 4  # with more graphs at one route, their number says enough
@@ -41,7 +44,7 @@ _CONTAINERS = {id(cls) for cls in (dict, list, tuple, set, frozenset, OrderedDic
 class Walk:
     """One walk's state. It refers to the user's objects, so it must be dropped afterwards."""
 
-    def __init__(self, catalogue: Catalogue, live: LiveState, most_objects: int) -> None:
+    def __init__(self, catalogue: Catalogue, live: LiveState) -> None:
         self.seen: dict[int, object] = live.tensors.copy()
         if not live.annotated:  # or the way to a parameter's hooks may lead through one
             self.seen.update(zip(map(id, live.shells), live.shells, strict=True))
@@ -49,9 +52,11 @@ class Walk:
         self.tensor_sizes: Counter[str] = Counter()  # by device, the live model aside
         self.state_dicts = 0
         self.objects = 0
+        self.live = live
+        self.deadline = math.inf  # in the thread's processor time
+        self.has_sampled = self._was_cut = False
         self._catalogue = catalogue
-        self._live = live
-        self._most_objects = most_objects
+        self._most_seen = 0
         self._sample = SAMPLE
         self._layers = LiveLayers(catalogue, live, self.seen)
         self._reserved: set[int] = set()
@@ -65,8 +70,18 @@ class Walk:
             self.seen[id(obj)] = obj
             self._reserved.add(id(obj))
 
-    def run(self, roots: Sequence[Edge], sample: int = SAMPLE) -> None:
-        self._sample = sample
+    def reserve_unseen(self, roots: Iterable[Edge]) -> list[Edge]:
+        """The same for those that the walk has not met, which it returns, each under one name."""
+        unseen = []
+        for root in roots:
+            if id(root[1]) not in self.seen and id(type(root[1])) not in _NUMBERS:
+                self.reserve([root])
+                unseen.append(root)
+        return unseen
+
+    def run(self, roots: Sequence[Edge], most_objects: int, sample: int = SAMPLE) -> bool:
+        """Returns whether it came to an end by itself."""
+        self._sample, self._was_cut = sample, False
         for name, obj in roots:
             if id(obj) in self._reserved:
                 self._reserved.remove(id(obj))
@@ -76,12 +91,30 @@ class Walk:
             if name not in self._tops:
                 self._tops[name] = Tally((name,))
             self._enqueue(self._tops[name], obj, 1.0)
-        most = self.objects + self._most_objects
+        most = self.objects + most_objects
+        self._most_seen = len(self.seen) + _QUEUED_PER_READ * most_objects
         while self._queue:
             tally = self._queue.popleft()
             batch, tally.pending = tally.pending, []
-            if self.objects < most:
+            if self.objects < most and not (self.deadline < math.inf and self.is_late()):
                 self._read(tally, batch)
+            else:
+                self._was_cut = True
+        return not self._was_cut
+
+    def forget_small(self, names: Iterable[str], smallest: int) -> tuple[list[str], int]:
+        """Drop those of these roots that hold next to nothing. Returns them, and their objects."""
+        forgotten, objects = [], 0
+        for name in names:
+            if name in self._tops:
+                below = self._tops[name].all_below()
+                if sum(t.host for t in below) < smallest and not any(
+                    t.models or t.traces or t.devices for t in below
+                ):
+                    del self._tops[name]
+                    forgotten.append(name)
+                    objects += sum(t.objects for t in below)
+        return forgotten, objects
 
     def fold(self, most: int) -> tuple[list[Holding], Counter[str]]:
         """The ``most`` notable holdings, and all that was sized by device. Ends the walk."""
@@ -91,11 +124,14 @@ class Walk:
             top.fold(notable)
             for device, size in top.sizes().items():
                 totals[device] += round(size)
-        for (device, role), size in self._live.sizes.items():
+        for (device, role), size in self.live.sizes.items():
             if role is not Role.BUFFER:  # those are in the tallies
                 totals[device] += size
         kept = heapq.nlargest(most, notable, Tally.interest)
-        return [tally.freeze(self._live.trained_shapes) for tally in kept], totals
+        return [tally.freeze(self.live.trained_shapes) for tally in kept], totals
+
+    def is_late(self) -> bool:
+        return time.thread_time() > self.deadline
 
     def _enqueue(self, tally: Tally, obj: object, weight: float) -> None:
         if not tally.pending:
@@ -104,10 +140,12 @@ class Walk:
 
     def _read(self, tally: Tally, batch: list[tuple[Any, float]]) -> None:
         if len(batch) > self._sample:
-            batch = _thin(batch, self._sample)
+            batch, self.has_sampled = _thin(batch, self._sample), True
         self.objects += len(batch)
-        containers = []
+        tally.objects += len(batch)
+        containers, share_if_over = [], self._catalogue.turn.share_if_over
         for obj, weight in batch:
+            share_if_over()
             layout = self._catalogue.of(obj)
             tally.type_name = tally.type_name or layout.name
             if layout.reader.array:
@@ -122,7 +160,7 @@ class Walk:
             self._read_containers(tally, containers)
 
     def _read_object(self, tally: Tally, obj: object, layout: Layout, weight: float) -> None:
-        reader, is_live = layout.reader, id(obj) in self._live.modules
+        reader, is_live = layout.reader, id(obj) in self.live.modules
         if reader.model and not is_live:
             tally.models += weight
         if reader.metric:
@@ -149,7 +187,7 @@ class Walk:
         most = self._sample if total <= alike else _SMALL_SAMPLE
         if total > most:
             # Containers at one route resemble each other more than the entries of one do.
-            tally.sampled = True
+            tally.sampled = self.has_sampled = True
             batch = _thin(batch, max(4, len(batch) * most // total))
         for obj, weight in batch:
             layout = self._catalogue.of(obj)
@@ -174,6 +212,9 @@ class Walk:
     ) -> None:
         """Queue what the edges lead to. Small values are charged here, if nothing shares them."""
         seen, references = self.seen, sys.getrefcount
+        if len(seen) > self._most_seen:
+            self._was_cut = True
+            return
         for step, obj in edges:
             kind = id(type(obj))
             if kind in _NUMBERS or (kind in _TEXT and len(obj) < KIB):
@@ -219,9 +260,9 @@ class Walk:
         self._layers.unplaced.remove(id(tensor))
         layout = self._catalogue.of(tensor)
         array = layout.reader.array
-        if layout.members and id(tensor) in self._live.annotated:
+        if layout.members and id(tensor) in self.live.annotated:
             self._offer(module.child(step, owner), layout.members(tensor), 1.0, layout.name)
-        if array is None or id(tensor) not in self._live.buffers:
+        if array is None or id(tensor) not in self.live.buffers:
             return
         graph = array.graph(tensor) if array.graph else None
         blocks = tuple(array.blocks(tensor))
@@ -243,14 +284,14 @@ class Walk:
         if size := self._charge(tally, tensor, array, weight):
             tally.tensor_size += size
             tally.visible += array.visible(tensor) * weight if array.visible else size
-            if (shape := array.shape(tensor)) in self._live.shapes:
+            if (shape := array.shape(tensor)) in self.live.shapes:
                 tally.weight_size += size
                 if shape not in tally.shapes:
                     tally.shapes |= {shape}
         if array.graph and (graph := array.graph(tensor)):
             self._read_graph(tally, graph, weight, aged=peers <= _AGED_TENSORS)
-        elif array.gradient and (gradient := array.gradient(tensor)) is not None:
-            self._offer(tally, [(UNNAMED, gradient)], weight, tally.owner)
+        elif array.gradients and (gradients := array.gradients([tensor])):
+            self._offer(tally, [(UNNAMED, gradients[0])], weight, tally.owner)
 
     def _charge(self, tally: Tally, tensor: object, array: Array, weight: float) -> float:
         if weight > 1 and array.sharers:
@@ -277,7 +318,7 @@ class Walk:
                 tally.graph_size += self._charge(tally, obj, array, weight)
 
     def _note_state_dict(self, tally: Tally, mapping: object) -> None:
-        blocks = replaced_blocks(mapping, self._live, self._catalogue)
+        blocks = replaced_blocks(mapping, self.live, self._catalogue)
         if blocks is not None:
             self.state_dicts += 1
             for address, device, size in set(blocks):

@@ -6,11 +6,16 @@ Every use of the private ``_raw_saved_*``, ``_saved_*`` and ``_sequence_nr`` is 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import chain, starmap
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
 
 from memguard.introspect import class_dict, is_a, mro, own_attributes
+from memguard.runtimes.backward import unless_in_backward
 
 NODE_BYTES = 470  # heap per node, averaged over the graphs of MLPs and normalisation layers
 SEES_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "data")
@@ -19,8 +24,11 @@ _LARGEST_BOX = 256
 _RAW = "_raw_saved_"
 _CUSTOM_NODE = torch._C._FunctionBase
 _LEAF_NODE = torch._C._functions.AccumulateGrad
+_DATA = attrgetter("data")
+_is_something = partial(is_not, None)
 
 _slots_by_type: dict[type, tuple[str, ...]] = {}
+_single_slots: dict[tuple[type, str], bool] = {}
 
 
 class AutogradGraph:
@@ -46,26 +54,23 @@ class AutogradGraph:
         return _number(self._head)
 
     def explore(self, seen: dict[int, object], most: int) -> tuple[int, list[object], bool]:
-        nodes, held, pending = 0, list[object](), [self._head]
-        while pending and nodes < most:
+        nodes, held, pending = list[Any](), list[object](), [self._head]
+        while pending and len(nodes) < most:
             node = pending.pop()
             if id(node) in seen:
                 continue
             seen[id(node)] = node  # a node's Python wrapper is only unique while it is kept
-            nodes += 1
+            nodes.append(node)
             if type(node) is _LEAF_NODE:
                 held.append(node.variable)
                 continue
-            for slot in _slots(node):
-                held.extend(_unboxed(_saved(node, slot)))
             if is_a(node, _CUSTOM_NODE):
                 held.extend(_unboxed(own_attributes(node).values()))
-            pending.extend(_parents(node))
-        return (
-            nodes * NODE_BYTES,
-            held,
-            SEES_SAVED_TENSORS and all(id(node) in seen for node in pending),
-        )
+            pending.extend(_parents(node))  # no backward changes these
+        saved = _saved([(node, slot) for node in nodes for slot in _slots(node)])
+        held.extend(_unboxed(saved or ()))
+        is_whole = SEES_SAVED_TENSORS and saved is not None
+        return len(nodes) * NODE_BYTES, held, is_whole and all(id(n) in seen for n in pending)
 
 
 def is_dead(tensor: Any, known_dead: dict[int, object]) -> bool:
@@ -93,10 +98,10 @@ def _is_freed(node: Any) -> bool:
     if is_a(node, _CUSTOM_NODE):
         return False  # its backward may never read what it saved
     for slot in _slots(node):
-        if any(True for _ in _saved(node, slot)):
+        if _saved([(node, slot)]) != []:
             continue  # unpacking a live slot could re-run a checkpointed forward
         try:
-            getattr(node, "_saved_" + slot.removeprefix(_RAW))
+            unless_in_backward(map(getattr, [node], ["_saved_" + slot.removeprefix(_RAW)]))
         except RuntimeError as error:
             if "second time" in str(error):
                 return True
@@ -132,12 +137,37 @@ def _slots(node: Any) -> tuple[str, ...]:
     return _slots_by_type[cls]
 
 
-def _saved(node: Any, slot: str) -> Iterator[object]:
-    """What a slot holds, read without unpacking it."""
-    try:
-        raw = getattr(node, slot)
-    except RuntimeError:  # a list of tensors that backward has freed
-        return
-    for saved in raw if isinstance(raw, tuple | list) else (raw,):
-        if saved is not None and (data := saved.data) is not None:
-            yield data
+def _saved(places: list[tuple[Any, str]]) -> list[object] | None:
+    """What these slots of these nodes hold, without unpacking it. None if it cannot be read now.
+
+    A slot's wrapper points into its node, so it must be gone before a backward can start.
+    """
+    singles, reads = [], []
+    for place in places:
+        with suppress(RuntimeError):  # a list of tensors that backward has freed
+            if (holds_one := _holds_one(*place)) is None:
+                return None
+            if holds_one:
+                singles.append(place)
+            else:
+                reads.append(_data(chain.from_iterable(starmap(getattr, [place]))))
+    if singles:
+        reads.append(_data(starmap(getattr, singles)))
+    if any(read is None for read in reads):
+        return None
+    return [tensor for read in reads for tensor in read or ()]
+
+
+def _data(slots: Iterable[Any]) -> list[object] | None:
+    return unless_in_backward(filter(_is_something, map(_DATA, filter(_is_something, slots))))
+
+
+def _holds_one(node: Any, slot: str) -> bool | None:
+    """As opposed to a list of tensors."""
+    if is_a(node, _CUSTOM_NODE):
+        return False
+    key = type(node), slot
+    if key not in _single_slots:
+        for kind in unless_in_backward(map(type, map(getattr, [node], [slot]))) or ():
+            _single_slots[key] = kind not in (tuple, list)
+    return _single_slots.get(key)

@@ -45,7 +45,7 @@ class Array(NamedTuple):
     visible: Callable[[Any], int] | None = None  # bytes it shows, where views exist
     sharers: Callable[[Any], int] | None = None  # how many tensors use its storage
     graph: Callable[[Any], Graph | None] | None = None
-    gradient: Callable[[Any], object] | None = None
+    gradients: Callable[[list[Any]], list[object]] | None = None  # those that these tensors have
     # A quick way to the storages of thousands, or None where some need ``blocks``.
     storages: Callable[[list[Any]], Storages | None] | None = None
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from memguard import turns
 from memguard.introspect import (
     class_module,
     class_name,
@@ -71,6 +72,7 @@ def _tensor_blocks(tensor: Any) -> Iterator[Block]:
 def _text_size(tensor: Any, count: int) -> int:
     if not 0 < count <= _MOST_STRINGS:
         return count * _STRING_HEADER
+    turns.share_turn()
     return count * _STRING_HEADER + int(tf.raw_ops.StringLength(input=tensor).numpy().sum())
 
 
@@ -87,6 +89,7 @@ def _component_shape(component: dict[str, Any]) -> tuple[int, ...]:
     declared = component["_shape"]
     if declared.rank is not None and None not in (shape := declared.as_list()):
         return tuple(shape)
+    turns.share_turn()
     try:
         return tuple(tf.raw_ops.VariableShape(input=component["_handle"]).numpy().tolist())
     except tf.errors.OpError:  # not initialised yet

@@ -5,14 +5,17 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterable
 from functools import cache
+from itertools import filterfalse
 from types import MemberDescriptorType
 from typing import Any
 
 import torch
 
+from memguard import turns
 from memguard.introspect import class_dict, is_a, mro, own_attributes
 from memguard.records import HOST
 from memguard.runtimes.autograd import AutogradGraph
+from memguard.runtimes.backward import unless_in_backward
 from memguard.runtimes.base import Array, Block, Edge, Reader, Storages, by_device, named
 from memguard.runtimes.mapped import DISK, is_mapped
 
@@ -26,6 +29,7 @@ _size = _BASE.size
 _is_cpu = _BASE.is_cpu.__get__
 _nbytes = _BASE.nbytes.__get__
 _is_leaf = _BASE.is_leaf.__get__
+_requires_grad = _BASE.requires_grad.__get__
 _layout = _BASE.layout.__get__
 _grad = _BASE.grad.__get__
 _grad_fn = _BASE.grad_fn.__get__
@@ -97,9 +101,12 @@ def _placement(device: Any) -> tuple[str, int]:
 def _blocks_without_storage(tensor: Any) -> list[Block]:
     if _BASE.is_mkldnn.__get__(tensor):
         return [(id(tensor), HOST, _visible(tensor))]
+    if _layout(tensor) not in _SPARSE_PARTS:
+        return []
     # These getters are operators, which a dispatch mode of the user's would be shown.
+    turns.share_turn()
     with torch._C._DisableTorchDispatch(), torch.no_grad():
-        parts = [get(tensor) for get in _SPARSE_PARTS.get(_layout(tensor), ())]
+        parts = [get(tensor) for get in _SPARSE_PARTS[_layout(tensor)]]
     return [block for part in parts for block in _blocks(part)]
 
 
@@ -129,8 +136,11 @@ def _graph(tensor: Any) -> AutogradGraph | None:
     return None if head is None else AutogradGraph(head)
 
 
-def _gradient(tensor: Any) -> object:
-    return _grad(tensor) if _is_leaf(tensor) else None  # reading a non-leaf's warns
+def _gradients(tensors: list[Any]) -> list[object]:
+    leaves = list(filter(_is_leaf, filter(_requires_grad, tensors)))  # reading a non-leaf's warns
+    found = unless_in_backward(map(_grad, leaves)) if leaves else None
+    frozen = map(_grad, filterfalse(_requires_grad, tensors))  # which no backward touches
+    return [gradient for gradient in (*(found or ()), *frozen) if gradient is not None]
 
 
 def _attachments(tensor: Any) -> list[Edge]:
@@ -189,10 +199,10 @@ def _wrapper_shape(wrapper: Any) -> tuple[int, ...]:
 
 
 _PLAIN = Reader(
-    array=Array(_blocks, _shape, _OVERHEAD, _visible, _sharers, _graph, _gradient, _storages),
+    array=Array(_blocks, _shape, _OVERHEAD, _visible, _sharers, _graph, _gradients, _storages),
     members=_attachments,
 )
 # With a ``__torch_dispatch__``, even the size, layout and device may come from the user's code.
 _WRAPPER = Reader(
-    array=Array(_wrapper_blocks, _wrapper_shape, _OVERHEAD, graph=_graph, gradient=_gradient)
+    array=Array(_wrapper_blocks, _wrapper_shape, _OVERHEAD, graph=_graph, gradients=_gradients)
 )

@@ -21,6 +21,10 @@ def evidence(cause: Cause) -> str:
     looked = "the model, optimizers, callbacks, data, your frames and your modules"
     if cause.searched:
         looked += f", all other modules and the garbage ({counted(cause.searched, 'object')})"
+    if cause.gaps:
+        looked += f"; to keep its pauses short, the search read {' and '.join(cause.gaps)}"
+    elif not cause.searched:
+        looked += "; there was no room or no time yet to search other modules and the garbage"
     parts = (
         phrases.with_duration("in native code", cause),
         f"looked in {looked}",

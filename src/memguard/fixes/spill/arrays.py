@@ -7,7 +7,7 @@ from collections.abc import Callable
 from operator import attrgetter, methodcaller
 from typing import Any
 
-from memguard.fixes.spill.atomic import Check, commit, expect, holds
+from memguard.atomic import Check, commit, expect, holds
 from memguard.fixes.spill.blocks import SMALLEST, Block, Obstacle
 from memguard.fixes.spill.references import Held, enclosing_tuples, rebuilt
 from memguard.fixes.spill.segments import Segment

@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import Enum
 from typing import Protocol
 
-from memguard.fixes.spill.atomic import Check
+from memguard.atomic import Check
 from memguard.fixes.spill.references import Held
 from memguard.fixes.spill.segments import Segment
 from memguard.units import KIB

@@ -21,7 +21,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from memguard.fixes.spill.atomic import Check, expect
+from memguard.atomic import Check, expect
 from memguard.runtimes import mapped
 from memguard.units import GIB, KIB, MIB, format_bytes
 

@@ -7,7 +7,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from memguard.fixes.spill.atomic import Change, Check, expect
+from memguard.atomic import Change, Check, expect
 from memguard.fixes.spill.references import Held
 from memguard.fixes.spill.segments import Segment
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from memguard.fixes.spill.atomic import Check, commit, holds
+from memguard.atomic import Check, commit, holds
 from memguard.fixes.spill.blocks import SMALLEST, Block, Obstacle
 from memguard.fixes.spill.references import Held
 from memguard.fixes.spill.segments import Segment

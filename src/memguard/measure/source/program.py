@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from memguard import turns
 from memguard.measure.source.names import Names, Reference, Scope
 from memguard.measure.source.phases import Phases
 from memguard.measure.source.writes import Handoff, Write, find_handoffs, find_writes
@@ -98,9 +99,11 @@ def _read(path: str) -> str:
 
 def _parse(path: str, order: int, text: str) -> File | None:
     try:
-        with warnings.catch_warnings():
+        # The filters are the whole process's, so no other thread may run under these.
+        with turns.take_turn("parse"), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the user saw any SyntaxWarning on import
-            names = Names(ast.parse(text))
+            tree = ast.parse(text)
+        names = Names(tree)
         writes, handoffs = list(find_writes(names)), list(find_handoffs(names))
     except (SyntaxError, ValueError, RecursionError):
         return None

@@ -2,7 +2,8 @@
 
 The interpreter hands over the GIL, and runs signal handlers, only between bytecodes. So a check
 is written down here without being run, and ``commit`` then runs checks and changes from inside
-a single C call. Every function passed in must be written in C and keep the GIL.
+a single C call. Every function passed in must be written in C and keep the GIL. Where there is no
+GIL this protects nothing, so ask ``turns.others_can_wait`` first.
 """
 
 from __future__ import annotations
@@ -30,11 +31,15 @@ def holds(checks: Iterable[Check]) -> bool:
     return all(chain.from_iterable(checks))
 
 
+def provided(checks: Iterable[Check], values: Iterable[Any]) -> list[Any] | None:
+    """The lazy ``values`` if every check holds. Otherwise None, and none is computed."""
+    verdict = map(all, [chain.from_iterable(checks)])
+    return next(map(list, compress([values], verdict)), None)
+
+
 def commit(checks: list[Check], changes: list[Change]) -> bool:
     """Make all of the changes if every check holds, or else none."""
-    verdict = map(all, [chain.from_iterable(checks)])
-    approved = chain.from_iterable(compress([changes], verdict))
     try:
-        return bool(list(map(methodcaller("__call__"), approved)))
+        return provided(checks, map(methodcaller("__call__"), changes)) is not None
     except (LookupError, AttributeError):  # a check looked for an entry that has since gone
         return False

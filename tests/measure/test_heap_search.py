@@ -1,0 +1,64 @@
+"""A heap walk keeps to its allowance, whatever the heap holds, and says what it left out."""
+
+import sys
+import threading
+import types
+
+import pytest
+
+from memguard.measure import heap_search
+from memguard.measure.heap_search import HeapSearch
+from memguard.measure.roots import Subject
+from memguard.units import MIB
+from tests.programs import first_only, result_of, write_program
+
+PROGRAM = """
+    import gc, json, threading
+    from pathlib import Path
+    from memguard.measure.heap_search import HeapSearch
+    from memguard.measure.limits import process_counters
+    from memguard.measure.roots import Subject
+
+    gc.disable()
+    rows = {heap}
+    Path("/proc/self/clear_refs").write_text("5")
+    (before,), search = process_counters("VmRSS"), HeapSearch()
+    walks = [search.walk(Subject(None), threading.get_ident(), {room}) for _ in range(2)]
+    print(json.dumps([process_counters("VmHWM")[0] - before, walks[-1].objects, walks[-1].gaps]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("room", [None, 120 * MIB])
+@pytest.mark.parametrize(
+    "heap",
+    first_only(
+        "[[] for _ in range(3_000_000)]",
+        "[[None] * 90_000 for _ in range(400)]",
+        "[{str(key): [] for key in range(30)} for _ in range(60_000)]",
+    ),
+)
+def test_the_memory_that_a_walk_takes_is_bounded(heap, room):
+    taken, objects, gaps = result_of(write_program(PROGRAM.format(heap=heap, room=room)))
+    assert taken < (room // 4 if room else 100 * MIB)
+    assert objects < 400_000
+    assert "a sample of your objects" in gaps
+
+
+def test_with_too_little_room_there_is_no_walk():
+    assert HeapSearch().walk(Subject(None), threading.get_ident(), 64 * MIB) is None
+
+
+def test_a_walk_that_has_to_stop_says_so_and_the_next_ones_get_further(monkeypatch):
+    library = types.ModuleType("library")
+    vars(library).update({f"table{n}": [[[n]]] for n in range(3000)}, zebra=[bytes(MIB)])
+    monkeypatch.setattr(heap_search, "library_roots", lambda: list(vars(library).items()))
+    monkeypatch.setattr(heap_search, "_OBJECTS", 8000)
+    search = HeapSearch()
+
+    walks = [search.walk(Subject(None), threading.get_ident()) for _ in range(6)]
+
+    assert not walks[0].has_libraries
+    assert "of the libraries' globals" in walks[0].gaps[-1]
+    assert walks[-1].has_libraries
+    assert walks[-1].holdings["zebra",].size > MIB
