@@ -7,9 +7,9 @@ Everything here goes to the interpreter's own slots instead.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
-from types import GetSetDescriptorType
+from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 # Takes an address, because converting a py_object argument would look up ``__class__``.
@@ -55,6 +55,28 @@ def is_pure_python(cls: type) -> bool:
         not is_static(base) and type(class_dict(base).get("__new__")) is not type(len)
         for base in mro(cls)[:-1]
     )
+
+
+def slots(cls: type) -> dict[str, MemberDescriptorType]:
+    """The descriptors that ``__slots__`` made in a class and its bases, by name."""
+    return {
+        name: member
+        for base in reversed(mro(cls))
+        if "__slots__" in class_dict(base)
+        for name, member in list(class_dict(base).items())
+        if type(member) is MemberDescriptorType
+        and member.__objclass__ is base
+        and member.__name__ == name
+    }
+
+
+def filled(obj: object, descriptors: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
+    """The values of those slots that have one."""
+    for name, descriptor in descriptors.items():
+        try:
+            yield name, descriptor.__get__(obj)
+        except (AttributeError, IndexError):
+            continue
 
 
 def by_type(objects: list[Any]) -> list[list[Any]]:

@@ -183,7 +183,10 @@ class Watch(Guarded):
     def _agreed_halt(self) -> Halt | None:
         if not self._guard.may_halt:
             return None
-        return self._halt if self._ranks[1] == 1 else Halt.among_ranks(self._halt, on_any_rank)
+        self._ranks = torch_ranks()  # the group may be made, or destroyed, inside the block
+        if self._ranks[1] == 1:
+            return self._halt
+        return self._guard.agree(self._halt, lambda flag: on_any_rank(flag, self._model()))
 
     def _obey(self) -> bool:
         """Carry out a halt. Returns whether the loop must end."""
@@ -200,7 +203,7 @@ class Watch(Guarded):
         if self._save is not None:
             self._save()
         elif conductor := self._conductor:
-            with self._guard.faults.contain("saving the checkpoint"):
+            with self._guard.faults.contain("saving the checkpoint", may_block=True):
                 subject = self._describe().subject()
                 path = save_loop_state(subject.model, subject.optimizers, conductor)
                 unsaved = "no checkpoint was written: pass save= to memguard.watch for this model"

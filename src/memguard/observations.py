@@ -48,6 +48,7 @@ class Holding:
     bounded: bool = False  # by construction, like a deque with maxlen
     buffer: bool = False  # a registered buffer of the live model
     metric: bool = False  # a state of a torchmetrics metric
+    feeds: bool = False  # it lies in a dataset, a generator or a queue, on the way to the model
     weights: bool = False  # shaped like a copy of the model's weights
     views: bool = False  # mostly storage that small views pin
     stale: int = 0  # bytes of replaced tensors in a state dict that otherwise aliases the model

@@ -18,10 +18,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# A thread that never gives up the GIL keeps it for this long too, so turns are kept short.
+_AMPLE = 5.0  # seconds: enough for any task, also on a machine that is overloaded
+# A thread that never gives up the GIL gets as long a turn as memguard. Beside one, turns are short.
 _SHORTEST = 0.05
-_FIRST = 0.5
-_LONGEST = 2.0
+_FIRST = 0.25
 _MARGIN = 4  # times what the same task took before
 _ROUNDING = 0.5e-6  # the interpreter truncates the interval to microseconds
 
@@ -37,13 +37,17 @@ class Turn:
         self._was_collecting = False
         self._ends = float("inf")
 
-    def begin(self, seconds: float) -> None:
+    def begin(self, needed: float) -> None:
         theirs = sys.getswitchinterval()
-        self._intervals = theirs, max(theirs, seconds)
-        sys.setswitchinterval(self._intervals[1])
-        if not is_only_thread():
-            time.sleep(1e-5)  # a thread that is waiting already goes by the old interval
-        self._ends = time.monotonic() + seconds
+        for seconds in (min(needed, _AMPLE), _AMPLE):
+            self._intervals = theirs, max(theirs, seconds)
+            sys.setswitchinterval(self._intervals[1])
+            asked = time.monotonic()
+            if not is_only_thread():
+                time.sleep(1e-5)  # a thread that is waiting already goes by the old interval
+            self._ends = time.monotonic() + seconds
+            if time.monotonic() - asked >= seconds:
+                break
         self._was_collecting = gc.isenabled()
         gc.disable()
 
@@ -67,7 +71,10 @@ class Turn:
 
 @contextmanager
 def take_turn(task: str, seconds: float | None = None) -> Iterator[Turn]:
-    """Drop every reference to the program's objects before leaving the block."""
+    """Drop every reference to the program's objects before leaving the block.
+
+    ``seconds`` is how long the task takes, if that is known.
+    """
     global _current
     with _lock:
         if _current is not None:
@@ -76,10 +83,10 @@ def take_turn(task: str, seconds: float | None = None) -> Iterator[Turn]:
         expected = _MARGIN * _durations[task] if task in _durations else _FIRST
         _current = turn = Turn()
         try:
-            turn.begin(seconds or min(max(expected, _SHORTEST), _LONGEST))
-            started = time.thread_time()
+            turn.begin(seconds or max(expected, _SHORTEST))
+            started = time.monotonic()
             yield turn
-            _durations[task] = time.thread_time() - started
+            _durations[task] = min(time.monotonic() - started, _FIRST * 2)
         finally:
             _current = None
             turn.end()

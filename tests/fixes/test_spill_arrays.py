@@ -1,8 +1,10 @@
-"""An array is replaced wherever it is held, or not at all."""
+"""A spilled array is the same array, and one with an unseen alias is not spilled."""
 
 import copy
 import functools
 import pickle
+import sys
+import tracemalloc
 import weakref
 from collections import OrderedDict, deque, namedtuple
 from dataclasses import dataclass
@@ -11,7 +13,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from memguard.fixes.spill import segments
+from memguard.fixes.spill import ndarrays, segments
+from memguard.runtimes import mapped
 from tests.fixes.spill_support import on_disk, spill
 
 Pair = namedtuple("Pair", "loss weights")
@@ -94,6 +97,81 @@ def test_values_layout_and_flags_are_kept(make):
         assert np.array_equal(same, twin)
 
 
+@pytest.mark.parametrize("make", [values, lambda: values()[3:].T])
+def test_an_array_keeps_its_identity_and_its_base(make):
+    kept = [(make(),)]
+
+    def facts():
+        ((array,),) = kept
+        return id(kept[0]), id(array), id(array.base), array.flags.num, sys.getrefcount(array)
+
+    before, reference = facts(), weakref.ref(kept[0][0])
+
+    assert spill(kept).applied
+    assert facts() == before
+    assert reference() is kept[0][0]
+
+
+@pytest.mark.parametrize("size", [0, 100, 4096, 10**6])
+def test_a_spilled_array_can_be_resized_and_its_file_then_goes(size):
+    files, kept, twin = mapped.count(), [values(), values()], values()
+    spill(kept)
+
+    for array in (kept[0], twin):
+        array.resize(size, refcheck=False)
+        array.resize(size + 1, refcheck=False)
+
+    assert np.array_equal(kept[0], twin)
+    assert np.array_equal(kept.pop(), values())
+    assert mapped.count() == files
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda a: a.sort(axis=0),
+        lambda a: a.partition(3, axis=0),
+        lambda a: a.byteswap(inplace=True),
+        lambda a: a.__setstate__(np.ones(9).__reduce__()[2]),
+        lambda a: np.random.default_rng(0).shuffle(a),
+        lambda a: np.matmul(a, a, out=a),
+        lambda a: a.put([1, 2], a.argsort(axis=0)[0, :2]),
+    ],
+)
+def test_changes_in_place_give_the_same_result(change):
+    kept, twin = [values()], values()
+    spill(kept)
+
+    change(kept[0])
+    change(twin)
+
+    assert np.array_equal(kept[0], twin)
+
+
+def test_a_spilled_array_may_die_while_an_exception_is_on_its_way():
+    kept = [values()]
+    spill(kept)
+
+    with pytest.raises(ZeroDivisionError):
+        [kept.pop(), 1 / 0]
+
+
+def test_the_old_memory_is_freed_as_numpy_would():
+    tracemalloc.start()
+    try:
+        kept = [np.ones(2**20)]
+        spill(kept)
+        assert tracemalloc.get_traced_memory()[0] < 2**22
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_numpy_with_another_layout_is_declined(monkeypatch):
+    monkeypatch.setattr(ndarrays, "_CAPSULE_NAME", b"something else")
+
+    assert "this version of NumPy" in spill([values()]).note
+
+
 def test_aliases_inside_the_holder_stay_aliases():
     kept = [values()]
     inner = (kept[0], kept[0][2:])
@@ -111,11 +189,9 @@ def test_aliases_inside_the_holder_stay_aliases():
 @pytest.mark.parametrize(
     "alias",
     [
-        lambda h: h[0],
         lambda h: h[0][0],
         lambda h: h[0][0][1:],
         lambda h: memoryview(h[0][0]),
-        lambda h: weakref.ref(h[0][0]),
     ],
 )
 def test_an_array_with_an_alias_elsewhere_stays(alias):
@@ -139,7 +215,6 @@ def test_a_slice_of_a_live_dataset_stays():
         (lambda: [np.full(999, None)], "1 array holding Python objects"),
         (lambda: [np.ma.array(values())], "1 array of a subclass or a special layout"),
         (lambda: [np.frombuffer(bytearray(4096))], "1 array in shared, pinned or borrowed memory"),
-        (lambda: [(values(), *range(5000))], "1 array in a tuple too long to rebuild"),
         (lambda: cached(values(), size=8), "1 array also referred to from elsewhere"),
         (values, "1 array also referred to from elsewhere"),
         (lambda: [np.ones(8)], "values under 1 KiB"),

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
-from memguard.fixes.spill import folders, segments, spiller
+from memguard.fixes.spill import folders, segments
 from memguard.runtimes import mapped
 from memguard.units import KIB, MIB
 from tests.fixes.spill_support import on_disk, output_of, spill, start
@@ -52,18 +52,6 @@ def test_only_new_values_move_in_a_later_call(tmp_path):
     assert spill(kept, folder=tmp_path).note == "everything is already on disk"
     kept.append(np.ones(1024))
     assert spill(kept, folder=tmp_path).note.startswith("moved 1 array (8.0 KiB)")
-
-
-def test_a_backlog_moves_in_rounds_past_what_cannot_move(tmp_path, monkeypatch):
-    monkeypatch.setattr(spiller, "_FIRST_ROUND", 2)
-    kept = arrays(30)
-    elsewhere = kept[:5]
-
-    attempt = spill(kept, kept.copy(), folder=tmp_path)
-
-    assert attempt.note.startswith("moved 25 arrays")
-    assert attempt.note.endswith(f"{len(elsewhere)} arrays also referred to from elsewhere")
-    assert intact(kept)
 
 
 @pytest.mark.recent_torch

@@ -105,13 +105,24 @@ def test_a_bare_tensor_moves_while_other_threads_wait(monkeypatch):
     assert on_disk(tensor)
 
 
-def test_a_spilled_tensor_cannot_grow():
-    kept = [values()]
-    spill(kept)
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+@pytest.mark.parametrize(
+    "grow",
+    [
+        lambda t: t.resize_(99, 64)[64:].zero_(),
+        lambda t: torch.cat([values(), values()], out=t),
+        lambda t: t.untyped_storage().resize_(1 << 20),
+    ],
+)
+def test_a_spilled_tensor_can_grow(grow):
+    kept, twin = [values()], values()
+    assert spill(kept).applied
 
-    with pytest.raises(RuntimeError, match="not resizable"):
-        kept[0].untyped_storage().resize_(1 << 20)
-    assert torch.equal(kept[0], values())
+    grow(kept[0])
+    grow(twin)
+
+    assert torch.equal(kept[0], twin)
+    assert not on_disk(kept[0])
 
 
 @pytest.mark.parametrize(

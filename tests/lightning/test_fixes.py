@@ -79,7 +79,7 @@ def test_safe_detaches_a_graph_that_backward_has_used_up():
     finding, model, bare = fixed(Sums, epochs=9, batches=100, fix="safe")
     assert (finding.status, only_fix(finding).name) == ("fixed", "detach")
     assert model.total.item() == bare.total.item()
-    assert not model.total.requires_grad
+    assert repr(model.total) == repr(bare.total)
 
 
 @pytest.mark.recent_torch

@@ -16,7 +16,7 @@ PROGRAM = """
     import gc, json, threading
     from pathlib import Path
     from memguard.measure.heap_search import HeapSearch
-    from memguard.measure.limits import process_counters
+    from memguard.measure.kernel import process_counters
     from memguard.measure.roots import Subject
 
     gc.disable()

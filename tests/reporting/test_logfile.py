@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -202,6 +203,23 @@ def test_damage_is_reported_with_its_line(file, line):
         log.write(line + "\n")
     with pytest.raises(LogError, match=r"damaged .* line 4"):
         load_report(file)
+
+
+@pytest.mark.parametrize("number", ["9" * 400, "1e999", "NaN", "-1e29", "9" * 29, "0"])
+def test_any_number_anywhere_gives_a_report_or_a_clear_error(number, tmp_path):
+    stored = Path(__file__).with_name("format-1.jsonl").read_text()
+    outcomes = set()
+    for place in re.finditer(r"(?<=[:\[,])-?[\d.]+(?=[,\]}])", stored):
+        (tmp_path / "log").write_text(stored[: place.start()] + number + stored[place.end() :])
+        try:
+            report = load_report(tmp_path / "log")
+        except LogError:
+            outcomes.add("refused")
+        else:
+            assert str(report).startswith("memguard: ")
+            assert json.dumps(report.to_dict(), allow_nan=False)
+            outcomes.add("read")
+    assert ("read" in outcomes) == (len(number) < 99 and number not in ("1e999", "NaN"))
 
 
 def test_unknown_entries_and_fields_are_skipped(file):

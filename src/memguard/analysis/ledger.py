@@ -207,7 +207,11 @@ class Ledger:
             entry.windows_since_fix += 1
             flat = verdict.is_flat(cause, series, self._tolerance(entry))
             flat = max(flat, verdict.windows_kept_down(cause, series))
-            if min(flat, entry.windows_since_fix) >= _WINDOWS_TO_PROVE_A_FIX:
+            others = sum(e.cause.trend.per_window for e in rising if e is not entry)
+            recent = min(entry.windows_since_fix, self.rules.patience + 1)
+            if verdict.process_keeps_rising(cause, series, recent, others):
+                entry.status = Status.CONFIRMED
+            elif min(flat, entry.windows_since_fix) >= _WINDOWS_TO_PROVE_A_FIX:
                 entry.status = Status.FIXED
         elif cause.grows and entry not in rising and entry.status is not Status.SETTLED:
             flat = verdict.is_flat(cause, series, self._tolerance(entry))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from itertools import pairwise, takewhile
+from statistics import median_low
 
+from memguard.analysis.brink import level
 from memguard.analysis.cause import Cause, Source
 from memguard.analysis.rules import SUSPICION, Rules
 from memguard.observations import Observation, Series
@@ -80,6 +82,21 @@ def windows_kept_down(cause: Cause, series: Series) -> int:
     most = 1.5 * cause.trend.per_window
     recent = reversed(series.observations)
     return len(list(takewhile(lambda o: o.census and _held(cause, o) < most, recent)))
+
+
+def process_keeps_rising(cause: Cause, series: Series, windows: int, others: float) -> bool:
+    """Whether the last ``windows`` windows added much of what they would have without the fix.
+
+    ``others`` is what other causes add in each. Spilled pages return when they are edited, and
+    only resident memory shows that.
+    """
+    levels = [
+        level(o.reading, cause.device)
+        for o in series.observations[-windows:]
+        if cause.device in o.reading.memory
+    ]
+    rises = [after - before - others for before, after in pairwise(levels)]
+    return cause.grows and bool(rises) and median_low(rises) > cause.trend.per_window / 2
 
 
 def _held(cause: Cause, observation: Observation, measure: str = "size") -> int:

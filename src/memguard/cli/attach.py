@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+from memguard import signals
 from memguard.reporting.console import say
 from memguard.reporting.text import format_block
 
@@ -89,7 +90,8 @@ def _flatten(callbacks: Any) -> Iterator[Any]:
 
 @contextmanager
 def _or_unguarded() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        say(format_block(f"this fit runs unguarded: {error!r}"))
+    with signals.deferred():
+        try:
+            yield
+        except Exception as error:
+            say(format_block(f"this fit runs unguarded: {error!r}"))

@@ -12,6 +12,7 @@ class Attempt:
     applied: bool
     note: str
     failed: bool = False  # the machine refused, as a full disk does
+    unfinished: bool = False  # it stopped to keep its pause short, and can go on
 
 
 @dataclass(frozen=True)
@@ -20,3 +21,4 @@ class Protected:
 
     objects: frozenset[int] = frozenset()  # ids; a fix neither changes nor enters these
     addresses: frozenset[int] = frozenset()  # where their storages and arrays start
+    numbers: tuple[int, ...] = ()  # sorted integers of the program's that may be addresses

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import islice
 from typing import Any
 
@@ -50,6 +51,21 @@ def drop_old_entries(
     return Attempt(
         True, f"dropped the oldest {counted(dropped, 'entry')} and kept {total - dropped:,}"
     )
+
+
+def drop_orphaned_state(
+    states: Iterable[dict[Any, Any]], trained: Container[int], bin_: list[object]
+) -> Attempt:
+    """Remove a torch optimizer's state for parameters that neither it nor the model has now."""
+    dropped = 0
+    for state in states:
+        for key in list(dict.keys(state)):
+            if id(key) not in trained and is_a(key, sys.modules["torch"].Tensor):
+                bin_.append((key, dict.pop(state, key)))
+                dropped += 1
+    if not dropped:
+        return Attempt(False, "it holds only state that training still uses")
+    return Attempt(True, f"dropped the state of {counted(dropped, 'parameter')} no longer trained")
 
 
 def drop_state_dicts(state_dicts: Iterable[Any], bin_: list[object]) -> Attempt:

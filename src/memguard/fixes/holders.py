@@ -2,65 +2,88 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from memguard.fixes import drop
 from memguard.fixes.base import Attempt, Protected
-from memguard.fixes.detach import detach
+from memguard.fixes.detach import Reach, detach
 from memguard.fixes.spill import Spiller
 from memguard.fixes.trim import trim_heap
-from memguard.introspect import is_a
+from memguard.introspect import instance_dict, is_a
 from memguard.measure.live import LiveState
 from memguard.measure.resolve import Resolver
+from memguard.measure.roots import Subject
 from memguard.measure.state_dicts import replaced_blocks
 from memguard.paths import Route
+
+_LOWEST_ADDRESS = 1 << 22
+_IS_TRAINING_STATE = "it holds state that training still uses"
 
 
 class HolderFixes:
     def __init__(
         self,
-        resolving: Callable[[], AbstractContextManager[Resolver]],
+        resolving: Callable[[str], AbstractContextManager[Resolver]],
         spill_dir: Path | None,
         ignored: Callable[[], Sequence[Route]],
     ) -> None:
         self._resolving = resolving
-        self._spiller = Spiller(spill_dir)
+        self._spill_dir = spill_dir
+        self._spillers: dict[Route, Spiller] = {}
         self._ignored = ignored
 
-    def spill(self, routes: Sequence[Route], batch: object) -> Attempt:
-        with self._resolving() as resolver:
-            protected = self._protected(resolver, batch)
-            attempt = self._spiller.spill(_objects(resolver, routes), protected)
+    def spill(self, routes: Sequence[Route], batch: object, *, unseen: bool) -> Attempt:
+        """``unseen`` leaves a holder alone if the program keeps the addresses of its values."""
+        spiller = self._spillers.setdefault(routes[0], Spiller(self._spill_dir))
+        with self._resolving("spill") as resolver:
+            protected = self._protected(resolver, batch, numbers=unseen)
+            holders = _outside_optimizers(resolver, routes)
+            resolver.let_go()
+            attempt = spiller.spill(holders, protected)
         trim_heap()  # or the freed pages stay resident
         return attempt
 
-    def detach(self, routes: Sequence[Route], *, only_dead: bool) -> Attempt:
-        with self._resolving() as resolver:
+    def detach(self, routes: Sequence[Route], reach: Reach) -> Attempt:
+        with self._resolving("detach") as resolver:
             barred = self._protected(resolver, None, buffers=False).objects
-            return detach(resolver.below(_objects(resolver, routes), barred), only_dead=only_dead)
+            kept = resolver.below(_outside_optimizers(resolver, routes), barred)
+            is_unseen = reach is Reach.UNSEEN
+            stored = resolver.sample_below(resolver.variables() if is_unseen else ())
+            passing = resolver.variables()
+            resolver.let_go()  # each of the three lets go of its own as it ends
+            return detach(kept, reach, stored, passing)
 
     def drop_old_entries(self, routes: Sequence[Route], keep: float, batch: object) -> Attempt:
         dropped: list[object] = []  # dies after the reading context, where finalizers are at home
-        with self._resolving() as resolver:
-            protected = self._protected(resolver, batch)
-            return drop.drop_old_entries(_objects(resolver, routes), keep, protected, dropped)
+        with self._resolving("drop") as resolver:
+            trained = _trained(resolver, routes)
+            if tables := _optimizer_states(resolver, routes):
+                return drop.drop_orphaned_state(tables, trained, dropped)
+            holders = _outside_optimizers(resolver, routes)
+            if not holders or _holds_any(resolver, holders, trained):
+                return Attempt(False, _IS_TRAINING_STATE)
+            return drop.drop_old_entries(holders, keep, self._protected(resolver, batch), dropped)
 
     def drop_state_dicts(self, routes: Sequence[Route]) -> Attempt:
         dropped: list[object] = []
-        with self._resolving() as resolver:
-            live = LiveState(resolver.roots.subject, resolver.catalogue)
+        with self._resolving("drop") as resolver:
+            live = _live(resolver)
             barred = frozenset([*live.modules, *map(id, _objects(resolver, self._ignored()))])
             stale = [
                 obj
-                for obj in resolver.below(_objects(resolver, routes), barred)
+                for obj in resolver.below(_outside_optimizers(resolver, routes), barred)
                 if is_a(obj, dict) and replaced_blocks(obj, live, resolver.catalogue)
             ]
             return drop.drop_state_dicts(stale, dropped)
 
-    def _protected(self, resolver: Resolver, batch: object, *, buffers: bool = True) -> Protected:
-        live = LiveState(resolver.roots.subject, resolver.catalogue)
+    def _protected(
+        self, resolver: Resolver, batch: object, *, buffers: bool = True, numbers: bool = False
+    ) -> Protected:
+        live = _live(resolver)
         # A metric is a module of the model, but what it gathers is no part of the model.
         modules = [
             key for key, obj in live.modules.items() if not resolver.catalogue.of(obj).reader.metric
@@ -73,9 +96,58 @@ class HolderFixes:
                 objects.add(id(obj))
                 addresses.update(address for address, _, _ in array.blocks(obj))
         return Protected(
-            frozenset(objects if buffers else objects - live.buffers), frozenset(addresses)
+            frozenset(objects if buffers else objects - live.buffers),
+            frozenset(addresses),
+            tuple(sorted(_possible_addresses(resolver))) if numbers else (),
         )
+
+
+def _live(resolver: Resolver) -> LiveState:
+    return LiveState(resolver.roots.subject, resolver.catalogue)
 
 
 def _objects(resolver: Resolver, routes: Sequence[Route]) -> list[object]:
     return list({id(obj): obj for route in routes for obj in resolver.objects(route)}.values())
+
+
+def _optimizers_on(resolver: Resolver, route: Route) -> list[object]:
+    """Any, and not only those that memguard was told of."""
+    trail = chain.from_iterable(resolver.trail(route, most=8))
+    return [obj for obj in trail if resolver.catalogue.of(obj).reader.trains]
+
+
+def _outside_optimizers(resolver: Resolver, routes: Sequence[Route]) -> list[object]:
+    return _objects(resolver, [route for route in routes if not _optimizers_on(resolver, route)])
+
+
+def _optimizer_states(resolver: Resolver, routes: Sequence[Route]) -> list[Any]:
+    """The tables among these routes in which torch optimizers keep state by parameter."""
+    ending = [route for route in routes if route[-1] == ".state"]
+    optimizers = [each for route in ending for each in _optimizers_on(resolver, route)]
+    states = (instance_dict(optimizer).get("state") for optimizer in optimizers)
+    return [state for state in states if is_a(state, dict)]
+
+
+def _trained(resolver: Resolver, routes: Sequence[Route]) -> set[int]:
+    """The ids of the model's parts, and of all that an optimizer in sight updates."""
+    live = _live(resolver)
+    trained = {*live.tensors, *live.modules}
+    on_routes = (each for route in routes for each in _optimizers_on(resolver, route))
+    for obj in chain(resolver.variables(), on_routes):
+        if trains := resolver.catalogue.of(obj).reader.trains:
+            trained.update(map(id, trains(obj)))
+    return trained
+
+
+def _holds_any(resolver: Resolver, holders: list[object], trained: set[int]) -> bool:
+    """The model itself does not count: any record may mention it, and it lives on without."""
+    held = LiveState(Subject(holders), resolver.catalogue, barred=[resolver.roots.subject.model])
+    return not trained.isdisjoint(
+        {*held.tensors, *held.modules} - {id(resolver.roots.subject.model)}
+    )
+
+
+def _possible_addresses(resolver: Resolver) -> Iterator[int]:
+    for obj in chain(resolver.variables(), resolver.sample_below(resolver.variables())):
+        if type(obj) is int and obj >= _LOWEST_ADDRESS:
+            yield obj

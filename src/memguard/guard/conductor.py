@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from functools import wraps
 from typing import Concatenate, ParamSpec
 
+from memguard import signals
 from memguard.analysis.brink import Brink, Stopping
 from memguard.guard.agenda import Agenda
 from memguard.guard.announcer import Announcer
@@ -33,16 +34,17 @@ def _event(
     @wraps(handle)
     def contained(self: Conductor, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
         started, history = time.perf_counter(), self.history
-        with self._lock:
-            if history.owner is not self._token:  # ended, failed, or a second guard took over
-                self._agenda.clear()
-                return
-            try:
-                handle(self, *args, **kwargs)
-            except Exception as error:
-                history.abandon(error)
-            history.schedule.seconds += time.perf_counter() - started
-        self._announcer.speak()
+        with signals.deferred():
+            with self._lock:
+                if history.owner is not self._token:  # ended, failed, or a second guard took over
+                    self._agenda.clear()
+                    return
+                try:
+                    handle(self, *args, **kwargs)
+                except Exception as error:
+                    history.abandon(error)
+                history.schedule.seconds += time.perf_counter() - started
+            self._announcer.speak()
 
     return contained
 

@@ -7,7 +7,9 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from memguard import signals
 from memguard.errors import MemGuardWarning
+from memguard.measure.user_code import is_user_class
 from memguard.reporting import console
 
 STRICT = "MEMGUARD_STRICT"  # set to raise instead, as memguard's own tests do
@@ -20,19 +22,28 @@ class Faults:
         self.failed: dict[str, str] = {}  # by part, what went wrong
 
     @contextmanager
-    def contain(self, part: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.note(part, error)
+    def contain(self, part: str, *, may_block: bool = False) -> Iterator[None]:
+        """``may_block`` is for other people's code, which a signal may have to end."""
+        with signals.noted() if may_block else signals.deferred():
+            try:
+                yield
+            except Exception as error:
+                self.note(part, error)
 
     def note(self, part: str, error: Exception) -> None:
+        if is_the_programs(error):
+            raise error
         # The machine's refusals are no bugs of ours.
         if os.environ.get(STRICT) and not isinstance(error, OSError | MemoryError):
             raise error
         if part not in self.failed:
             self.failed[part] = f"{part} failed ({_describe(error)})"
             warn(f"memguard: {self.failed[part]}; training goes on")
+
+
+def is_the_programs(error: Exception) -> bool:
+    """From a signal handler, or of a class of the user's, as another thread may send."""
+    return signals.came_from_handler(error) or is_user_class(type(error))
 
 
 def warn(text: str) -> None:

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from memguard import signals
 from memguard.config import Config
 from memguard.errors import LogError
 from memguard.guard.call_sites import history_for
 from memguard.guard.conductor import Conductor
 from memguard.guard.faults import Faults
-from memguard.guard.fit import Fit
+from memguard.guard.fit import Fit, Halt
 from memguard.guard.history import History
 from memguard.guard.mailbox import Mailbox
 from memguard.records import Sample, Summary
@@ -21,6 +22,7 @@ from memguard.reporting.logfile import read_run
 from memguard.reporting.report import Report
 
 _MOST_HISTORIES = 32
+_AGREEING = "agreeing with the other ranks"
 
 
 class Guard:
@@ -42,6 +44,13 @@ class Guard:
         config = self.config
         return config.enabled and (config.on_leak != "warn" or config.on_limit != "warn")
 
+    def agree(self, own: Halt | None, on_any_rank: Callable[[bool], bool]) -> Halt | None:
+        """The halt that any rank wants. If they cannot agree, none may leave the others waiting."""
+        if _AGREEING not in self.faults.failed:
+            with self.faults.contain(_AGREEING, may_block=True):
+                return Halt.among_ranks(own, on_any_rank)
+        return None
+
     def begin(self, describe: Callable[[], Fit]) -> Conductor | None:
         """Start watching a fit. None means that it runs unwatched."""
         if self.config.enabled:
@@ -57,6 +66,10 @@ class Guard:
         return None
 
     def report(self) -> Report:
+        with signals.deferred():
+            return self._report()
+
+    def _report(self) -> Report:
         summaries, samples, log_dir = self._mailbox.collect()
         for history in list(self._histories):
             others = _other_ranks(history)

@@ -19,9 +19,10 @@ from memguard.guard.phases import PhaseProbe
 from memguard.guard.schedule import Schedule
 from memguard.guard.spikes import SpikeSurvey
 from memguard.guard.timeline import Timeline
-from memguard.measure.counters import Counters, heap_is_counted
+from memguard.measure.counters import Counters
 from memguard.measure.frame_locals import locals_readable
 from memguard.measure.garbage import InheritedGarbage
+from memguard.measure.heap import heap_is_counted
 from memguard.measure.heap_search import HeapSearch
 from memguard.measure.user_code import adopt
 from memguard.observations import Census, Reading
@@ -177,7 +178,7 @@ class History:
             findings=tuple(entry.finding(self.rank) for entry in self.ledger.entries),
             breakdown=overview.breakdown(*self.walk) if self.walk else {},
             largest=self._largest,
-            remarks=(*self._remarks, *self.faults.failed.values()),
+            remarks=(*self._remarks, *sorted(self.counters.remarks), *self.faults.failed.values()),
             overhead_seconds=self.schedule.seconds,
         )
 

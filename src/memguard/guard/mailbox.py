@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import shutil
 import tempfile
-import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from memguard.errors import LogError
@@ -22,8 +23,7 @@ class Mailbox:
 
     def __init__(self) -> None:
         self._owner = os.getpid()
-        self._name = f"memguard-{os.urandom(12).hex()}"
-        weakref.finalize(self, _remove, self._name, self._owner)
+        self._name = f"{_process_folder(self._owner)}/{os.urandom(8).hex()}"
 
     def post(
         self, summarise: Callable[[], Summary], samples: Iterable[Sample], log_dir: Path | None
@@ -32,7 +32,8 @@ class Mailbox:
         if os.getppid() != self._owner:
             return
         folder, summary = _folder(self._name), summarise()
-        folder.mkdir(mode=0o700, exist_ok=True)
+        folder.parent.mkdir(mode=0o700, exist_ok=True)
+        folder.mkdir(exist_ok=True)
         for earlier in folder.glob(f"rank{summary.rank}-pid{os.getpid()}.*"):
             earlier.unlink()
         writer = LogWriter(folder.parent, folder.name, summary.rank)
@@ -48,6 +49,14 @@ class Mailbox:
                 log_dir = Path(os.fsdecode(pointer.read_bytes())) if pointer.exists() else None
                 return (*read_run(folder), log_dir)
         return [], [], None
+
+
+@cache
+def _process_folder(owner: int) -> str:
+    """Removed at exit. In a finalizer, a signal handler's exception would be lost."""
+    name = f"memguard-{os.urandom(12).hex()}"
+    atexit.register(_remove, name, owner)
+    return name
 
 
 def _folder(name: str) -> Path:

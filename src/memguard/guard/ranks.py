@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import sys
+from typing import Any
+
+from memguard.introspect import is_a
 
 
 def torch_ranks() -> tuple[int, int]:
@@ -13,10 +16,24 @@ def torch_ranks() -> tuple[int, int]:
     return distributed.get_rank(), distributed.get_world_size()
 
 
-def on_any_rank(flag: bool) -> bool:
+def on_any_rank(flag: bool, model: object) -> bool:
     """A collective: every rank must call it at the same point."""
     torch = sys.modules["torch"]
-    on_host = "gloo" in str(torch.distributed.get_backend())
-    votes = torch.tensor([int(flag)], device="cpu" if on_host else torch.cuda.current_device())
+    votes = torch.tensor([int(flag)], device=voting_device(torch, model))
     torch.distributed.all_reduce(votes)
     return bool(votes.item())
+
+
+def voting_device(torch: Any, model: Any) -> Any:
+    """The host if the group serves it, and otherwise the accelerator that this rank trains on.
+
+    The backend's name does not tell: it may be ``undefined``. Nor does the current device, which
+    is the first on every rank until the program sets it.
+    """
+    served = [pair.partition(":")[0] for pair in torch.distributed.get_backend_config().split(",")]
+    if "cpu" in served:
+        return "cpu"
+    bound = getattr(torch.distributed.group.WORLD, "bound_device_id", None)
+    parameters = model.parameters() if is_a(model, torch.nn.Module) else ()
+    used = (parameter.device for parameter in parameters if parameter.device.type in served)
+    return bound or next(used, served[0])

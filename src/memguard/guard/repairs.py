@@ -14,6 +14,7 @@ from memguard.analysis.ledger import Entry
 from memguard.fixes.base import Attempt
 from memguard.fixes.clear_session import clear_session
 from memguard.fixes.collect import collect
+from memguard.fixes.detach import Reach
 from memguard.fixes.holders import HolderFixes
 from memguard.fixes.trim import trim
 from memguard.fixes.weaken import weaken
@@ -25,6 +26,8 @@ from memguard.records import FixResult, Status, Unit
 from memguard.units import MIB
 
 _WORTH_ANY_PAUSE = 64 * MIB
+
+_REACH: dict[object, Reach] = {"safe": Reach.UNSEEN, "aggressive": Reach.ANY}
 
 Fix = tuple[str, Callable[[], Attempt]]
 
@@ -105,12 +108,15 @@ class Repairs:
             if cause.total("graph_size") and "detach" in enabled:
                 yield (
                     "detach",
-                    partial(holders.detach, routes, only_dead=not self._config.aggressive),
+                    partial(holders.detach, routes, _REACH.get(self._config.fix, Reach.DEAD)),
                 )
             plain = cause.total("size") - cause.total("graph_size")
             movable = cause.total("tensors") and not any(h.buffer for h in cause.holdings)
             if cause.grows and movable and plain >= self._config.min_growth and "spill" in enabled:
-                yield "spill", partial(holders.spill, routes, batch)
+                yield (
+                    "spill",
+                    partial(holders.spill, routes, batch, unseen=self._config.fix == "safe"),
+                )
 
     def _named_for_dropping(self, cause: Cause) -> list[paths.Route]:
         patterns = self._config.drop
@@ -132,7 +138,7 @@ class Repairs:
     def _may_help(self, entry: Entry, name: str) -> bool:
         """A fix that has freed nothing is not repeated. One that declined asks ever less often."""
         result = entry.fixes.get(name)
-        if result is None or result.freed_bytes:
+        if result is None or result.freed_bytes or (result.applied and entry.freed_bytes):
             return True
         entry.turns_declined[name] += 1
         return not result.applied and entry.turns_declined[name].bit_count() == 1

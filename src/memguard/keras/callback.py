@@ -181,7 +181,7 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
         """The batch that is about to start still runs, so the epoch is never empty."""
         model = self.model
         if halt.save and not self._stopped:
-            with self._guard.faults.contain("saving the checkpoint"):
+            with self._guard.faults.contain("saving the checkpoint", may_block=True):
                 path = save_keras_model(model, checkpoint_stem(conductor))
                 loader = "load_model" if path.suffix == ".keras" else "load_weights"
                 conductor.history.remark(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from memguard.guard.fit import BATCHES_BETWEEN_AGREEMENTS
+from memguard.guard.fit import BATCHES_BETWEEN_AGREEMENTS, Halt
 from memguard.guard.options import Guarded
 from memguard.lightning import trainer as trainers
 from memguard.lightning.packages import Callback
@@ -66,7 +66,7 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
         if self._conductor:
             self._conductor.enter(Phase.EPOCH_END)
             if self.config.metrics:
-                with self._guard.faults.contain("logging metrics"):
+                with self._guard.faults.contain("logging metrics", may_block=True):
                     trainers.log(trainer, self._conductor.history.metrics())
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -164,9 +164,14 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
         finally:
             self._conductor = None
 
+    def _agreed_halt(self, trainer: Any) -> Halt | None:
+        if trainer.world_size == 1:
+            return self._halt
+        return self._guard.agree(self._halt, lambda flag: trainers.on_any_rank(trainer, flag))
+
     def _raise_if_asked(self, trainer: Any) -> None:
         if self.config.enabled and self.config.on_leak == "raise":
-            halt = trainers.agree(trainer, self._halt)
+            halt = self._agreed_halt(trainer)
             if halt:
                 halt.raise_if_asked()
 
@@ -176,7 +181,7 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
             self._obey(trainer)
 
     def _obey(self, trainer: Any) -> None:
-        halt = trainers.agree(trainer, self._halt)
+        halt = self._agreed_halt(trainer)
         if halt is None:
             return
         if halt.save:
@@ -191,7 +196,7 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
         if trainer.world_size > 1:  # a rank that swallowed an error would leave the others waiting
             self._note_checkpoint(trainers.save(trainer))
             return
-        with self._guard.faults.contain("saving the checkpoint"):
+        with self._guard.faults.contain("saving the checkpoint", may_block=True):
             self._note_checkpoint(trainers.save(trainer))
 
     def _note_checkpoint(self, path: str) -> None:

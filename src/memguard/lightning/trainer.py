@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from memguard.guard.checkpoints import checkpoint_name
-from memguard.guard.fit import Fit, Halt
+from memguard.guard.fit import Fit
 from memguard.measure.roots import Subject
 
 Minimum = tuple[int | None, int | None]  # epochs, steps
@@ -75,13 +75,9 @@ def _batches_planned(trainer: Any) -> int | None:
     return int(trainer.max_steps - trainer.global_step) * int(trainer.accumulate_grad_batches)
 
 
-def agree(trainer: Any, halt: Halt | None) -> Halt | None:
-    """The halt that any rank wants. A collective: every rank must call it at the same hook."""
-    if trainer.world_size == 1:
-        return halt
-    return Halt.among_ranks(
-        halt, lambda flag: bool(trainer.strategy.reduce_boolean_decision(flag, all=False))
-    )
+def on_any_rank(trainer: Any, flag: bool) -> bool:
+    """A collective: every rank must call it at the same hook."""
+    return bool(trainer.strategy.reduce_boolean_decision(flag, all=False))
 
 
 def save(trainer: Any) -> str:

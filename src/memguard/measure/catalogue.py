@@ -8,6 +8,7 @@ import importlib.machinery
 import inspect
 import io
 import logging
+import queue
 import sys
 import types
 import weakref
@@ -36,6 +37,8 @@ from memguard.paths import UNNAMED
 from memguard.runtimes.base import INERT, Container, Edge, Reader
 
 _PLAIN = Reader()
+_FEEDER = Reader(feeds=True)
+_FEEDERS = (types.GeneratorType, queue.Queue, queue.SimpleQueue)
 _NEVER_ENTERED = (
     types.ModuleType,
     types.CodeType,
@@ -124,7 +127,7 @@ class Catalogue:
             cls,
             name,
             _with_attribute_table(size) if dict_offset(cls) and parts else size,
-            reader or _PLAIN,
+            reader or (_FEEDER if any(derives(cls, base) for base in _FEEDERS) else _PLAIN),
             container,
             partial(_unnamed, parts) if parts and package in _VALUE_LIBRARIES else parts,
             native=container is None and _is_extension(cls),

@@ -66,6 +66,7 @@ def _take(
 def start_walk(roots: Roots, catalogue: Catalogue) -> Walk:
     walk = Walk(catalogue, LiveState(roots.subject, catalogue))
     walk.reserve(roots.reserved)
+    walk.feeders = roots.feeders
     # A stored traceback leads to running frames, whose variables are roots of their own.
     walk.seen.update((id(frame), frame) for frame in roots.frames)
     return walk

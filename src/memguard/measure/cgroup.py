@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from memguard.measure.kernel import read_kernel_file
 from memguard.records import Limit
 
 _UNLIMITED = 1 << 62  # v1 has no word for it, and writes 2**63 rounded down to a page
@@ -64,15 +65,6 @@ class Group:
 
     def _read(self, name: str) -> str:
         return read_kernel_file(f"{self.folder}/{name}")
-
-
-def read_kernel_file(path: str) -> str:
-    """A small file under /proc or /sys, in half the system calls that ``open`` would make."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        return os.read(descriptor, 1 << 16).decode("latin-1")
-    finally:
-        os.close(descriptor)
 
 
 def find_groups(proc: Path = Path("/proc/self")) -> list[Group]:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import multiprocessing
 import sys
 import time
-from functools import cache
 
 import psutil
 
 from memguard import runtimes
 from memguard.measure import nvml
-from memguard.measure.limits import HostLimits, process_counters
-from memguard.measure.pools import Pools
+from memguard.measure.heap import Heap, heap_is_counted
+from memguard.measure.kernel import process_counters
+from memguard.measure.limits import HostLimits
 from memguard.observations import Reading
 from memguard.records import HOST, Limit, Memory
 from memguard.runtimes.base import DeviceCounters
@@ -23,25 +23,10 @@ _QUICK_HEAP_READ = 0.002  # seconds
 _SLOW_HEAP_READ = 0.005
 _STALL = 0.025
 _PATIENCE_WITH_SLOW_HEAP = 400  # times the last read's duration, until the next
-
-
-def heap_in_use() -> int:
-    heap = psutil.heap_info()
-    return int(heap.heap_used + heap.mmap_used)
-
-
-@cache
-def heap_is_counted() -> bool:
-    """Whether malloc's counters follow allocations. Under jemalloc or musl they do not."""
-    if not hasattr(psutil, "heap_info"):
-        return False
-    for _ in range(3):  # another thread may free memory meanwhile
-        before = heap_in_use()
-        probe = bytes(8 * MIB)
-        if heap_in_use() - before >= len(probe) // 2:
-            return True
-        del probe
-    return False
+_WORKERS_BY_RESIDENT = (
+    "the private memory of child processes cannot be read here, so their resident memory stands in"
+)
+_WORKERS_UNREAD = "the memory of a child process cannot be read, so a leak in it would go unseen"
 
 
 def anonymous_rss(process: psutil.Process) -> int:
@@ -72,9 +57,10 @@ class Counters:
     """Reads the counters of this process."""
 
     def __init__(self, memory_limit: int | None) -> None:
+        self.remarks: set[str] = set()  # what could not be read
         self._process = psutil.Process()
         self._limits = HostLimits(memory_limit)
-        self._pools = Pools()
+        self._malloc = Heap()
         self._heap = self._resident_then = 0
         self._next_heap_read = self._heap_cost = 0.0
         self._blocks = self._resident_at_blocks = 0
@@ -123,7 +109,7 @@ class Counters:
         exact = time.monotonic() >= self._next_heap_read or (insist and self._heap_cost < _STALL)
         if exact:
             started = time.thread_time()
-            self._heap, self._resident_then = self._pools.correct(heap_in_use()), resident
+            self._heap, self._resident_then = self._malloc.in_use(), resident
             self._heap_cost, self._next_heap_read = time.thread_time() - started, 0.0
             if self._heap_cost > _SLOW_HEAP_READ:
                 self._next_heap_read = time.monotonic() + self._heap_cost * _PATIENCE_WITH_SLOW_HEAP
@@ -132,14 +118,22 @@ class Counters:
     def _read_workers(self) -> int | None:
         """Private memory only: a forked worker's resident memory is mostly the parent's."""
         children = multiprocessing.active_children()
-        self._workers = sum(_private_bytes(child.pid) for child in children)
+        self._workers = sum(self._private_bytes(child.pid) for child in children)
         return self._workers - self._workers_copied if children else None
 
-
-def _private_bytes(pid: int | None) -> int:
-    try:
-        return int(psutil.Process(pid).memory_full_info().uss)
-    except psutil.Error:  # it has just exited, or belongs to someone else
+    def _private_bytes(self, pid: int | None) -> int:
+        try:
+            process = psutil.Process(pid)
+            try:
+                return int(process.memory_full_info().uss)
+            except psutil.AccessDenied:  # macOS keeps this to root
+                resident = anonymous_rss(process)
+                self.remarks.add(_WORKERS_BY_RESIDENT)
+                return resident
+        except psutil.AccessDenied:
+            self.remarks.add(_WORKERS_UNREAD)
+        except psutil.Error:  # it has just exited
+            pass
         return 0
 
 

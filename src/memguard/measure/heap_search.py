@@ -14,6 +14,7 @@ from memguard.measure.catalogue import Catalogue
 from memguard.measure.census import start_walk
 from memguard.measure.garbage import Scan
 from memguard.measure.roots import Roots, Subject, library_roots, native_roots
+from memguard.measure.tracked import BYTES_PER_LISTED
 from memguard.measure.walk import Walk
 from memguard.observations import Census
 from memguard.units import KIB, MIB
@@ -36,7 +37,6 @@ _OBJECTS_AT_A_TIME = 20_000
 _WORTH_ANOTHER_LOOK = 8 * KIB  # what has leaked by the time of a search is larger
 _HOLDINGS = 4000
 
-_BYTES_PER_LISTED = 9
 _BYTES_PER_COPIED = 56  # touching an object copies its page, if a forked worker shares it
 
 
@@ -59,7 +59,7 @@ class HeapSearch:
             return None
         blocks, allowance = sys.getallocatedblocks(), min(spare, _MOST_BYTES)
         copied = blocks * _BYTES_PER_COPIED if multiprocessing.active_children() else 0
-        can_list = blocks * _BYTES_PER_LISTED <= min(allowance, spare - copied)
+        can_list = blocks * BYTES_PER_LISTED <= min(allowance, spare - copied)
         objects = _OBJECTS * allowance // _MOST_BYTES
         with Catalogue(library_classes=True).reading("heap walk", _LONGEST_PAUSE) as catalogue:
             # In a call of its own, so that its many objects are gone before the turn ends.

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-import re
 import sys
 import time
 from collections.abc import Iterator
 
 import psutil
 
-from memguard.measure.cgroup import find_groups, read_kernel_file
+from memguard.measure.cgroup import find_groups
+from memguard.measure.kernel import process_counters
 from memguard.records import Limit
-from memguard.units import GIB, KIB
+from memguard.units import GIB
 
 _LONGEST_REUSE = 10.0  # seconds
 _FASTEST_GROWTH = 2 * GIB  # per second, of the other processes under a limit
@@ -69,13 +69,3 @@ def _rlimits() -> list[Limit]:
             if soft > 0 and (used := process_counters(counter)):  # -1 is unlimited
                 found.append(Limit("rlimit", soft, used[0]))
     return found
-
-
-def process_counters(*names: str) -> list[int] | None:
-    """Fields of Linux's ``/proc/self/status`` in bytes, or None unless all are there."""
-    try:
-        status = read_kernel_file("/proc/self/status")
-    except OSError:
-        return None
-    matches = [match for name in names if (match := re.search(rf"\n{name}:\s*(\d+) kB", status))]
-    return [int(match[1]) * KIB for match in matches] if len(matches) == len(names) else None

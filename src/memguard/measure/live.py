@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, compress, filterfalse
 
 from memguard.introspect import by_type
@@ -23,8 +23,10 @@ class LiveState:
     A large model has tens of thousands, so all of one type are read together, in native loops.
     """
 
-    def __init__(self, subject: Subject, catalogue: Catalogue) -> None:
-        self.modules: dict[int, object] = {}  # by id; optimizers too
+    def __init__(
+        self, subject: Subject, catalogue: Catalogue, barred: Sequence[object] = ()
+    ) -> None:
+        self.modules = {id(each): each for each in barred}  # optimizers too
         self.tensors: dict[int, object] = {}
         self.shells: list[object] = []  # library objects that hold some of those and no other data
         self.buffers: set[int] = set()

@@ -10,18 +10,20 @@ import re
 import threading
 import types
 from collections import OrderedDict, defaultdict, deque, namedtuple
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from memguard.introspect import (
     class_dict,
     derives,
     dict_offset,
+    filled,
     instance_dict,
     is_a,
     is_pure_python,
     mro,
     own_attributes,
+    slots,
 )
 from memguard.measure.containers import DICT, container_for
 from memguard.measure.frame_locals import read_generator
@@ -146,31 +148,23 @@ def members_for(cls: type) -> Members | None:
     for base, members in _SPECIAL:
         if derives(cls, base):
             return members
-    slots = [
-        (f".{name}", member.__get__)
-        for base in mro(cls)
-        if "__slots__" in class_dict(base)
+    fields = {
+        name: member
+        for base in (mro(cls) if derives(cls, tuple) else ())
         for name, member in class_dict(base).items()
-        if type(member) is types.MemberDescriptorType or type(member) is _TUPLE_FIELD
-    ]
+        if type(member) is _TUPLE_FIELD
+    } | slots(cls)
     if container_for(cls) is None and not is_pure_python(cls):
         return lambda obj: [*attributes(obj), *_hidden(obj)]
-    if slots:
-        return lambda obj: [*attributes(obj), *_slot_values(obj, slots)]
+    if fields:
+        steps = {f".{name}": member for name, member in fields.items()}
+        return lambda obj: [*attributes(obj), *filled(obj, steps)]
     return attributes if dict_offset(cls) else None
 
 
 def _hidden(obj: object) -> list[Edge]:
     own = instance_dict(obj)
     return [(UNNAMED, referent) for referent in gc.get_referents(obj) if referent is not own]
-
-
-def _slot_values(obj: object, slots: list[tuple[str, Any]]) -> Iterator[Edge]:
-    for step, get in slots:
-        try:
-            yield step, get(obj)
-        except (AttributeError, IndexError):  # not assigned
-            continue
 
 
 _cache_info = vars(CACHED_FUNCTION)["cache_info"]

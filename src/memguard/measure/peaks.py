@@ -9,8 +9,8 @@ import psutil
 
 from memguard.introspect import is_a
 from memguard.measure.catalogue import Catalogue
-from memguard.measure.counters import anonymous_rss, device_counters, heap_in_use, heap_is_counted
-from memguard.measure.pools import Pools
+from memguard.measure.counters import anonymous_rss, device_counters
+from memguard.measure.heap import Heap, heap_is_counted
 from memguard.observations import Batch
 from memguard.records import HOST
 
@@ -30,8 +30,7 @@ class PeakWatch:
         self._shapes = () if batch is None else _shapes(batch)
         self.seconds = 0.0  # of processor time
         self._process = psutil.Process()
-        self._heap = heap and heap_is_counted()
-        self._pools = Pools()
+        self._heap = Heap() if heap and heap_is_counted() else None
         self._peaks = {name: device.peak for name, device in device_counters().items()}
         self._start = self._levels()
         self._highest = dict(self._start)
@@ -55,7 +54,7 @@ class PeakWatch:
         }
 
     def _levels(self) -> dict[str, int]:
-        host = self._pools.correct(heap_in_use()) if self._heap else anonymous_rss(self._process)
+        host = self._heap.in_use() if self._heap else anonymous_rss(self._process)
         return {HOST: host} | {name: device.in_use for name, device in device_counters().items()}
 
     def _poll(self) -> None:

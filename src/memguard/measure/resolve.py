@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from memguard.measure.catalogue import Catalogue
@@ -12,6 +13,8 @@ from memguard.paths import UNNAMED, Route
 from memguard.runtimes.base import Edge
 
 _MOST_UNNAMED_STEPS = 4
+_MOST_SAMPLED = 20_000
+_SAMPLED_ENTRIES = 128
 
 
 class Resolver:
@@ -62,6 +65,26 @@ class Resolver:
                 yield obj
                 pending.extend(child for _, child in self.edges(obj, sys.maxsize))
 
+    def variables(self) -> Iterator[object]:
+        """The values of the program's own variables."""
+        return (obj for tier in self.roots.tiers for _, obj in tier)
+
+    def sample_below(self, tops: Iterable[object]) -> Iterator[object]:
+        """What is nearest below ``tops``, and a few entries of each container there."""
+        pending = deque(tops)
+        seen = set(map(id, pending))
+        while pending and len(seen) < _MOST_SAMPLED:
+            if not (callable(obj := pending.popleft()) and self._is_code(obj)):
+                for _, child in self.edges(obj, _SAMPLED_ENTRIES):
+                    if id(child) not in seen:
+                        seen.add(id(child))
+                        pending.append(child)
+                        yield child
+
+    def let_go(self) -> None:
+        """Of the roots, before other threads run again."""
+        vars(self).pop("roots", None)
+
     def edges(self, obj: object, most: int) -> list[Edge]:
         layout = self.catalogue.of(obj)
         edges = list(layout.members(obj)) if layout.members else []
@@ -91,4 +114,4 @@ def resolving(subject: Subject, thread: int, task: str = "probe") -> Iterator[Re
         try:
             yield resolver
         finally:
-            del resolver.roots
+            resolver.let_go()

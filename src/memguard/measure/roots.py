@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -40,6 +41,7 @@ class Roots:
     def __init__(self, subject: Subject, thread: int, catalogue: Catalogue) -> None:
         self.subject = subject
         self.scopes: dict[str, str] = {}  # the function that each local variable belongs to
+        self.feeders = {name for name, _ in subject.data}
         # Outermost first, since a caller's name for an object is the one that lasts. Then those of
         # other threads, such as one that prefetches batches or writes results.
         self._frames = user_code.user_frames(thread)
@@ -112,6 +114,8 @@ class Roots:
                 label = f"{function}{LOCALS}{name}" if name in taken else name
                 taken.add(label)
                 self.scopes[label] = function
+                if frame.f_code.co_flags & inspect.CO_GENERATOR:
+                    self.feeders.add(label)
                 yield label, value
 
 

@@ -23,7 +23,7 @@ class Tally:
     objects = stale = 0
     stale_device = HOST
     sized = True
-    sampled = bounded = buffer = metric = False
+    sampled = bounded = buffer = metric = feeds = False
     shapes: frozenset[tuple[int, ...]] = frozenset()  # those that it shares with the model
     link: Route = ()  # at the head of a linked list, the steps from one link to the next
     devices: dict[str, float] | None = None  # bytes that are not on the host
@@ -44,6 +44,8 @@ class Tally:
         found = self.children[step] = Tally((*self.route, step), owner)
         if self.metric:
             found.metric = True
+        if self.feeds:
+            found.feeds = True
         return found
 
     def closes_chain(self, step: str) -> Route:
@@ -106,6 +108,7 @@ class Tally:
             bounded=self.bounded,
             buffer=self.buffer,
             metric=self.metric,
+            feeds=self.feeds,
             weights=self._looks_like_weights(trained_shapes),
             views=self.visible < self.tensor_size / 2,
             stale=self.stale,

@@ -21,6 +21,7 @@ _LOT = 1024
 _HUGE = 100_000  # entries; reading such a container would touch every one of them
 _REFERENCES_PER_OBJECT = 6  # that there is room for; the average is about three
 _HAS_GENERATIONS = not sysconfig.get_config_var("Py_GIL_DISABLED")
+BYTES_PER_LISTED = 9 if _HAS_GENERATIONS else 24
 
 
 class Tracked(NamedTuple):
@@ -29,7 +30,7 @@ class Tracked(NamedTuple):
 
 
 def list_tracked(most: int, *, young_only: bool) -> Tracked:
-    """Listing the old generation takes 9 bytes for each object in it, whatever ``most`` is."""
+    """Listing the old generation takes ``BYTES_PER_LISTED`` for each, whatever ``most`` is."""
     generations: tuple[int | None, ...] = (0, 1) if young_only else (0, 1, 2)
     if not _HAS_GENERATIONS:
         generations = () if young_only else (None,)

@@ -11,7 +11,7 @@ import math
 import sys
 import time
 from collections import Counter, OrderedDict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from memguard.measure.catalogue import Catalogue, Layout
@@ -53,6 +53,7 @@ class Walk:
         self.state_dicts = 0
         self.objects = 0
         self.live = live
+        self.feeders: Container[str] = ()  # the roots that hand out data to train on
         self.deadline = math.inf  # in the thread's processor time
         self.has_sampled = self._was_cut = False
         self._catalogue = catalogue
@@ -90,6 +91,8 @@ class Walk:
             self.seen[id(obj)] = obj
             if name not in self._tops:
                 self._tops[name] = Tally((name,))
+                if name in self.feeders:
+                    self._tops[name].feeds = True
             self._enqueue(self._tops[name], obj, 1.0)
         most = self.objects + most_objects
         self._most_seen = len(self.seen) + _QUEUED_PER_READ * most_objects
@@ -165,6 +168,8 @@ class Walk:
             tally.models += weight
         if reader.metric:
             tally.metric = True
+        if reader.feeds:
+            tally.feeds = True
         traces = reader.traces(obj) if reader.traces else 0
         if layout.native or traces:
             tally.traces += traces * weight

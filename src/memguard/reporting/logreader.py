@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 from memguard.errors import LogError
 from memguard.records import Outcome, Sample, Summary
-from memguard.reporting.codec import decode
+from memguard.reporting.codec import decode, parse
 from memguard.reporting.logformat import SUFFIX, VERSION, VERSION_KEY, Author, apply_changes
 from memguard.reporting.report import Report
 
@@ -82,7 +81,7 @@ def _read_file(path: Path) -> tuple[Summary, list[Sample]]:
                 number += 1
                 if not line.endswith(b"\n"):
                     break
-                entry = dict(json.loads(line))
+                entry = dict(parse(line))
                 if "sample" in entry:
                     samples.append(decode(Sample, entry["sample"]))
                 if "summary" in entry:
@@ -97,7 +96,7 @@ def _read_file(path: Path) -> tuple[Summary, list[Sample]]:
 
 def _read_header(path: Path, line: bytes) -> tuple[Author, int]:
     try:
-        header = json.loads(line)
+        header = parse(line)
         version = header[VERSION_KEY]
         if version > VERSION:
             raise LogError(

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import pairwise
 
 from memguard.records import Finding, FixResult, Forecast, Kind, Outcome, Phase, Status, Summary
 from memguard.units import counted, format_bytes, format_duration
@@ -70,7 +72,7 @@ def short_path(path: str | os.PathLike[str]) -> str:
 
 def name_ranks(ranks: Sequence[int]) -> str:
     """``rank 1``, ``ranks 0, 1``, ``ranks 0-63``."""
-    if len(ranks) > 2 and list(ranks) == list(range(ranks[0], ranks[-1] + 1)):
+    if len(ranks) > 2 and all(b - a == 1 for a, b in pairwise(ranks)):
         return f"ranks {ranks[0]}-{ranks[-1]}"
     return f"{'rank' if len(ranks) == 1 else 'ranks'} {', '.join(map(str, ranks))}"
 
@@ -170,8 +172,9 @@ def _limit(forecast: Forecast, unit: str) -> str:
         progress = f"after {_roughly(forecast.left)} more {unit}s"
     clock = f"in about {format_duration(forecast.seconds)}"
     if 120 <= forecast.seconds < 30 * _DAY and forecast.before_end is not False:
-        moment = time.localtime(forecast.made_at + forecast.seconds)
-        clock += time.strftime(", at %H:%M on %b %d", moment)
+        with suppress(OverflowError, OSError, ValueError):  # a log may say any time
+            moment = time.localtime(forecast.made_at + forecast.seconds)
+            clock += time.strftime(", at %H:%M on %b %d", moment)
     if forecast.planned_epochs is not None:
         order = "before the run ends" if forecast.before_end else "the run ends"
         end = f" ({order} at {forecast.planned_epochs:,.0f})"

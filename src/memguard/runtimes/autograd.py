@@ -5,7 +5,7 @@ Every use of the private ``_raw_saved_*``, ``_saved_*`` and ``_sequence_nr`` is 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain, starmap
@@ -16,6 +16,7 @@ import torch
 
 from memguard.introspect import class_dict, is_a, mro, own_attributes
 from memguard.runtimes.backward import unless_in_backward
+from memguard.runtimes.spent import is_spent
 
 NODE_BYTES = 470  # heap per node, averaged over the graphs of MLPs and normalisation layers
 SEES_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "data")
@@ -73,11 +74,12 @@ class AutogradGraph:
         return len(nodes) * NODE_BYTES, held, is_whole and all(id(n) in seen for n in pending)
 
 
-def is_dead(tensor: Any, known_dead: dict[int, object]) -> bool:
+def is_dead(tensor: Any, known_dead: dict[int, object], inputs: Container[int] = ()) -> bool:
     """Whether every path from the tensor to a leaf crosses a node that backward has freed.
 
     A backward pass through such a graph can only raise, so cutting it changes no gradient.
-    ``known_dead`` carries the nodes already proven from one call to the next.
+    ``known_dead`` carries the nodes already proven from one call to the next. The nodes whose ids
+    are in ``inputs`` count as leaves.
     """
     visited: dict[int, object] = {}
     pending = [tensor.grad_fn]
@@ -85,18 +87,31 @@ def is_dead(tensor: Any, known_dead: dict[int, object]) -> bool:
         node = pending.pop()
         if id(node) in visited or id(node) in known_dead:
             continue
-        if type(node) is _LEAF_NODE:
-            return False
         visited[id(node)] = node
         if not _is_freed(node):
-            pending.extend(_parents(node))
+            parents = _parents(node)
+            if any(type(parent) is _LEAF_NODE or id(parent) in inputs for parent in parents):
+                return False
+            pending += parents
     known_dead.update(visited)
     return True
 
 
+def usable_inputs(heads: Iterable[Any]) -> dict[int, object]:
+    """By id, the nodes that a backward pass from any of these nodes could still get to."""
+    reached: dict[int, object] = {}
+    pending = list(heads)
+    while pending:
+        if not _is_freed(node := pending.pop()):
+            new = {id(parent): parent for parent in _parents(node) if id(parent) not in reached}
+            reached |= new
+            pending += new.values()
+    return reached
+
+
 def _is_freed(node: Any) -> bool:
     if is_a(node, _CUSTOM_NODE):
-        return False  # its backward may never read what it saved
+        return is_spent(node)  # any other one's backward may never read what it saved
     for slot in _slots(node):
         if _saved([(node, slot)]) != []:
             continue  # unpacking a live slot could re-run a checkpointed forward

@@ -1,7 +1,8 @@
 """Reading what torch's ``backward`` frees and replaces: saved tensors and gradients.
 
 It does so without the GIL, and any thread may start one on any graph. So these are read only in
-one step with the check that no other thread is inside the engine.
+one step with the check that no other thread is inside the engine. ``tensor.grad = None`` is as bad:
+it gives up the GIL while the tensor still points at the gradient that is being destroyed.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import accumulate, chain, compress, repeat, starmap, takewhile
-from operator import attrgetter, contains, is_not, not_
+from operator import attrgetter, is_not, not_
 from types import FrameType
 from typing import Any
 
@@ -23,7 +24,7 @@ SKIPPED = (
     "read: a kept graph is sized from the counters"
 )
 
-_ENGINE_CALL = "run_backward"
+_DANGERS = frozenset(("run_backward", "grad"))  # names in the code of a running function
 # A walk that saw these only between two of a thread's passes would take that for growth.
 _seen_in_backward: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
@@ -46,20 +47,20 @@ def unless_in_backward(values: Iterable[Any]) -> list[Any] | None:
 
 def _all_clear(own: FrameType) -> Iterator[bool]:
     tops = chain.from_iterable(map(dict.values, starmap(sys._current_frames, [()])))
-    return map(not_, map(any, [_engine_calls(filter(partial(is_not, own), tops))]))
+    return map(not_, map(any, [_dangers(filter(partial(is_not, own), tops))]))
 
 
-def _engine_calls(tops: Iterable[FrameType]) -> Iterator[bool]:
-    """For every frame of these stacks, whether its code calls the engine. Lazy and native."""
+def _dangers(tops: Iterable[FrameType]) -> Iterator[bool]:
+    """For every frame of these stacks, whether its code may do either. Lazy and native."""
     steps: Any = map(chain, zip(tops), repeat(repeat("f_back")))
     stacks: Any = map(partial(takewhile, bool), map(accumulate, steps, repeat(getattr)))
     names = map(attrgetter("f_code.co_names"), chain.from_iterable(stacks))
-    return map(contains, names, repeat(_ENGINE_CALL))
+    return map(not_, map(_DANGERS.isdisjoint, names))
 
 
 def _remember_threads() -> None:
     tops = sys._current_frames()
     del tops[threading.get_ident()]
     for thread in threading.enumerate():
-        if thread.ident in tops and any(_engine_calls([tops[thread.ident]])):
+        if thread.ident in tops and any(_dangers([tops[thread.ident]])):
             _seen_in_backward.add(thread)

@@ -79,6 +79,8 @@ class Reader:
     state: Callable[[list[Any]], Iterable[Part]] | None = None  # of many instances at once
     traces: Callable[[Any], int] | None = None
     model: bool = False  # a module, an optimizer or a traced graph
+    trains: Callable[[Any], list[Any]] | None = None  # set for an optimizer: its parameters
+    feeds: bool = False  # it hands out data to train on
     metric: bool = False  # gathers state until it is reset
     native: bool = False  # holds memory that cannot be sized
 

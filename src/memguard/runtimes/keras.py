@@ -141,10 +141,19 @@ def _optimizer_state(optimizers: list[Any]) -> Iterator[Part]:
     yield Part(Role.OPTIMIZER, _values(_listed(instance_dicts(optimizers), "_variables")))
 
 
+def _parameters_of(optimizer: Any) -> list[Any]:
+    return _values(_listed([instance_dict(optimizer)], "_trainable_variables"))
+
+
 _READERS = {
     "Layer": Reader(members=_members, state=_layer_state, model=True),
-    "BaseOptimizer": Reader(members=_members, state=_optimizer_state, model=True),
-    "_BaseOptimizer": Reader(members=_members, state=_optimizer_state, model=True),
+    "BaseOptimizer": Reader(
+        members=_members, state=_optimizer_state, model=True, trains=_parameters_of
+    ),
+    "_BaseOptimizer": Reader(
+        members=_members, state=_optimizer_state, model=True, trains=_parameters_of
+    ),
+    "PyDataset": Reader(feeds=True),
     "Metric": Reader(members=_members),
     "Variable": Reader(members=lambda variable: [(UNNAMED, _value(variable))]),
     **dict.fromkeys(("DTypePolicy", "Initializer", "KerasTensor", "Node", "Tracker"), INERT),

@@ -13,6 +13,7 @@ from operator import is_
 from typing import Any, cast
 
 import torch
+from torch.utils import data
 
 from memguard.introspect import (
     class_name,
@@ -78,6 +79,14 @@ def _optimizer_state(optimizers: list[Any]) -> Iterator[Part]:
     yield Part(Role.OPTIMIZER, values, shells=tables if is_plain else ())
 
 
+def _parameters_of(optimizer: Any) -> list[Any]:
+    """Its parameters, which need not be the model's."""
+    groups = instance_dict(optimizer).get("param_groups")
+    tables = [_table(group) for group in groups] if type(groups) is list else []
+    listed = (dict.get(table, "params") for table in tables)
+    return [each for parameters in listed if type(parameters) is list for each in parameters]
+
+
 def _all_are(cls: type, objects: list[Any]) -> bool:
     return all(map(is_, map(type, objects), repeat(cls)))
 
@@ -109,7 +118,8 @@ class _Compiled:
 _METRIC = Reader(members=_module_members, state=_module_state, metric=True)
 _READERS = (
     (torch.nn.Module, Reader(members=_module_members, state=_module_state, model=True)),
-    (torch.optim.Optimizer, Reader(state=_optimizer_state, model=True)),
+    (torch.optim.Optimizer, Reader(state=_optimizer_state, model=True, trains=_parameters_of)),
+    *((cls, Reader(feeds=True)) for cls in (data.Dataset, data.DataLoader, data.Sampler)),
     (torch._C._FunctionBase, Reader(members=_node_members, native=True)),
     (_Compiled, Reader(traces=lambda compiled: int(compiled.variants))),
     *((cls, INERT) for cls in (torch.device, torch.dtype, torch.Generator, torch.Size)),

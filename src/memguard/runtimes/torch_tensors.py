@@ -6,18 +6,18 @@ import gc
 from collections.abc import Iterable
 from functools import cache
 from itertools import filterfalse
-from types import MemberDescriptorType
 from typing import Any
 
 import torch
 
 from memguard import turns
-from memguard.introspect import class_dict, is_a, mro, own_attributes
+from memguard.introspect import class_dict, filled, is_a, mro, own_attributes, slots
 from memguard.records import HOST
 from memguard.runtimes.autograd import AutogradGraph
 from memguard.runtimes.backward import unless_in_backward
 from memguard.runtimes.base import Array, Block, Edge, Reader, Storages, by_device, named
 from memguard.runtimes.mapped import DISK, is_mapped
+from memguard.runtimes.spent import is_spent
 
 _CUDA_BLOCK = 512  # the caching allocator rounds every request up to this
 _OVERHEAD = 420
@@ -128,12 +128,12 @@ def _sharers(tensor: Any) -> int:
         return 1
 
 
-def _graph(tensor: Any) -> AutogradGraph | None:
+def graph_of(tensor: Any) -> AutogradGraph | None:
     try:
         head = _grad_fn(tensor)
     except RuntimeError:  # a view made under no_grad, whose base was then edited
         return None
-    return None if head is None else AutogradGraph(head)
+    return None if head is None or is_spent(head) else AutogradGraph(head)
 
 
 def _gradients(tensors: list[Any]) -> list[object]:
@@ -159,14 +159,10 @@ def _wrapped(wrapper: Any) -> list[Any]:
 
     ``__tensor_flatten__`` would name them, but on a user's subclass it is user code.
     """
-    values = list(own_attributes(wrapper).values())
-    for cls in mro(type(wrapper)):
-        for slot in list(class_dict(cls).values()):
-            if type(slot) is MemberDescriptorType:
-                try:
-                    values.append(slot.__get__(wrapper))
-                except AttributeError:
-                    continue
+    values = [
+        *own_attributes(wrapper).values(),
+        *dict(filled(wrapper, slots(type(wrapper)))).values(),
+    ]
     return [value for value in values if is_a(value, torch.Tensor)]
 
 
@@ -199,10 +195,10 @@ def _wrapper_shape(wrapper: Any) -> tuple[int, ...]:
 
 
 _PLAIN = Reader(
-    array=Array(_blocks, _shape, _OVERHEAD, _visible, _sharers, _graph, _gradients, _storages),
+    array=Array(_blocks, _shape, _OVERHEAD, _visible, _sharers, graph_of, _gradients, _storages),
     members=_attachments,
 )
 # With a ``__torch_dispatch__``, even the size, layout and device may come from the user's code.
 _WRAPPER = Reader(
-    array=Array(_wrapper_blocks, _wrapper_shape, _OVERHEAD, graph=_graph, gradients=_gradients)
+    array=Array(_wrapper_blocks, _wrapper_shape, _OVERHEAD, graph=graph_of, gradients=_gradients)
 )

@@ -38,7 +38,7 @@ def release_hints(cause: Cause) -> dict[str, str]:
     is_plain_data = cause.total("tensors") and not (cause.charged or cause.total("models"))
     if is_plain_data and cause.device == HOST:
         hints["spill"] = 'fix="safe" moves torch tensors and arrays to disk and keeps every value'
-    if cause.total("entries") and cause.holder:
+    if cause.total("entries") and cause.holder and not cause.total("feeds"):
         pattern = json.dumps(cause.holder, ensure_ascii=False)
         hints["drop"] = f"drop: [{pattern}] discards old entries"
     return hints

@@ -50,9 +50,18 @@ class _GuardingLoader:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         try:
-            getattr(importlib.import_module("memguard.cli.attach"), _INSTALLERS[name])(module)
-        except Exception as error:
-            print(f"memguard: cannot guard {name} in this process: {error!r}", file=sys.stderr)
+            signals = importlib.import_module("memguard.signals")
+        except (ImportError, SyntaxError, TypeError) as error:  # another, older interpreter
+            return _say_unguarded(name, error)
+        with signals.deferred():
+            try:
+                getattr(importlib.import_module("memguard.cli.attach"), _INSTALLERS[name])(module)
+            except Exception as error:
+                _say_unguarded(name, error)
+
+
+def _say_unguarded(name: str, error: Exception) -> None:
+    print(f"memguard: cannot guard {name} in this process: {error!r}", file=sys.stderr)
 
 
 def _step_aside() -> None:

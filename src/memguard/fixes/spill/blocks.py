@@ -27,10 +27,11 @@ class Obstacle(Enum):
     BORROWED = "in shared, pinned or borrowed memory"
     EXOTIC = "of a subclass or a special layout"
     OBJECTS = "holding Python objects"
-    LONG_TUPLE = "in a tuple too long to rebuild"
+    ADDRESSED = "of a holder whose addresses the program keeps"
     TENSORFLOW = "whose memory only TensorFlow can move"
     JAX = "whose memory only JAX can move"
     OLD_TORCH = "whose storage this version of torch cannot exchange"
+    OLD_NUMPY = "whose memory this version of NumPy cannot exchange"
 
 
 class Block(Protocol):

@@ -7,22 +7,24 @@ import types
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
-from memguard.fixes.spill.references import Slot
+from memguard.fixes.spill.references import Place
 from memguard.introspect import (
     class_dict,
     class_module,
     class_name,
     derives,
     dict_offset,
+    filled,
     instance_dict,
     mro,
+    slots,
 )
 
-# The slot is None where the value cannot be overwritten.
-Entry = tuple[object, Slot | None]
-Reader = Callable[[Any], Iterator[Entry]]
+# The place is None where it cannot be checked again.
+Entry = tuple[object, Place | None]
 
 SCALARS = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes)))
 
@@ -32,25 +34,39 @@ _RUNTIME_PACKAGES = ("tensorflow", "jax", "jaxlib")
 _OPAQUE_CLASSES = ("_lru_cache_wrapper", "ObjectProxy")
 
 
-def readers(cls: type) -> list[Reader]:
-    """The ways in which instances of a class hold values. Empty for a class to stay out of."""
+class Layout(NamedTuple):
+    """The ways in which instances of a class hold values."""
+
+    parts: list[Callable[[Any], Iterator[Entry]]]
+    base: Any = None  # the built-in container, if they are one
+
+    def length(self, obj: object) -> int:
+        return int(self.base.__len__(obj)) if self.base else 0
+
+    def items(self, obj: object, start: int, count: int) -> list[Entry]:
+        """Those of a container, from the position ``start``."""
+        if self.base is dict:
+            pairs = _stretch(dict.items, obj, start, count)
+            return [(v, Place(dict.get, obj, k) if _hashes_natively(k) else None) for k, v in pairs]
+        read = self.base.__getitem__
+        if self.base is deque:
+            values = _stretch(deque.__iter__, obj, start, count)
+        else:
+            values = read(obj, slice(start, start + count))
+        return [(value, Place(read, obj, index)) for index, value in enumerate(values, start)]
+
+
+def layout(cls: type) -> Layout | None:
+    """None for a class to stay out of."""
     if _is_off_limits(cls):
-        return []
+        return None
     if any(class_name(base) in _OPAQUE_CLASSES for base in mro(cls)):
-        return [_referents]
-    found = [reader for base, reader in _BUILT_INS if derives(cls, base)]
-    if dict_offset(cls):
-        found.append(_attributes)
-    if descriptors := _slot_descriptors(cls):
-        found.append(partial(_slot_values, descriptors))
-    return found
-
-
-def is_rebuildable(cls: type) -> bool:
-    """Whether instances are tuples with no state besides their items."""
-    return cls is tuple or (
-        mro(cls)[1:] == (tuple, object) and not dict_offset(cls) and "_fields" in class_dict(cls)
-    )
+        return Layout([_referents])
+    parts: list[Callable[[Any], Iterator[Entry]]] = [_attributes] if dict_offset(cls) else []
+    if descriptors := slots(cls):
+        parts.append(partial(_slot_values, descriptors))
+    base = next((base for base in (list, deque, dict, tuple) if derives(cls, base)), None)
+    return Layout(parts, base) if parts or base else None
 
 
 def _is_off_limits(cls: type) -> bool:
@@ -62,28 +78,9 @@ def _is_off_limits(cls: type) -> bool:
     return is_tracker or any(derives(cls, base) for base in _NEVER_ENTERED)
 
 
-def _list_items(items: list[object]) -> Iterator[Entry]:
-    for index, item in enumerate(list.__iter__(items)):
-        if id(type(item)) not in SCALARS:
-            yield item, Slot(list.__getitem__, list.__setitem__, (items, index))
-
-
-def _deque_items(items: deque[object]) -> Iterator[Entry]:
-    for index, item in enumerate(list(deque.__iter__(items))):
-        if id(type(item)) not in SCALARS:
-            yield item, Slot(deque.__getitem__, deque.__setitem__, (items, index))
-
-
-def _dict_values(items: dict[object, object]) -> Iterator[Entry]:
-    # Copies, since another thread may be adding entries. A slot is checked again before use.
-    for key, item in zip(list(dict.keys(items)), list(dict.values(items)), strict=False):
-        if id(type(item)) not in SCALARS:
-            slot = Slot(dict.get, dict.__setitem__, (items, key))
-            yield item, slot if _hashes_natively(key) else None
-
-
-def _tuple_items(items: tuple[object, ...]) -> Iterator[Entry]:
-    return ((item, None) for item in tuple.__iter__(items))
+def _stretch(iterate: Callable[[Any], Any], obj: object, start: int, count: int) -> list[Any]:
+    """In one native call, since another thread may be adding entries."""
+    return list(islice(chain.from_iterable(map(iterate, [obj])), start, start + count))
 
 
 def _attributes(obj: object) -> Iterator[Entry]:
@@ -94,29 +91,15 @@ def _referents(obj: object) -> Iterator[Entry]:
     return ((item, None) for item in gc.get_referents(obj))
 
 
-def _slot_values(descriptors: list[types.MemberDescriptorType], obj: object) -> Iterator[Entry]:
-    member = types.MemberDescriptorType
-    for descriptor in descriptors:
-        try:
-            yield descriptor.__get__(obj), Slot(member.__get__, member.__set__, (descriptor, obj))
-        except AttributeError:  # never assigned
-            continue
-
-
-def _slot_descriptors(cls: type) -> list[types.MemberDescriptorType]:
-    return [
-        descriptor
-        for base in mro(cls)
-        if "__slots__" in class_dict(base)
-        for name, descriptor in class_dict(base).items()
-        if type(descriptor) is types.MemberDescriptorType
-        and descriptor.__objclass__ is base
-        and descriptor.__name__ == name
-    ]
+def _slot_values(descriptors: dict[str, Any], obj: object) -> Iterator[Entry]:
+    for name, value in filled(obj, descriptors):
+        yield value, Place(types.MemberDescriptorType.__get__, descriptors[name], obj)
 
 
 def _hashes_natively(key: object) -> bool:
     """Whether the key can be looked up without calling a ``__hash__`` written in Python."""
+    if id(type(key)) in SCALARS:
+        return True
     pending = [key]
     while pending:
         part = pending.pop()
@@ -130,11 +113,3 @@ def _hashes_natively(key: object) -> bool:
 
 def _defines_hash(cls: type) -> bool:
     return "__hash__" in class_dict(cls)
-
-
-_BUILT_INS: list[tuple[type, Reader]] = [
-    (list, _list_items),
-    (deque, _deque_items),
-    (dict, _dict_values),
-    (tuple, _tuple_items),
-]

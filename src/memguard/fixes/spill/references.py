@@ -1,4 +1,4 @@
-"""Who refers to a value, and how to make them refer to another."""
+"""Who refers to a value. A reference that is not accounted for may come with its address."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from memguard.atomic import Change, Check, expect
+from memguard.atomic import Check, expect
 
 # One from the ``Held``, and one as the argument of ``sys.getrefcount``. Calling that through
 # ``map`` keeps the second from depending on the interpreter's version.
@@ -17,24 +17,23 @@ _OWN_REFERENCES = 2
 _VALUE = attrgetter("value")
 
 
-class Slot(NamedTuple):
-    """A place that can be overwritten: ``read(*place)`` and ``write(*place, value)``."""
+class Place(NamedTuple):
+    """Where a value was found: ``read(container, key)`` gives it, natively."""
 
     read: Callable[[Any, Any], object]
-    write: Callable[[Any, Any, Any], None]
-    place: tuple[object, object]
+    container: object
+    key: object
 
 
 @dataclass(eq=False, slots=True)
 class Held:
-    """A tensor, array or tuple, with the references to it that were found.
+    """A tensor or array, with the references to it that were found.
 
     ``value`` must be memguard's only reference whenever references are counted.
     """
 
     value: Any
-    slots: list[Slot] = field(default_factory=list)
-    tuples: list[Held] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
     views: int = 0
 
     def strangers(self) -> int:
@@ -47,35 +46,8 @@ class Held:
     def expect_in_place(self) -> list[Check]:
         return [
             expect(id(self.value), key, partial(read, container), id)
-            for read, _, (container, key) in self.slots
+            for read, container, key in self.places
         ]
 
-    def overwrite(self, value: object) -> list[Change]:
-        return [partial(write, *place, value) for _, write, place in self.slots]
-
     def _known(self) -> int:
-        return _OWN_REFERENCES + len(self.slots) + len(self.tuples) + self.views
-
-
-def enclosing_tuples(members: list[Held]) -> list[Held]:
-    """Every tuple that must be rebuilt to replace the members, inner ones first."""
-    outer_first: list[Held] = []
-    seen: set[Held] = set()
-    path = [(member, iter(member.tuples)) for member in members]
-    while path:
-        held, parents = path[-1]
-        parent = next(parents, None)
-        if parent is None:
-            path.pop()
-            if held in seen:
-                outer_first.append(held)
-        elif parent not in seen:
-            seen.add(parent)
-            path.append((parent, iter(parent.tuples)))
-    return outer_first[::-1]
-
-
-def rebuilt(old: tuple[object, ...], replacements: dict[int, object]) -> tuple[object, ...]:
-    """A tuple of the same class, with the items whose ids are in ``replacements`` exchanged."""
-    items = [replacements.get(id(item), item) for item in tuple.__iter__(old)]
-    return tuple.__new__(type(old), items)
+        return _OWN_REFERENCES + len(self.places) + self.views

@@ -59,15 +59,15 @@ class Segment:
             # A write error that surfaced later would lose the only copy.
             os.fsync(file.fileno())
             self.memory = _map(file.fileno(), self._size)
-        self._start = ctypes.addressof(self.memory)
+        self.start = ctypes.addressof(self.memory)
 
     def expect_copy(self, offset: int, address: int, size: int) -> Check:
-        return expect(0, size, partial(_libc().memcmp, self._start + offset, address))
+        return expect(0, size, partial(_libc().memcmp, self.start + offset, address))
 
     def page_out(self) -> None:
         """Ask the kernel to reclaim the pages now. Unlike MADV_DONTNEED, this keeps edits."""
         if sys.platform == "linux":
-            _libc().madvise(self._start, self._size, _MADV_PAGEOUT)
+            _libc().madvise(self.start, self._size, _MADV_PAGEOUT)
 
 
 def smallest_worthwhile() -> int:

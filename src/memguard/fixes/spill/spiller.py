@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import sys
+import time
+from bisect import bisect_left
 from collections import Counter, deque
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from memguard import turns
 from memguard.fixes.base import Attempt, Protected
 from memguard.fixes.spill import segments
 from memguard.fixes.spill.arrays import Arrays
 from memguard.fixes.spill.blocks import Block, Library, Obstacle
+from memguard.fixes.spill.bookmarks import Bookmarks
 from memguard.fixes.spill.folders import usable_folder
 from memguard.fixes.spill.tensors import Tensors
-from memguard.fixes.spill.walk import Walk
-from memguard.fixes.trim import trim_heap
+from memguard.fixes.spill.walk import Slice
+from memguard.introspect import is_a
 from memguard.runtimes.mapped import is_mapped
-from memguard.units import counted, format_bytes
+from memguard.units import MIB, counted, format_bytes
 
 _Queue = deque[tuple[str, Block]]
 
-# Keeping track of a value takes about 1 KiB, and memory is short. So a backlog moves in rounds
-# that double in size, each making room for the next.
-_FIRST_ROUND = 4096
+_SECONDS_PER_CALL = 0.75  # after which no further slice or file is begun
+_VALUES_PER_SLICE = 2048  # keeping track of one takes about 1 KiB, and memory is short
+_MAY_PASS = {Obstacle.SHARED, Obstacle.BUSY, Obstacle.PROTECTED, Obstacle.GRAD}
 
 
 @dataclass
@@ -37,43 +42,92 @@ class _Tally:
 
 
 class Spiller:
-    """Spills into ``folder``: by default the temporary folder or, if that is RAM, the working one.
+    """Spills one holder into ``folder``, a little at a time. It keeps no reference to a value.
 
-    It keeps no reference to anything it has moved.
+    By default the folder is the temporary one or, if that is in RAM, the working directory.
     """
 
     def __init__(self, folder: Path | None) -> None:
         self._wanted = folder
         self._folder: Path | None = None
+        self._bookmarks = Bookmarks()
+        self._is_addressed = False
 
     def spill(self, holders: list[object], protected: Protected) -> Attempt:
         """Move what can be moved safely from below the holders. Call it with ``gc`` paused."""
         if sys.platform == "win32":
             return Attempt(False, "spilling is not available on Windows")
-        tally, limit = _Tally(), _FIRST_ROUND
-        while not self._round(holders, protected, limit, tally) and not tally.setback:
-            limit *= 2
-            trim_heap()
-        return Attempt(bool(tally.moved), self._describe(tally), tally.failed)
-
-    def _round(
-        self, holders: list[object], protected: Protected, limit: int, tally: _Tally
-    ) -> bool:
-        """Move up to ``limit`` values, and return whether that was all of them."""
+        if not turns.others_can_wait():
+            return Attempt(False, "other threads run without a GIL, so no value can be exchanged")
+        tally, deadline = _Tally(), time.monotonic() + _SECONDS_PER_CALL
         with ExitStack() as stack:
-            queue, is_all = _survey(holders, protected, _libraries(stack), limit, tally)
-            waiting = sum(block.size for _, block in queue)
-            if waiting >= segments.smallest_worthwhile():
-                self._drain(queue, tally)
-            elif waiting and is_all:
-                tally.setback = f"{format_bytes(waiting)} waits until there is enough for a file"
-        return is_all
+            libraries = _libraries(stack)
+            while has_more := self._spill_slice(holders, protected, libraries, tally, deadline):
+                if time.monotonic() > deadline:
+                    break
+        return Attempt(bool(tally.moved), self._describe(tally), tally.failed, has_more)
 
-    def _drain(self, queue: _Queue, tally: _Tally) -> None:
+    def _spill_slice(
+        self,
+        holders: list[object],
+        protected: Protected,
+        libraries: list[Library],
+        tally: _Tally,
+        deadline: float,
+    ) -> bool:
+        """Returns whether there is more to do now."""
+        # Small values must fill the larger files of a long run too.
+        limit = _VALUES_PER_SLICE * (1 + min(3, segments.smallest_worthwhile() // MIB))
+        stretch = Slice(libraries, protected, self._bookmarks.marks, limit)
+        is_last, moved_before = stretch.read(holders), tally.moved_bytes
+        queue = self._movable(stretch, protected)
+        if (numpy := sys.modules.get("numpy")) is not None:  # another thread may want to resize it
+            holders[:] = [None if is_a(each, numpy.ndarray) else each for each in holders]
+        turns.share_turn()
+        waiting = sum(block.size for _, block in queue)
+        if is_last and 0 < waiting < segments.smallest_worthwhile():
+            tally.setback = f"{format_bytes(waiting)} waits until there is enough for a file"
+        else:
+            self._drain(queue, stretch, tally, deadline)
+        tally.left += stretch.left
+        tally.passed_over |= stretch.passed_over
+        if queue or tally.setback:  # this slice is to be read again
+            return not tally.setback
+        put_off = not _MAY_PASS.isdisjoint({*stretch.passed_over, *(o for _, o in stretch.left)})
+        moved = tally.moved_bytes > moved_before
+        self._bookmarks.note_slice(stretch.marks, moved=moved, put_off=put_off)
+        if is_last and (starts_over := self._bookmarks.end_pass()):
+            tally.left.clear()  # or it would be counted twice
+        return not is_last or starts_over
+
+    def _movable(self, stretch: Slice, protected: Protected) -> _Queue:
+        found = [
+            (library.noun, block)
+            for library, values in stretch.found.items()
+            for block in library.blocks(values)
+        ]
+        stretch.found.clear()
+        # Only a sample of the program's numbers is known, so one match stands for all.
+        self._is_addressed |= any(_has_any(block, protected.numbers) for _, block in found)
+        queue: _Queue = deque()
+        for noun, block in found:
+            if self._is_addressed:
+                stretch.left[noun, Obstacle.ADDRESSED] += len(block.members)
+            elif block.address in protected.addresses:
+                stretch.left[noun, Obstacle.PROTECTED] += len(block.members)
+            elif obstacle := block.obstacle():
+                stretch.left[noun, obstacle] += len(block.members)
+            else:
+                queue.append((noun, block))
+        return queue
+
+    def _drain(self, queue: _Queue, stretch: Slice, tally: _Tally, deadline: float) -> None:
         try:
             while queue:
                 self._folder = self._folder or usable_folder(self._wanted)
-                _move(_next_batch(queue), self._folder, tally)
+                _move(_next_batch(queue), self._folder, stretch, tally)
+                if time.monotonic() > deadline:
+                    return
         except OSError as error:
             cause = error.strerror or str(error)
             place = f" in {self._folder}" if self._folder else ""
@@ -111,22 +165,8 @@ def _libraries(stack: ExitStack) -> list[Library]:
     return [library for library in (tensors, arrays) if library]
 
 
-def _survey(
-    holders: list[object], protected: Protected, libraries: list[Library], limit: int, tally: _Tally
-) -> tuple[_Queue, bool]:
-    walk = Walk(libraries, protected, limit)
-    walk.run(holders)
-    queue: _Queue = deque()
-    # Replaced, because each round meets again whatever the earlier ones left.
-    tally.left, tally.passed_over = walk.left, walk.passed_over
-    for library, values in walk.found.items():
-        for block in library.blocks(values):
-            is_protected = block.address in protected.addresses
-            if obstacle := Obstacle.PROTECTED if is_protected else block.obstacle():
-                tally.left[library.noun, obstacle] += len(block.members)
-            else:
-                queue.append((library.noun, block))
-    return queue, walk.room > 0
+def _has_any(block: Block, numbers: Sequence[int]) -> bool:
+    return bisect_left(numbers, block.address) < bisect_left(numbers, block.address + block.size)
 
 
 def _next_batch(queue: _Queue) -> _Queue:
@@ -138,7 +178,7 @@ def _next_batch(queue: _Queue) -> _Queue:
     return batch
 
 
-def _move(batch: _Queue, folder: Path, tally: _Tally) -> None:
+def _move(batch: _Queue, folder: Path, stretch: Slice, tally: _Tally) -> None:
     segment = segments.Segment(folder, [(block.address, block.size) for _, block in batch])
     for offset in segment.offsets:
         # Popped, because a block keeps its arrays' old memory alive.
@@ -147,5 +187,5 @@ def _move(batch: _Queue, folder: Path, tally: _Tally) -> None:
             tally.moved[noun] += len(block.members)
             tally.moved_bytes += block.size
         else:
-            tally.left[noun, Obstacle.BUSY] += len(block.members)
+            stretch.left[noun, Obstacle.BUSY] += len(block.members)
     segment.page_out()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any
 
@@ -25,7 +25,7 @@ class Storages:
         self.supported = (
             hasattr(torch._C, "_storage_Use_Count")
             and hasattr(torch.Tensor, "_use_count")
-            and hasattr(getattr(torch, "UntypedStorage", None), "_swap_data_ptr_")
+            and hasattr(getattr(torch, "UntypedStorage", None), "_swap_data_ptr_")  # as tested
             and self._learn_layout()
         )
 
@@ -49,12 +49,8 @@ class Storages:
         """That no DLPack export, autograd graph or other C++ code holds the tensor."""
         return expect(views + 1, tensor, attrgetter("value"), self._torch.Tensor._use_count)
 
-    def expect_span(self, storage: Any, address: int, size: int) -> list[Check]:
-        header = _Header.from_address(storage._cdata)
-        return [
-            expect(address, self._pointer_at, header.__getitem__),
-            expect(size, storage, self._torch.UntypedStorage.nbytes),
-        ]
+    def expect_address(self, storage: Any, address: int) -> Check:
+        return expect(address, self._pointer_at, _Header.from_address(storage._cdata).__getitem__)
 
     def base(self, tensor: Any) -> Any:
         return tensor._base
@@ -62,18 +58,28 @@ class Storages:
     def identity(self, storage: Any) -> int:
         return int(storage._cdata)
 
+    @cached_property
     def idle_handle_references(self) -> int:
         """The references to a storage's Python object that torch itself keeps."""
         with self.unobserved():
             tensor = self._torch.empty(1, device="cpu")
             return Held(tensor.untyped_storage()).strangers()
 
-    def exchange(self, storage: Any, segment: Segment, offset: int) -> Change:
-        # A buffer of its own, or saving one tensor would write the whole segment.
-        copy = self._torch.frombuffer(
+    def exchange(self, storage: Any, segment: Segment, offset: int) -> list[Change]:
+        """Swap data and deleter with an heir, which the changes keep alive.
+
+        torch's own ``_swap_data_ptr_`` takes the allocator along, without which nothing can grow.
+        """
+        heir = self._torch.frombuffer(
             segment.memory, dtype=self._torch.uint8, count=storage.nbytes(), offset=offset
-        )
-        return partial(storage._swap_data_ptr_, copy.untyped_storage())
+        ).untyped_storage()
+        ours, heirs = (_Header.from_address(each._cdata) for each in (storage, heir))
+        words = slice(self._pointer_at, self._pointer_at + 3)
+        return [
+            partial(id, heir),
+            partial(ours.__setitem__, words, heirs[words]),
+            partial(heirs.__setitem__, words, ours[words]),
+        ]
 
     def _learn_layout(self) -> bool:
         plain = self._torch.UntypedStorage(1, device="cpu")

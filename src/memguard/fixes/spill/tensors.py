@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable
+from itertools import chain, starmap
+from operator import attrgetter, methodcaller
 from typing import Any
 
-from memguard.atomic import Check, commit, holds
+from memguard.atomic import Check, commit, expect, holds
 from memguard.fixes.spill.blocks import SMALLEST, Block, Obstacle
 from memguard.fixes.spill.references import Held
 from memguard.fixes.spill.segments import Segment
@@ -83,7 +84,11 @@ class _StorageBlock:
             self._views[held] = self._views.get(held, 0) + 1
 
     def obstacle(self) -> Obstacle | None:
-        if any(held.value.requires_grad for held in self._views):
+        from memguard.runtimes.spent import is_spent
+
+        if any(
+            held.value.requires_grad and not is_spent(held.value.grad_fn) for held in self._views
+        ):
             return Obstacle.GRAD
         if not holds(self._expect_no_aliases()):
             return Obstacle.SHARED
@@ -96,10 +101,11 @@ class _StorageBlock:
         checks = [
             *(held.expect_strangers(number) for held, number in strangers.items()),
             *self._expect_no_aliases(),
-            *self._storages.expect_span(self._storage, self.address, self.size),
+            self._storages.expect_address(self._storage, self.address),
+            expect(self.size, self._storage, methodcaller("nbytes")),
             unchanged,
         ]
-        return commit(checks, [self._storages.exchange(self._storage, segment, offset)])
+        return commit(checks, self._storages.exchange(self._storage, segment, offset))
 
     def _expect_no_aliases(self) -> list[Check]:
         return [
@@ -121,9 +127,11 @@ class _StorageBlock:
 
 
 def _other_threads_wait() -> bool:
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]
+    # In one native call: holding a frame would keep its variables after it has returned.
+    threads = map(dict.values, starmap(sys._current_frames, [()]))
+    places = list(map(attrgetter("f_globals", "f_code.co_name"), chain.from_iterable(threads)))
     return all(
-        (frame.f_globals.get("__name__"), frame.f_code.co_name) in _WAITING_PLACES
-        for frame in frames.values()
+        (namespace.get("__name__"), function) in _WAITING_PLACES
+        for namespace, function in places
+        if namespace is not globals()
     )

@@ -15,10 +15,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum
 from functools import cache, partial
-from types import CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
-from memguard.introspect import class_dict, class_module, instance_dict, is_a, mro
+from memguard.introspect import class_module, filled, instance_dict, is_a, mro, slots
 from memguard.units import MIB, format_bytes
 
 _MAX_BYTES = 512 * MIB
@@ -193,12 +193,9 @@ class Replicator:
                 attributes[name] = OrderedDict() if is_a(item, dict) else []
             else:
                 attributes[name] = None if name in _DROPPED else self.copy(item)
-        for cls in mro(type(value)):
-            if "__slots__" in class_dict(cls):
-                for slot in class_dict(cls).values():
-                    if type(slot) is MemberDescriptorType:
-                        with suppress(AttributeError):
-                            slot.__set__(twin, self.copy(slot.__get__(value)))
+        descriptors = slots(type(value))
+        for name, item in filled(value, descriptors):
+            descriptors[name].__set__(twin, self.copy(item))
         return twin
 
     def _copy_function(self, function: Any) -> Any:

@@ -15,14 +15,14 @@ from typing import Any
 
 from tqdm import tqdm
 
-from memguard.measure.counters import device_counters, heap_in_use, heap_is_counted
+from memguard.measure.counters import device_counters
+from memguard.measure.heap import Heap, heap_is_counted
 from memguard.measure.layers.calls import Call
 from memguard.measure.layers.family import Family
 from memguard.measure.layers.keras_layers import KerasLayers, keras_of
 from memguard.measure.layers.randomness import preserved_streams, streams_are_quiet
 from memguard.measure.layers.replica import CannotCopyError, replicate
 from memguard.measure.layers.torch_layers import TorchLayers, is_torch_module
-from memguard.measure.pools import Pools
 from memguard.records import HOST
 from memguard.units import KIB, counted
 
@@ -188,12 +188,12 @@ class _Search:
     def _steady_growth(self, run_round: Callable[[], None]) -> dict[str, int]:
         """Bytes per call on each device that grows in every round after a warm-up."""
         run_round()
-        pools = Pools()
-        before = _bytes_in_use(pools)
+        heap = Heap()
+        before = _bytes_in_use(heap)
         rises: dict[str, list[float]] = {device: [] for device in before}
         for _ in range(_ROUNDS):
             run_round()
-            after = _bytes_in_use(pools)
+            after = _bytes_in_use(heap)
             for device in list(rises):
                 rises[device].append((after[device] - before[device]) / _CALLS_PER_ROUND)
             # One flat round is forgiven: the collector may have freed something unrelated.
@@ -212,12 +212,12 @@ class _Progress(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # tqdm's monitor thread would outlive the bar
 
 
-def _bytes_in_use(pools: Pools) -> dict[str, int]:
+def _bytes_in_use(heap: Heap) -> dict[str, int]:
     # Only the young generations, which the allocations here would have collected anyway.
     if gc.isenabled():
         gc.collect(1)
     devices = {name: counters.in_use for name, counters in device_counters().items()}
-    return {HOST: pools.correct(heap_in_use()) if heap_is_counted() else 0, **devices}
+    return {HOST: heap.in_use() if heap_is_counted() else 0, **devices}
 
 
 def _repeat(step: Callable[[], None]) -> None:

@@ -1,0 +1,72 @@
+"""Other C libraries and systems, through stand-ins for what psutil answers there."""
+
+import ctypes
+import multiprocessing
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from memguard.measure import heap
+from memguard.measure.counters import Counters
+from memguard.measure.peaks import PeakWatch
+from memguard.units import GIB, MIB
+
+
+@pytest.fixture
+def _unknown_allocator():
+    heap.heap_is_counted.cache_clear()
+    yield
+    heap.heap_is_counted.cache_clear()
+
+
+@pytest.mark.parametrize("is_known", [True, False], ids=["by its version", "by its answers"])
+@pytest.mark.parametrize("start", [GIB, 3 * GIB, 7 * GIB])
+def test_counters_of_32_bits_are_unwrapped(is_known, start, monkeypatch):
+    def sign_extended(size):
+        return ctypes.c_uint64(ctypes.c_int32(size).value).value
+
+    def heap_info():
+        return SimpleNamespace(heap_used=200 * MIB, mmap_used=sign_extended(size - 200 * MIB))
+
+    monkeypatch.setattr(psutil, "heap_info", heap_info, raising=False)
+    monkeypatch.setattr(heap, "process_counters", lambda *_: [size + 5 * GIB, size + 100 * MIB])
+    monkeypatch.setattr(heap, "_has_narrow_counters", lambda: is_known)
+    monkeypatch.setattr(heap.Pools, "correct", lambda _, counted: counted)
+    reader = heap.Heap()
+    for size in [*range(start, 12 * GIB, 700 * MIB), 500 * MIB]:
+        assert reader.in_use() == size
+
+
+@pytest.mark.usefixtures("_unknown_allocator")
+def test_on_windows_the_heap_is_never_walked(monkeypatch):
+    walks = []
+    monkeypatch.setattr(psutil, "heap_info", lambda: walks.append(1), raising=False)
+    monkeypatch.setattr(heap, "sys", SimpleNamespace(platform="win32"))
+
+    reading = Counters(None).read()
+    PeakWatch(None, heap=True).stop()
+
+    assert (walks, reading.exact) == ([], False)
+
+
+@pytest.mark.parametrize(
+    ("denied", "words", "is_counted"),
+    [
+        (["memory_full_info"], "resident memory stands in", True),
+        (["memory_full_info", "memory_info"], "would go unseen", False),
+    ],
+)
+def test_a_worker_that_cannot_be_read_is_mentioned(denied, words, is_counted, monkeypatch):
+    def deny(_):
+        raise psutil.AccessDenied
+
+    counters, worker = Counters(None), SimpleNamespace(pid=psutil.Process().pid)
+    monkeypatch.setattr(multiprocessing, "active_children", lambda: [worker])
+    monkeypatch.setattr("memguard.measure.counters.resident_and_shared", lambda _: (GIB, 0))
+    for name in denied:
+        monkeypatch.setattr(psutil.Process, name, deny)
+
+    assert (counters.read(workers=True).workers > 0) == is_counted
+    (remark,) = counters.remarks
+    assert words in remark
