@@ -31,7 +31,9 @@ class Run:
         in_use = BASE + held + round(native)
         limit = Limit("cgroup", self._limit, in_use + slack)
         memory = {"cpu": Memory(in_use, in_use + slack, limit=limit)}
-        census = Census({h.route: h for h in holdings}, {"cpu": held}, objects=1000)
+        census = Census(
+            {h.route: h for h in holdings}, {"cpu": held}, objects=1000, has_libraries=True
+        )
         reading = Reading(60.0 * index, memory, workers=workers)
         heap = None if slack else census  # a heap walk leaves slack of its own
         self._observations.append(Observation(index, index, reading, census, heap))

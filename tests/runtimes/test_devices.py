@@ -133,9 +133,9 @@ def test_tensorflow_is_not_started_and_its_host_tensors_move_the_counters(onednn
             return [tf.ones(2**18) for _ in range(16)]
 
         def rise():
-            before = counters.read()
+            before = counters.read(insist=True)
             kept = tensors()
-            return counters.read().memory["cpu"].in_use - before.memory["cpu"].in_use
+            return counters.read(insist=True).memory["cpu"].in_use - before.memory["cpu"].in_use
 
         tf.ones(1)
         print(json.dumps([rise(), rise()]))
