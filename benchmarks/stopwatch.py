@@ -3,7 +3,7 @@
 import time
 from functools import wraps
 
-from memguard.measure.peaks import PeakWatch
+from memguard.measure.counters.peaks import PeakWatch
 
 
 class Stopwatch:

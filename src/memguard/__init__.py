@@ -21,9 +21,9 @@ from memguard.errors import (
 if TYPE_CHECKING:
     from memguard.config import Config
     from memguard.loop import watch
-    from memguard.measure.step_profile import profile_step
+    from memguard.measure.layers.step_profile import profile_step
     from memguard.records import Finding
-    from memguard.reporting.logfile import load_report
+    from memguard.reporting.log.reader import load_report
     from memguard.reporting.report import Report
 
 __all__ = [
@@ -46,8 +46,8 @@ _HOMES = {
     "Config": "config",
     "Finding": "records",
     "Report": "reporting.report",
-    "load_report": "reporting.logfile",
-    "profile_step": "measure.step_profile",
+    "load_report": "reporting.log.reader",
+    "profile_step": "measure.layers.step_profile",
     "watch": "loop",
 }
 

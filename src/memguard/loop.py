@@ -11,12 +11,12 @@ from operator import length_hint
 from types import TracebackType
 from typing import Any, TypeVar
 
-from memguard.guard.checkpoints import save_loop_state
 from memguard.guard.fit import BATCHES_BETWEEN_AGREEMENTS, Fit, Halt
-from memguard.guard.options import Guarded
-from memguard.guard.ranks import on_any_rank, torch_ranks
+from memguard.integrations.checkpoints import save_loop_state
+from memguard.integrations.options import Guarded
+from memguard.integrations.ranks import on_any_rank, torch_ranks
 from memguard.introspect import instance_dict, is_a
-from memguard.measure.roots import Subject, find_variable, variable_of
+from memguard.measure.walk.roots import Subject, find_variable, variable_of
 from memguard.records import Phase
 
 _Item = TypeVar("_Item")
@@ -76,21 +76,21 @@ class Watch(Guarded):
         self._started = self.stopped = False
         self._entered = True
         self._ranks = torch_ranks()
-        self._conductor = self._guard.begin(self._describe)
+        self._monitor = self._session.begin(self._describe)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> bool:
-        conductor = self._conductor
+        monitor = self._monitor
         self._hooks.close()
         try:
             if error is not None and not isinstance(error, _Stop):
-                if conductor:
-                    conductor.fail(error)
+                if monitor:
+                    monitor.fail(error)
                 return False
-            if conductor:
-                conductor.end_fit(stopped=self.stopped)
+            if monitor:
+                monitor.end_fit(stopped=self.stopped)
             if (
                 not self.stopped
                 and self.config.on_leak == "raise"
@@ -99,15 +99,15 @@ class Watch(Guarded):
                 halt.raise_if_asked()
             return True
         finally:
-            self._conductor, self._save, self._entered = None, None, False
+            self._monitor, self._save, self._entered = None, None, False
 
     def epochs(self, epochs: Iterable[_Item]) -> Iterator[_Item]:
         """Yield from ``epochs``, judging each as the loop comes round."""
         self._check_entered()
         first = epochs.start if type(epochs) is range and epochs.step == 1 else 0  # a resume
         with suppress(OverflowError):
-            if self._conductor and (planned := length_hint(epochs)):
-                self._conductor.planned_epochs = first + planned
+            if self._monitor and (planned := length_hint(epochs)):
+                self._monitor.planned_epochs = first + planned
         for number, epoch in enumerate(epochs, first):
             self._begin_epoch(number, endless=False)
             if self._obey():
@@ -121,8 +121,8 @@ class Watch(Guarded):
             self._begin_epoch(0, endless=True)
         phase = self._phase
         done = self._batches[phase] = self._batches[phase] + 1
-        if self._conductor and phase in (Phase.TRAIN, Phase.VALIDATION):
-            self._conductor.between_batches(done, phase)
+        if self._monitor and phase in (Phase.TRAIN, Phase.VALIDATION):
+            self._monitor.between_batches(done, phase)
         is_time = phase is Phase.TRAIN and done % BATCHES_BETWEEN_AGREEMENTS == 0
         if (is_time or self._ranks[1] == 1) and self._obey():
             raise _Stop
@@ -136,24 +136,24 @@ class Watch(Guarded):
         if not self._started:
             self._begin_epoch(0, endless=True)
         outer, self._phase = self._phase, Phase(name)
-        conductor = self._conductor
-        if conductor and self._phase is Phase.VALIDATION:
+        monitor = self._monitor
+        if monitor and self._phase is Phase.VALIDATION:
             self._batches[Phase.VALIDATION] = 0
-            conductor.begin_validation()
-            conductor.begin_batch(0)
-        elif conductor:
-            conductor.enter(self._phase)
+            monitor.begin_validation()
+            monitor.begin_batch(0)
+        elif monitor:
+            monitor.enter(self._phase)
         try:
             yield
         finally:
             inner, self._phase = self._phase, outer
-        if conductor and inner is Phase.VALIDATION:
-            conductor.end_validation()
-        if conductor:
+        if monitor and inner is Phase.VALIDATION:
+            monitor.end_validation()
+        if monitor:
             # Unmarked code that follows may train, so only steps can tell it from the epoch's end.
             has_steps = self._batches[Phase.TRAIN] > 0
             is_over = outer is Phase.TRAIN and (has_steps or inner is Phase.TRAIN)
-            conductor.enter(Phase.EPOCH_END if is_over else outer)
+            monitor.enter(Phase.EPOCH_END if is_over else outer)
 
     def _check_entered(self) -> None:
         if not self._entered:
@@ -174,19 +174,19 @@ class Watch(Guarded):
         batches, self._batches[Phase.TRAIN] = self._batches[Phase.TRAIN], 0
         self._started = True
         self._hooks.close()
-        if self._conductor:
-            self._conductor.begin_epoch(number, batches or None, endless=endless)
-            self._conductor.begin_batch(0)
-            if not batches and self._conductor.wants_a_look_in_training:
-                _after_torch_steps(self._conductor.look_in_training, self._hooks)
+        if self._monitor:
+            self._monitor.begin_epoch(number, batches or None, endless=endless)
+            self._monitor.begin_batch(0)
+            if not batches and self._monitor.wants_a_look_in_training:
+                _after_torch_steps(self._monitor.look_in_training, self._hooks)
 
     def _agreed_halt(self) -> Halt | None:
-        if not self._guard.may_halt:
+        if not self._session.may_halt:
             return None
         self._ranks = torch_ranks()  # the group may be made, or destroyed, inside the block
         if self._ranks[1] == 1:
             return self._halt
-        return self._guard.agree(self._halt, lambda flag: on_any_rank(flag, self._model()))
+        return self._session.agree(self._halt, lambda flag: on_any_rank(flag, self._model()))
 
     def _obey(self) -> bool:
         """Carry out a halt. Returns whether the loop must end."""
@@ -202,12 +202,12 @@ class Watch(Guarded):
     def _save_checkpoint(self) -> None:
         if self._save is not None:
             self._save()
-        elif conductor := self._conductor:
-            with self._guard.faults.contain("saving the checkpoint", may_block=True):
+        elif monitor := self._monitor:
+            with self._session.faults.contain("saving the checkpoint", may_block=True):
                 subject = self._describe().subject()
-                path = save_loop_state(subject.model, subject.optimizers, conductor)
+                path = save_loop_state(subject.model, subject.optimizers, monitor)
                 unsaved = "no checkpoint was written: pass save= to memguard.watch for this model"
-                conductor.history.remark(f"saved a checkpoint to {path}" if path else unsaved)
+                monitor.history.remark(f"saved a checkpoint to {path}" if path else unsaved)
 
 
 def _after_torch_steps(act: Callable[[], None], until: ExitStack) -> None:

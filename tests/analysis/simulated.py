@@ -1,8 +1,8 @@
 """Runs the analysis over made-up measurements, one epoch at a time."""
 
-from memguard.analysis.growth import diagnose
-from memguard.analysis.ledger import Ledger
-from memguard.analysis.rules import Rules
+from memguard.analysis.attribution import diagnose
+from memguard.analysis.thresholds import Thresholds
+from memguard.analysis.tracker import Tracker
 from memguard.observations import Census, Holding, Observation, Progress, Reading, Series
 from memguard.records import Limit, Memory
 from memguard.units import GIB, MIB
@@ -19,7 +19,7 @@ def kept(size, route=OUTPUTS, **facts):
 
 class Run:
     def __init__(self, *, unit="epoch", limit=64 * GIB, within=None, planned=None, **rules):
-        self.ledger = Ledger(Rules(**rules))
+        self.tracker = Tracker(Thresholds(**rules))
         self.phases = {}
         self.ever_confirmed = False
         self._unit, self._limit, self._within, self._planned = unit, limit, within, planned
@@ -38,9 +38,9 @@ class Run:
         heap = None if slack else census  # a heap walk leaves slack of its own
         self._observations.append(Observation(index, index, reading, census, heap))
         series = Series(self._unit, tuple(self._observations[-64:]), self._within)
-        causes = diagnose(series, self.ledger.rules, self.phases)
-        self.ledger.note_growth(causes, series, Progress(index + 1, self._planned))
-        self.ever_confirmed |= any(entry.is_leak for entry in self.ledger.entries)
+        causes = diagnose(series, self.tracker.rules, self.phases)
+        self.tracker.note_growth(causes, series, Progress(index + 1, self._planned))
+        self.ever_confirmed |= any(entry.is_leak for entry in self.tracker.entries)
         return self
 
     def counters(self, levels):
@@ -55,7 +55,7 @@ class Run:
 
     @property
     def findings(self):
-        return [entry.finding() for entry in self.ledger.entries]
+        return [entry.finding() for entry in self.tracker.entries]
 
     @property
     def finding(self):

@@ -25,7 +25,7 @@ def test_growth_that_stops_is_settled_and_may_come_back():
 
 def test_a_fix_is_proven_though_each_window_leaves_a_different_remainder():
     run = Run().holder(ramp(6, 32 * MIB))
-    run.ledger.entries[0].fixes["spill"] = FixResult("spill", True, "", freed_bytes=192 * MIB)
+    run.tracker.entries[0].fixes["spill"] = FixResult("spill", True, "", freed_bytes=192 * MIB)
     assert run.holder([2 * MIB]).finding.status == "confirmed"
     assert run.holder([15 * MIB]).finding.status == "fixed"
 

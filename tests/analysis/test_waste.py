@@ -2,24 +2,24 @@
 
 import pytest
 
-from memguard.analysis import waste
-from memguard.analysis.brink import Brink, Stopping
-from memguard.analysis.ledger import Ledger
-from memguard.analysis.rules import Rules
+from memguard.analysis import static_waste as waste
+from memguard.analysis.limit_risk import LimitRisk, Stopping
+from memguard.analysis.thresholds import Thresholds
+from memguard.analysis.tracker import Tracker
 from memguard.observations import Batch, BatchPair, Census, Garbage, Holding, Reading
 from memguard.records import Limit, Memory, Phase
 from memguard.units import GIB, MIB
 
-RULES = Rules()
+RULES = Thresholds()
 USUAL = Batch(50 * MIB, ((32, 3),))
 
 
 def statuses(causes, sightings=3):
-    ledger, causes, seen = Ledger(RULES), list(causes), []
+    tracker, causes, seen = Tracker(RULES), list(causes), []
     for epoch in range(sightings):
-        ledger.note_waste(causes, epoch)
-        ledger.note_waste(causes, epoch)  # a second look in one epoch is no second sighting
-        seen += [entry.status for entry in ledger.entries]
+        tracker.note_waste(causes, epoch)
+        tracker.note_waste(causes, epoch)  # a second look in one epoch is no second sighting
+        seen += [entry.status for entry in tracker.entries]
     return seen
 
 
@@ -46,11 +46,11 @@ def test_garbage_of_small_objects_is_left_to_the_collector_for_longer():
 
 
 def test_a_spike_is_worded_with_both_shapes_and_both_peaks():
-    ledger = Ledger(RULES)
+    tracker = Tracker(RULES)
     pair = BatchPair(Phase.TRAIN, "cpu", USUAL, Batch(3 * GIB, ((7, 3),)))
     for epoch in range(2):
-        ledger.note_waste(waste.spike(pair, RULES), epoch)
-    finding = ledger.entries[0].finding()
+        tracker.note_waste(waste.spike(pair, RULES), epoch)
+    finding = tracker.entries[0].finding()
     assert (finding.kind, finding.status) == ("batch-spike", "confirmed")
     assert all(part in finding.evidence for part in ("[7, 3]", "[32, 3]", "3.0 GiB", "50.0 MiB"))
     assert "drop_last=True" in finding.help
@@ -76,7 +76,7 @@ def test_a_device_spike_counts_the_first_time_since_kernels_are_tried_out_once()
 
 
 def first_danger(levels, *, length=None, **stopping):
-    brink = Brink()
+    brink = LimitRisk()
     for step, level in enumerate(levels):
         memory = Memory(level, level, limit=Limit("cgroup", 1000 * MIB, level))
         left = None if length is None else length - step

@@ -8,7 +8,7 @@ import pytest
 from memguard.cli.main import main
 from memguard.config import Config, resolve_config
 from memguard.records import Status
-from memguard.reporting.logfile import LogWriter
+from memguard.reporting.log.writer import LogWriter
 from tests.reporting.made_up import finding, sample, summary
 
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from memguard.reporting.logfile import load_report, read_run
+from memguard.reporting.log.reader import load_report, read_run
 from tests.cli.launch import memguard_run, write_script
 from tests.programs import first_only
 

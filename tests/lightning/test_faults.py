@@ -14,20 +14,20 @@ from tests.lightning.tiny import BATCHES, KeepsValidationOutputs, fit, torch, we
 MemGuard = pytest.importorskip("memguard.lightning").MemGuard
 
 PARTS = [
-    "measure.counters:Counters.read",
-    "measure.limits:HostLimits.tightest",
-    "measure.peaks:PeakWatch.__init__",
-    "measure.walk:Walk.run",
-    "measure.resolve:Resolver.level",
-    "guard.examiner:store_search",
-    "analysis.growth:diagnose",
-    "analysis.waste:stale_state",
+    "measure.counters.reader:Counters.read",
+    "measure.counters.limits:HostLimits.tightest",
+    "measure.counters.peaks:PeakWatch.__init__",
+    "measure.walk.walker:Walk.run",
+    "measure.walk.resolve:Resolver.level",
+    "guard.diagnoser:store_search",
+    "analysis.attribution:diagnose",
+    "analysis.static_waste:stale_state",
     "analysis.kinds.validation_leak:fits",
-    "analysis.brink:Brink.check",
+    "analysis.limit_risk:LimitRisk.check",
     "fixes.spill.spiller:Spiller.spill",
     "reporting.text:format_finding",
     "reporting.text:format_closing",
-    "reporting.logwriter:LogWriter.write",
+    "reporting.log.writer:LogWriter.write",
     "lightning.trainer:describe",
     "lightning.trainer:log",
 ]
@@ -65,7 +65,7 @@ def test_a_fault_gives_one_warning_and_training_goes_on(part, monkeypatch):
 
 def test_a_fault_does_not_end_a_run_that_turns_warnings_into_errors(monkeypatch, capsys):
     monkeypatch.delenv("MEMGUARD_STRICT")
-    break_("measure.walk:Walk.run", monkeypatch)
+    break_("measure.walk.walker:Walk.run", monkeypatch)
     with warnings.catch_warnings():
         warnings.simplefilter("error", memguard.MemGuardWarning)
         assert fit(KeepsValidationOutputs(), MemGuard()).global_step == 8 * BATCHES
@@ -73,7 +73,7 @@ def test_a_fault_does_not_end_a_run_that_turns_warnings_into_errors(monkeypatch,
 
 
 def test_in_these_tests_a_fault_raises(monkeypatch):
-    break_("measure.walk:Walk.run", monkeypatch)
+    break_("measure.walk.walker:Walk.run", monkeypatch)
     with pytest.raises(ZeroDivisionError):
         fit(KeepsValidationOutputs(), MemGuard())
 
@@ -90,7 +90,7 @@ def test_a_full_disk(monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("memguard.reporting.logwriter.LogWriter.write", full)
+    monkeypatch.setattr("memguard.reporting.log.writer.LogWriter.write", full)
     guard = MemGuard(log_dir="logs")
     (warning,) = fit_and_listen(guard)[1]
     assert "No space left" in warning

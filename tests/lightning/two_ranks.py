@@ -20,7 +20,7 @@ class Leaks(Model):
             setattr(torch.distributed, name, self.counted(getattr(torch.distributed, name)))
         if self.global_rank in job.get("broken", ()):
             os.environ.pop("MEMGUARD_STRICT")
-            memguard.measure.counters.Counters.read = None
+            memguard.measure.counters.reader.Counters.read = None
 
     def counted(self, collective):
         def call(*args, **kwargs):

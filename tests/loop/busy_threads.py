@@ -10,8 +10,8 @@ import time
 import numpy as np
 
 import memguard
-from memguard.measure.heap_search import HeapSearch
-from memguard.measure.roots import Subject
+from memguard.measure.walk.heap_search import HeapSearch
+from memguard.measure.walk.roots import Subject
 
 try:
     import torch

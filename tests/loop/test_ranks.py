@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 import memguard
-from memguard.guard.ranks import voting_device
+from memguard.integrations.ranks import voting_device
 from tests.programs import result_of, write_program
 
 torch = pytest.importorskip("torch")

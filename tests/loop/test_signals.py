@@ -20,11 +20,11 @@ from tests.limits import limit_above_now
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 
 PLACES = [
-    "measure.kernel.read_kernel_file",  # whose callers expect an OSError
-    "measure.walk.Walk.fold",
+    "measure.counters.kernel.read_kernel_file",  # whose callers expect an OSError
+    "measure.walk.walker.Walk.fold",
     "measure.source.program._read",
     "fixes.spill.segments._write",
-    "reporting.logwriter._lines",
+    "reporting.log.writer._lines",
     "reporting.console._encodable",
 ]
 
@@ -112,7 +112,7 @@ def test_an_exception_that_another_thread_sends(monkeypatch):
         for _ in range(100):
             pass
 
-    monkeypatch.setattr("memguard.measure.walk.Walk.fold", send)
+    monkeypatch.setattr("memguard.measure.walk.walker.Walk.fold", send)
     with pytest.raises(Cancelled):
         leak()
     assert gc.isenabled()

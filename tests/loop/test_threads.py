@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from memguard import turns
-from memguard.measure.tracked import list_tracked
+from memguard.measure.walk.tracked import list_tracked
 from tests.measure.walking import MIB, census_of
 from tests.programs import first_only, result_of
 

@@ -5,8 +5,8 @@ import weakref
 
 import pytest
 
-from memguard.measure import frame_locals
-from memguard.measure.frame_locals import locals_readable, read_generator, read_locals
+from memguard.measure.walk import frame_locals
+from memguard.measure.walk.frame_locals import locals_readable, read_generator, read_locals
 
 
 class Value:

@@ -7,8 +7,8 @@ import weakref
 
 import pytest
 
-from memguard.measure.catalogue import Catalogue
-from memguard.measure.garbage import Scan
+from memguard.measure.walk.catalogue import Catalogue
+from memguard.measure.walk.garbage import Scan
 from tests.measure.leaking import small_heap  # noqa: F401
 from tests.measure.walking import MIB, census_of
 

@@ -6,18 +6,18 @@ import types
 
 import pytest
 
-from memguard.measure import heap_search
-from memguard.measure.heap_search import HeapSearch
-from memguard.measure.roots import Subject
+from memguard.measure.walk import heap_search
+from memguard.measure.walk.heap_search import HeapSearch
+from memguard.measure.walk.roots import Subject
 from memguard.units import MIB
 from tests.programs import first_only, result_of, write_program
 
 PROGRAM = """
     import gc, json, threading
     from pathlib import Path
-    from memguard.measure.heap_search import HeapSearch
-    from memguard.measure.kernel import process_counters
-    from memguard.measure.roots import Subject
+    from memguard.measure.walk.heap_search import HeapSearch
+    from memguard.measure.counters.kernel import process_counters
+    from memguard.measure.walk.roots import Subject
 
     gc.disable()
     rows = {heap}

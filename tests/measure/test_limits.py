@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from memguard.measure import limits
-from memguard.measure.cgroup import find_groups
-from memguard.measure.limits import HostLimits
+from memguard.measure.counters import limits
+from memguard.measure.counters.cgroup import find_groups
+from memguard.measure.counters.limits import HostLimits
 from memguard.records import Limit
 from memguard.units import GIB, MIB
 
@@ -189,7 +189,7 @@ def run_child(code, *arguments):
 
 RLIMITED = """
 import json, mmap, resource, sys, psutil
-from memguard.measure.limits import HostLimits
+from memguard.measure.counters.limits import HostLimits
 
 watched = HostLimits(None)
 which = getattr(resource, sys.argv[1])

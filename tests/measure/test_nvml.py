@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from memguard.measure import nvml
+from memguard.measure.counters import nvml
 from memguard.records import Limit
 
 

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from memguard.measure import heap
-from memguard.measure.counters import Counters
-from memguard.measure.peaks import PeakWatch
+from memguard.measure.counters import heap
+from memguard.measure.counters.peaks import PeakWatch
+from memguard.measure.counters.reader import Counters
 from memguard.units import GIB, MIB
 
 
@@ -63,7 +63,7 @@ def test_a_worker_that_cannot_be_read_is_mentioned(denied, words, is_counted, mo
 
     counters, worker = Counters(None), SimpleNamespace(pid=psutil.Process().pid)
     monkeypatch.setattr(multiprocessing, "active_children", lambda: [worker])
-    monkeypatch.setattr("memguard.measure.counters.resident_and_shared", lambda _: (GIB, 0))
+    monkeypatch.setattr("memguard.measure.counters.reader.resident_and_shared", lambda _: (GIB, 0))
     for name in denied:
         monkeypatch.setattr(psutil.Process, name, deny)
 

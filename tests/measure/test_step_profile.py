@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from memguard.measure.step_profile import StepProfile, profile_step
+from memguard.measure.layers.step_profile import StepProfile, profile_step
 
 ROWS, WIDTH = 32, 8
 ACTIVATION = ROWS * WIDTH * 4

@@ -2,11 +2,11 @@
 
 import threading
 
-from memguard.measure.census import take_census
-from memguard.measure.heap_search import HeapSearch
-from memguard.measure.locate import store_search
-from memguard.measure.resolve import resolving
-from memguard.measure.roots import Subject
+from memguard.measure.source.locate import store_search
+from memguard.measure.walk.census import take_census
+from memguard.measure.walk.heap_search import HeapSearch
+from memguard.measure.walk.resolve import resolving
+from memguard.measure.walk.roots import Subject
 from memguard.records import Phase
 
 MIB = 2**20

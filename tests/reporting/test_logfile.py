@@ -10,7 +10,8 @@ import pytest
 
 from memguard.errors import LogError
 from memguard.records import Outcome, Status
-from memguard.reporting.logfile import LogWriter, load_report, read_run
+from memguard.reporting.log.reader import load_report, read_run
+from memguard.reporting.log.writer import LogWriter
 from memguard.units import GIB, MIB
 from tests.reporting.made_up import FORECAST, HOSTILE, SPILL, START, finding, sample, summary
 
@@ -19,7 +20,8 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals 
 PRELUDE = """
 import os, sys
 from pathlib import Path
-from memguard.reporting.logfile import LogWriter, read_run
+from memguard.reporting.log.writer import LogWriter
+from memguard.reporting.log.reader import read_run
 from tests.reporting.made_up import *
 writer = LogWriter(Path(sys.argv[1]), "run", 0)
 writer.write([sample(0)], summary(finding(), outcome=Outcome.RUNNING))

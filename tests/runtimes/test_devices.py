@@ -123,7 +123,7 @@ def test_tensorflow_is_not_started_and_its_host_tensors_move_the_counters(onednn
     program = write_program(
         """
         import json, tensorflow as tf
-        from memguard.measure.counters import Counters
+        from memguard.measure.counters.reader import Counters
 
         counters = Counters(None)
         counters.read()

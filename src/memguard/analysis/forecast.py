@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from itertools import pairwise
 
-from memguard.analysis.brink import level
-from memguard.analysis.cause import Cause
+from memguard.analysis.evidence import Cause
+from memguard.analysis.limit_risk import level
 from memguard.observations import Progress, Series
 from memguard.records import HOST, Forecast
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 from itertools import pairwise, takewhile
 from statistics import median_low
 
-from memguard.analysis.brink import level
-from memguard.analysis.cause import Cause, Source
-from memguard.analysis.rules import SUSPICION, Rules
+from memguard.analysis.evidence import Cause, Source
+from memguard.analysis.limit_risk import level
+from memguard.analysis.thresholds import SUSPICION, Thresholds
 from memguard.observations import Observation, Series
 from memguard.records import Forecast, Phase
 
 _THREAT = 20  # times ``patience``: the windows within which a limit makes slack a danger
 
 
-def is_suspect(cause: Cause, rules: Rules, forecast: Forecast | None) -> bool:
+def is_suspect(cause: Cause, rules: Thresholds, forecast: Forecast | None) -> bool:
     """Two growing windows, or one on top of a warm-up that grew as well, with the limit near."""
     if cause.trend.windows >= SUSPICION:
         return True
@@ -28,7 +28,7 @@ def is_suspect(cause: Cause, rules: Rules, forecast: Forecast | None) -> bool:
 
 
 def is_due(
-    cause: Cause, series: Series, rules: Rules, forecast: Forecast | None, early: int = 0
+    cause: Cause, series: Series, rules: Thresholds, forecast: Forecast | None, early: int = 0
 ) -> bool:
     """Whether a suspect has grown for long enough, or will have in ``early`` more windows."""
     patient = cause.trend.windows + early >= rules.patience
@@ -120,7 +120,7 @@ def _windows_left(cause: Cause, forecast: Forecast | None) -> float:
     return forecast.limit.headroom / cause.trend.per_window if forecast else float("inf")
 
 
-def _is_urgent(cause: Cause, rules: Rules, forecast: Forecast | None) -> bool:
+def _is_urgent(cause: Cause, rules: Thresholds, forecast: Forecast | None) -> bool:
     return _windows_left(cause, forecast) < rules.patience
 
 

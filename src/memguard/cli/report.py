@@ -10,7 +10,7 @@ from pathlib import Path
 from memguard.cli.common import LEAK_FOUND, OK, SETTINGS_FILE, CommandError, log_root, show, writing
 from memguard.config import resolve_config
 from memguard.reporting.console import say
-from memguard.reporting.logfile import load_report
+from memguard.reporting.log.reader import load_report
 from memguard.reporting.report import Report
 from memguard.reporting.text import format_block
 

@@ -32,7 +32,7 @@ _UNDECODED = "\N{REPLACEMENT CHARACTER}"
 
 
 @dataclass(frozen=True)
-class Entry:
+class Setting:
     name: str
     value: object  # None, text, or a list or dict of those
     line: int
@@ -43,7 +43,7 @@ class _Refusal(Exception):
         super().__init__(f"{_line(node)}: {reason}")
 
 
-def read_entries(path: Path, options: Collection[str]) -> list[Entry]:
+def read_entries(path: Path, options: Collection[str]) -> list[Setting]:
     """The entries at the top of the file, or under its ``memguard`` key if it has one."""
     text = _read_text(path)
     try:
@@ -52,7 +52,7 @@ def read_entries(path: Path, options: Collection[str]) -> list[Entry]:
             return []
         _expanded_size(root, {})
         return [
-            Entry(name, _plain(value, name), _line(key))
+            Setting(name, _plain(value, name), _line(key))
             for name, (key, value) in _section(root, options).items()
         ]
     except _Refusal as refusal:

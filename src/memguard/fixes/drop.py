@@ -11,7 +11,7 @@ from typing import Any
 
 from memguard.fixes.base import Attempt, Protected
 from memguard.introspect import class_dict, class_module, is_a
-from memguard.measure.members import CACHED_FUNCTION
+from memguard.measure.walk.members import CACHED_FUNCTION
 from memguard.units import counted
 
 

@@ -14,10 +14,10 @@ from memguard.fixes.detach import Reach, detach
 from memguard.fixes.spill import Spiller
 from memguard.fixes.trim import trim_heap
 from memguard.introspect import instance_dict, is_a
-from memguard.measure.live import LiveState
-from memguard.measure.resolve import Resolver
-from memguard.measure.roots import Subject
-from memguard.measure.state_dicts import replaced_blocks
+from memguard.measure.walk.live import LiveState
+from memguard.measure.walk.resolve import Resolver
+from memguard.measure.walk.roots import Subject
+from memguard.measure.walk.state_dicts import replaced_blocks
 from memguard.paths import Route
 
 _LOWEST_ADDRESS = 1 << 22

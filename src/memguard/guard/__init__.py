@@ -1,1 +1,1 @@
-"""The conductor: measure, analyse, fix, report."""
+"""The monitor: measure, analyse, fix, report."""

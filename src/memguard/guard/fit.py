@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from memguard.errors import LeakError
-from memguard.measure.roots import Subject
+from memguard.measure.walk.roots import Subject
 from memguard.records import Finding
 
 BATCHES_BETWEEN_AGREEMENTS = 8  # of ranks, on whether to halt

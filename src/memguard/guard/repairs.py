@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from memguard import paths
-from memguard.analysis.cause import Cause, Source
-from memguard.analysis.ledger import Entry
+from memguard.analysis.evidence import Cause, Source
+from memguard.analysis.tracker import Entry
 from memguard.fixes.base import Attempt
 from memguard.fixes.clear_session import clear_session
 from memguard.fixes.collect import collect
@@ -18,9 +18,9 @@ from memguard.fixes.detach import Reach
 from memguard.fixes.holders import HolderFixes
 from memguard.fixes.trim import trim
 from memguard.fixes.weaken import weaken
-from memguard.guard.examiner import Examiner
+from memguard.guard.diagnoser import Diagnoser
 from memguard.guard.fit import Fit
-from memguard.guard.history import History
+from memguard.guard.state.history import History
 from memguard.observations import Reading
 from memguard.records import FixResult, Status, Unit
 from memguard.units import MIB
@@ -33,12 +33,12 @@ Fix = tuple[str, Callable[[], Attempt]]
 
 
 class Repairs:
-    def __init__(self, history: History, fit: Fit, examiner: Examiner) -> None:
+    def __init__(self, history: History, fit: Fit, diagnoser: Diagnoser) -> None:
         self._history = history
         self._has_session = fit.has_session
         self._config = config = history.config
         self._holders = HolderFixes(
-            examiner.resolving,
+            diagnoser.resolving,
             spill_dir=None if config.spill_dir == "auto" else Path(config.spill_dir),
             ignored=self._ignored_routes,
         )
@@ -48,7 +48,7 @@ class Repairs:
         if not (self._config.fixes or self._config.drop):
             return False
         ran = False
-        for entry in self._history.ledger.entries:
+        for entry in self._history.tracker.entries:
             if entry.status is Status.SETTLED or not self._is_its_turn(entry, unit):
                 continue
             fixes = [fix for fix in self._plan(entry, unit, batch) if self._may_help(entry, fix[0])]
@@ -57,17 +57,17 @@ class Repairs:
         return ran
 
     def _run_round(self, entry: Entry, fixes: list[Fix], unit: Unit | None) -> bool:
-        schedule, task = self._history.schedule, f"fix {entry.kind}"
+        budget, task = self._history.budget, f"fix {entry.kind}"
         is_own_window = entry.cause.unit in (unit, "step")
         # Whether a fix has stopped working must not wait for the budget.
         why = entry.serial, "fix", unit, bool(entry.fruitless_rounds)
-        free = schedule.allows(why, 2 * self._config.patience)
-        if not (free or self._is_pressing(entry) or schedule.affords(task, busy=True)):
+        free = budget.allows(why, 2 * self._config.patience)
+        if not (free or self._is_pressing(entry) or budget.affords(task, busy=True)):
             if is_own_window:
                 entry.windows_since_fix = 0
             return False
         freed_before = entry.freed_bytes
-        with schedule.doing(task, free=free):
+        with budget.doing(task, free=free):
             for name, fix in fixes:
                 with self._history.faults.contain(f"the {name} fix"):
                     self._apply(entry, name, fix)

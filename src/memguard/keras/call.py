@@ -14,10 +14,10 @@ from contextlib import suppress
 from typing import Any
 
 from memguard.guard.fit import Fit
-from memguard.guard.ranks import torch_ranks
+from memguard.integrations.ranks import torch_ranks
 from memguard.introspect import class_name, instance_dict
-from memguard.measure.frame_locals import read_locals
-from memguard.measure.roots import Subject
+from memguard.measure.walk.frame_locals import read_locals
+from memguard.measure.walk.roots import Subject
 
 
 def variables() -> Mapping[str, object]:

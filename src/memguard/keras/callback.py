@@ -1,14 +1,14 @@
-"""Keras' hooks, translated into the conductor's events."""
+"""Keras' hooks, translated into the monitor's events."""
 
 from __future__ import annotations
 
 import weakref
 from typing import Any
 
-from memguard.guard.checkpoints import checkpoint_stem, save_keras_model
-from memguard.guard.conductor import Conductor
 from memguard.guard.fit import Halt
-from memguard.guard.options import Guarded
+from memguard.guard.monitor import Monitor
+from memguard.integrations.checkpoints import checkpoint_stem, save_keras_model
+from memguard.integrations.options import Guarded
 from memguard.keras import call, failures
 from memguard.records import Phase
 
@@ -60,25 +60,25 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
         self._begin(training=True)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if self._conductor:
-            self._conductor.begin_epoch(epoch, self._batches(), endless=self._endless)
+        if self._monitor:
+            self._monitor.begin_epoch(epoch, self._batches(), endless=self._endless)
             self._raise_if_asked()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if conductor := self._conductor:
-            conductor.begin_batch(batch)
-            if conductor.halt:
-                self._obey(conductor, conductor.halt)
+        if monitor := self._monitor:
+            monitor.begin_batch(batch)
+            if monitor.halt:
+                self._obey(monitor, monitor.halt)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if conductor := self._conductor:
-            conductor.end_batch(batch, Phase.TRAIN)
+        if monitor := self._monitor:
+            monitor.end_batch(batch, Phase.TRAIN)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if self._conductor:
-            self._conductor.enter(Phase.EPOCH_END)
+        if self._monitor:
+            self._monitor.enter(Phase.EPOCH_END)
             if self.config.metrics and logs is not None:
-                logs.update(self._conductor.history.metrics())
+                logs.update(self._monitor.history.metrics())
 
     def on_train_end(self, logs: Any = None) -> None:
         self._end()
@@ -90,18 +90,18 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
         self._begin_evaluation(may_be_endless=False)  # its outputs are meant to pile up
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if conductor := self._conductor:
-            conductor.begin_batch(batch)
-            self._stop_if_out_of_room(conductor)
+        if monitor := self._monitor:
+            monitor.begin_batch(batch)
+            self._stop_if_out_of_room(monitor)
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
-        if conductor := self._conductor:
-            conductor.end_batch(batch, Phase.VALIDATION)
+        if monitor := self._monitor:
+            monitor.end_batch(batch, Phase.VALIDATION)
 
     def on_test_end(self, logs: Any = None) -> None:
-        if self._conductor:
-            self._conductor.end_validation()
-            self._stop_if_out_of_room(self._conductor)
+        if self._monitor:
+            self._monitor.end_validation()
+            self._stop_if_out_of_room(self._monitor)
         if not self._training:
             self._end()
 
@@ -121,46 +121,46 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
 
     def _begin(self, *, training: bool) -> None:
         self._training, self._stopped, params = training, False, self.params or {}
-        self._conductor = self._guard.begin(
+        self._monitor = self._session.begin(
             lambda: call.describe(self.model, params, training=training)
         )
-        if self._conductor is None:
+        if self._monitor is None:
             return
-        history = self._conductor.history
-        if self._guard.may_halt and history.ranks > 1:
+        history = self._monitor.history
+        if self._session.may_halt and history.ranks > 1:
             history.remark("a Keras run with several processes is never stopped, only warned")
-        with self._guard.faults.contain("watching"):
+        with self._session.faults.contain("watching"):
             self._endless = training and call.is_endless(params)
         self._hear_of_failures()
 
     def _begin_evaluation(self, *, may_be_endless: bool) -> None:
         if not self._training:
             self._begin(training=False)
-        if self._conductor:
+        if self._monitor:
             batches = None if self._training else self._batches()
-            self._conductor.begin_validation(batches, endless=may_be_endless and not batches)
+            self._monitor.begin_validation(batches, endless=may_be_endless and not batches)
             self._hear_of_failures()
 
     def _hear_of_failures(self) -> None:
-        with self._guard.faults.contain("watching"):
+        with self._session.faults.contain("watching"):
             for name in _STEP_FUNCTIONS:
                 failures.report_failures(self.model, name, self._fail)
 
     def _fail(self, error: BaseException) -> None:
-        if self._conductor:
-            self._conductor.fail(error)
+        if self._monitor:
+            self._monitor.fail(error)
         self._release()
 
     def _end(self) -> None:
         try:
-            if self._conductor:
-                self._conductor.end_fit(stopped=self._stopped)
+            if self._monitor:
+                self._monitor.end_fit(stopped=self._stopped)
                 self._raise_if_asked()
         finally:
             self._release()
 
     def _release(self) -> None:
-        self._conductor, self._training = None, False
+        self._monitor, self._training = None, False
         for name in _STEP_FUNCTIONS:
             failures.restore(self.model, name)
 
@@ -172,21 +172,21 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
                 self._fail(error)
                 raise
 
-    def _stop_if_out_of_room(self, conductor: Conductor) -> None:
+    def _stop_if_out_of_room(self, monitor: Monitor) -> None:
         """In validation: waiting for a training batch would bring another pass after it."""
-        if conductor.halt and conductor.halt.save:
-            self._obey(conductor, conductor.halt)
+        if monitor.halt and monitor.halt.save:
+            self._obey(monitor, monitor.halt)
 
-    def _obey(self, conductor: Conductor, halt: Halt) -> None:
+    def _obey(self, monitor: Monitor, halt: Halt) -> None:
         """The batch that is about to start still runs, so the epoch is never empty."""
         model = self.model
         if halt.save and not self._stopped:
-            with self._guard.faults.contain("saving the checkpoint", may_block=True):
-                path = save_keras_model(model, checkpoint_stem(conductor))
+            with self._session.faults.contain("saving the checkpoint", may_block=True):
+                path = save_keras_model(model, checkpoint_stem(monitor))
                 loader = "load_model" if path.suffix == ".keras" else "load_weights"
-                conductor.history.remark(
+                monitor.history.remark(
                     f"resume with {loader}({str(path)!r}) "
-                    f"and fit(..., initial_epoch={conductor.epoch})"
+                    f"and fit(..., initial_epoch={monitor.epoch})"
                 )
         self._raise_if_asked()
         self._stopped = model.stop_training = True

@@ -1,11 +1,11 @@
-"""Lightning's hooks, translated into the conductor's events."""
+"""Lightning's hooks, translated into the monitor's events."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from memguard.guard.fit import BATCHES_BETWEEN_AGREEMENTS, Halt
-from memguard.guard.options import Guarded
+from memguard.integrations.options import Guarded
 from memguard.lightning import trainer as trainers
 from memguard.lightning.packages import Callback
 from memguard.records import Phase
@@ -36,10 +36,10 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._in_epoch = True
-        if self._conductor:
+        if self._monitor:
             batches = trainers.count_batches(trainer.num_training_batches)
             endless = trainers.is_endless(trainer)
-            self._conductor.begin_epoch(trainer.current_epoch, batches, endless=endless)
+            self._monitor.begin_epoch(trainer.current_epoch, batches, endless=endless)
         if trainer.world_size == 1:
             self._raise_if_asked(trainer)
 
@@ -48,14 +48,14 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
     ) -> None:
         if not self._has_trained:
             self._start_training(trainer, pl_module, batch_idx)
-        if self._conductor:
-            self._conductor.begin_batch(batch_idx, batch)
+        if self._monitor:
+            self._monitor.begin_batch(batch_idx, batch)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._conductor:
-            self._conductor.end_batch(batch_idx, Phase.TRAIN)
+        if self._monitor:
+            self._monitor.end_batch(batch_idx, Phase.TRAIN)
         # Stopping as an epoch starts would run the epoch-end hooks over no batch at all.
         if self._may_halt and (
             batch_idx % BATCHES_BETWEEN_AGREEMENTS == 0 or trainer.world_size == 1
@@ -63,11 +63,11 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
             self._obey(trainer)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._conductor:
-            self._conductor.enter(Phase.EPOCH_END)
+        if self._monitor:
+            self._monitor.enter(Phase.EPOCH_END)
             if self.config.metrics:
-                with self._guard.faults.contain("logging metrics", may_block=True):
-                    trainers.log(trainer, self._conductor.history.metrics())
+                with self._session.faults.contain("logging metrics", may_block=True):
+                    trainers.log(trainer, self._monitor.history.metrics())
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._end(trainer)
@@ -84,8 +84,8 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._conductor:
-            self._conductor.begin_batch(self._evaluated, batch)
+        if self._monitor:
+            self._monitor.begin_batch(self._evaluated, batch)
 
     def on_validation_batch_end(
         self,
@@ -96,15 +96,15 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._conductor:
-            self._conductor.end_batch(self._evaluated, Phase.VALIDATION)
+        if self._monitor:
+            self._monitor.end_batch(self._evaluated, Phase.VALIDATION)
             self._evaluated += 1
             if self._may_halt:
                 self._stop_if_out_of_room(trainer)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._conductor:
-            self._conductor.end_validation()
+        if self._monitor:
+            self._monitor.end_validation()
         if not trainers.is_fitting(trainer):
             self._end(trainer)
         elif self._may_halt:
@@ -121,53 +121,53 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """Stores nothing. It is the one hook that comes before every ``on_save_checkpoint``."""
-        if self._conductor and self._in_epoch:
-            self._conductor.enter(Phase.CHECKPOINT)
+        if self._monitor and self._in_epoch:
+            self._monitor.enter(Phase.CHECKPOINT)
         return {}
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        conductor, self._conductor = self._conductor, None
-        if conductor:
-            conductor.fail(exception)
+        monitor, self._monitor = self._monitor, None
+        if monitor:
+            monitor.fail(exception)
 
     def _begin(self, trainer: Any) -> None:
         self._in_epoch = self._has_trained = self._stopped = False
-        self._may_halt = self._guard.may_halt
-        self._conductor = self._guard.begin(lambda: trainers.describe(trainer))
+        self._may_halt = self._session.may_halt
+        self._monitor = self._session.begin(lambda: trainers.describe(trainer))
 
     def _start_training(self, trainer: Any, pl_module: Any, batch_idx: int) -> None:
         """A resumed fit may start in the middle of an epoch, and skip the hook for its start."""
         self._has_trained = True
         if not self._in_epoch:
             self.on_train_epoch_start(trainer, pl_module)
-        if self._conductor:
-            self._conductor.resume_at(batch_idx)
+        if self._monitor:
+            self._monitor.resume_at(batch_idx)
 
     def _begin_evaluation(self, trainer: Any, batches: Any) -> None:
         standalone = not trainers.is_fitting(trainer)
         if standalone:
             self._begin(trainer)
-        if self._conductor:  # the sanity check comes before there is one
+        if self._monitor:  # the sanity check comes before there is one
             self._evaluated, length = 0, trainers.count_batches(batches)
             # Predictions are meant to pile up until the pass ends.
             endless = standalone and length is None and not trainers.is_predicting(trainer)
-            self._conductor.begin_validation(length, endless=endless)
+            self._monitor.begin_validation(length, endless=endless)
 
     def _end(self, trainer: Any) -> None:
         if self._minimum is not None:
             trainers.swap_minimum(trainer, self._minimum)
             self._minimum = None
         try:
-            if self._conductor:
-                self._conductor.end_fit(stopped=self._stopped)
+            if self._monitor:
+                self._monitor.end_fit(stopped=self._stopped)
             self._raise_if_asked(trainer)
         finally:
-            self._conductor = None
+            self._monitor = None
 
     def _agreed_halt(self, trainer: Any) -> Halt | None:
         if trainer.world_size == 1:
             return self._halt
-        return self._guard.agree(self._halt, lambda flag: trainers.on_any_rank(trainer, flag))
+        return self._session.agree(self._halt, lambda flag: trainers.on_any_rank(trainer, flag))
 
     def _raise_if_asked(self, trainer: Any) -> None:
         if self.config.enabled and self.config.on_leak == "raise":
@@ -196,9 +196,9 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
         if trainer.world_size > 1:  # a rank that swallowed an error would leave the others waiting
             self._note_checkpoint(trainers.save(trainer))
             return
-        with self._guard.faults.contain("saving the checkpoint", may_block=True):
+        with self._session.faults.contain("saving the checkpoint", may_block=True):
             self._note_checkpoint(trainers.save(trainer))
 
     def _note_checkpoint(self, path: str) -> None:
-        if self._conductor:
-            self._conductor.history.remark(f"resume with fit(..., ckpt_path={path!r})")
+        if self._monitor:
+            self._monitor.history.remark(f"resume with fit(..., ckpt_path={path!r})")

@@ -8,9 +8,9 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from memguard.guard.checkpoints import checkpoint_name
 from memguard.guard.fit import Fit
-from memguard.measure.roots import Subject
+from memguard.integrations.checkpoints import checkpoint_name
+from memguard.measure.walk.roots import Subject
 
 Minimum = tuple[int | None, int | None]  # epochs, steps
 

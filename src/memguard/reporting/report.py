@@ -12,7 +12,7 @@ from typing import Any
 
 from memguard.records import Breakdown, Finding, Outcome, Sample, Summary
 from memguard.reporting import text, wording
-from memguard.reporting.codec import encode
+from memguard.reporting.log.codec import encode
 from memguard.reporting.page.render import Content, render_fragment, render_page
 
 _GRAVEST_OUTCOME_FIRST = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from memguard.analysis.cause import Cause
+from memguard.analysis.evidence import Cause
 from memguard.analysis.kinds import (
     batch_spike,
     buffer_growth,

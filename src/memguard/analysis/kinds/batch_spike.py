@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from memguard.analysis.cause import Cause, Source
+from memguard.analysis.evidence import Cause, Source
 from memguard.observations import Batch
 from memguard.records import Kind, Phase
 from memguard.units import format_bytes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from memguard.analysis.cause import Cause, Source
+from memguard.analysis.evidence import Cause, Source
 from memguard.analysis.kinds import phrases
 from memguard.records import Kind
 from memguard.units import counted

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 
 from memguard import paths
-from memguard.analysis.cause import Cause
+from memguard.analysis.evidence import Cause
 from memguard.records import HOST
 from memguard.units import counted
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from memguard.atomic import Change, Check, commit, expect, holds
 from memguard.fixes.spill import ndarrays
-from memguard.fixes.spill.blocks import SMALLEST, Block, Obstacle
+from memguard.fixes.spill.blocks import SMALLEST, Allocation, Obstacle
 from memguard.fixes.spill.references import Held
 from memguard.fixes.spill.segments import Segment
 from memguard.fixes.spill.tensors import Tensors
@@ -46,7 +46,7 @@ class Arrays:
             return self._tensors.screen(owner)
         return Obstacle.BORROWED
 
-    def blocks(self, values: list[Held]) -> list[Block]:
+    def blocks(self, values: list[Held]) -> list[Allocation]:
         by_id = {id(held.value): held for held in values}
         bases: dict[Held, Held] = {}
         pending = list(values)
@@ -71,7 +71,7 @@ class Arrays:
     def _is_plain(self, value: object) -> bool:
         return type(value) is self.value_type
 
-    def _block(self, owner: Held, family: list[Held], found: set[Held]) -> Block:
+    def _block(self, owner: Held, family: list[Held], found: set[Held]) -> Allocation:
         members = [held for held in family if held in found]
         if self._tensors is None or self._is_plain(owner.value):
             return _ArrayBlock(members, family, owner, self._loan)

@@ -34,7 +34,7 @@ class Obstacle(Enum):
     OLD_NUMPY = "whose memory this version of NumPy cannot exchange"
 
 
-class Block(Protocol):
+class Allocation(Protocol):
     """One allocation, with all the values found that read from it."""
 
     address: int
@@ -54,5 +54,5 @@ class Library(Protocol):
     def screen(self, value: object) -> Obstacle | None:
         """What rules the value out on its own. Runs for every value at every call: be quick."""
 
-    def blocks(self, values: list[Held]) -> list[Block]:
+    def blocks(self, values: list[Held]) -> list[Allocation]:
         """Group values that passed the screen by allocation."""

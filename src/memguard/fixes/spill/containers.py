@@ -24,7 +24,7 @@ from memguard.introspect import (
 )
 
 # The place is None where it cannot be checked again.
-Entry = tuple[object, Place | None]
+Reference = tuple[object, Place | None]
 
 SCALARS = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes)))
 
@@ -34,16 +34,16 @@ _RUNTIME_PACKAGES = ("tensorflow", "jax", "jaxlib")
 _OPAQUE_CLASSES = ("_lru_cache_wrapper", "ObjectProxy")
 
 
-class Layout(NamedTuple):
+class Contents(NamedTuple):
     """The ways in which instances of a class hold values."""
 
-    parts: list[Callable[[Any], Iterator[Entry]]]
+    parts: list[Callable[[Any], Iterator[Reference]]]
     base: Any = None  # the built-in container, if they are one
 
     def length(self, obj: object) -> int:
         return int(self.base.__len__(obj)) if self.base else 0
 
-    def items(self, obj: object, start: int, count: int) -> list[Entry]:
+    def items(self, obj: object, start: int, count: int) -> list[Reference]:
         """Those of a container, from the position ``start``."""
         if self.base is dict:
             pairs = _stretch(dict.items, obj, start, count)
@@ -56,17 +56,17 @@ class Layout(NamedTuple):
         return [(value, Place(read, obj, index)) for index, value in enumerate(values, start)]
 
 
-def layout(cls: type) -> Layout | None:
+def layout(cls: type) -> Contents | None:
     """None for a class to stay out of."""
     if _is_off_limits(cls):
         return None
     if any(class_name(base) in _OPAQUE_CLASSES for base in mro(cls)):
-        return Layout([_referents])
-    parts: list[Callable[[Any], Iterator[Entry]]] = [_attributes] if dict_offset(cls) else []
+        return Contents([_referents])
+    parts: list[Callable[[Any], Iterator[Reference]]] = [_attributes] if dict_offset(cls) else []
     if descriptors := slots(cls):
         parts.append(partial(_slot_values, descriptors))
     base = next((base for base in (list, deque, dict, tuple) if derives(cls, base)), None)
-    return Layout(parts, base) if parts or base else None
+    return Contents(parts, base) if parts or base else None
 
 
 def _is_off_limits(cls: type) -> bool:
@@ -83,15 +83,15 @@ def _stretch(iterate: Callable[[Any], Any], obj: object, start: int, count: int)
     return list(islice(chain.from_iterable(map(iterate, [obj])), start, start + count))
 
 
-def _attributes(obj: object) -> Iterator[Entry]:
+def _attributes(obj: object) -> Iterator[Reference]:
     yield instance_dict(obj), None
 
 
-def _referents(obj: object) -> Iterator[Entry]:
+def _referents(obj: object) -> Iterator[Reference]:
     return ((item, None) for item in gc.get_referents(obj))
 
 
-def _slot_values(descriptors: dict[str, Any], obj: object) -> Iterator[Entry]:
+def _slot_values(descriptors: dict[str, Any], obj: object) -> Iterator[Reference]:
     for name, value in filled(obj, descriptors):
         yield value, Place(types.MemberDescriptorType.__get__, descriptors[name], obj)
 

@@ -15,16 +15,16 @@ from memguard import turns
 from memguard.fixes.base import Attempt, Protected
 from memguard.fixes.spill import segments
 from memguard.fixes.spill.arrays import Arrays
-from memguard.fixes.spill.blocks import Block, Library, Obstacle
+from memguard.fixes.spill.blocks import Allocation, Library, Obstacle
 from memguard.fixes.spill.bookmarks import Bookmarks
 from memguard.fixes.spill.folders import usable_folder
+from memguard.fixes.spill.slices import Slice
 from memguard.fixes.spill.tensors import Tensors
-from memguard.fixes.spill.walk import Slice
 from memguard.introspect import is_a
 from memguard.runtimes.mapped import is_mapped
 from memguard.units import MIB, counted, format_bytes
 
-_Queue = deque[tuple[str, Block]]
+_Queue = deque[tuple[str, Allocation]]
 
 _SECONDS_PER_CALL = 0.75  # after which no further slice or file is begun
 _VALUES_PER_SLICE = 2048  # keeping track of one takes about 1 KiB, and memory is short
@@ -165,7 +165,7 @@ def _libraries(stack: ExitStack) -> list[Library]:
     return [library for library in (tensors, arrays) if library]
 
 
-def _has_any(block: Block, numbers: Sequence[int]) -> bool:
+def _has_any(block: Allocation, numbers: Sequence[int]) -> bool:
     return bisect_left(numbers, block.address) < bisect_left(numbers, block.address + block.size)
 
 

@@ -9,7 +9,7 @@ from operator import attrgetter, methodcaller
 from typing import Any
 
 from memguard.atomic import Check, commit, expect, holds
-from memguard.fixes.spill.blocks import SMALLEST, Block, Obstacle
+from memguard.fixes.spill.blocks import SMALLEST, Allocation, Obstacle
 from memguard.fixes.spill.references import Held
 from memguard.fixes.spill.segments import Segment
 from memguard.fixes.spill.storages import Storages
@@ -51,7 +51,7 @@ class Tensors:
             return Obstacle.EXOTIC
         return None if self.storages.owns_memory(storage) else Obstacle.BORROWED
 
-    def blocks(self, values: list[Held]) -> list[Block]:
+    def blocks(self, values: list[Held]) -> list[Allocation]:
         by_id = {id(held.value): held for held in values}
         blocks: dict[int, _StorageBlock] = {}
         for held in values:

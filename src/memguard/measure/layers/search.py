@@ -15,8 +15,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from memguard.measure.counters import device_counters
-from memguard.measure.heap import Heap, heap_is_counted
+from memguard.measure.counters.heap import Heap, heap_is_counted
+from memguard.measure.counters.reader import device_counters
 from memguard.measure.layers.calls import Call
 from memguard.measure.layers.family import Family
 from memguard.measure.layers.keras_layers import KerasLayers, keras_of

@@ -11,7 +11,7 @@ from memguard.measure.source.names import Names, Scope, last_name
 from memguard.records import Phase
 
 
-class Fit(IntEnum):
+class PhaseMatch(IntEnum):
     """How well a line agrees with the phase in which the growth was measured."""
 
     WRONG = 0
@@ -49,10 +49,10 @@ def _hook_phases(name: str) -> tuple[Phase, ...]:
     return next((phases for pattern, phases in _HOOKS if re.fullmatch(pattern, name)), ())
 
 
-def _fit(phases: tuple[Phase, ...], measured: Phase) -> Fit:
+def _fit(phases: tuple[Phase, ...], measured: Phase) -> PhaseMatch:
     if measured not in phases:
-        return Fit.WRONG
-    return Fit.RIGHT if measured == phases[0] else Fit.POSSIBLE
+        return PhaseMatch.WRONG
+    return PhaseMatch.RIGHT if measured == phases[0] else PhaseMatch.POSSIBLE
 
 
 def _branch_phase(test: ast.expr) -> tuple[Phase | None, Phase | None]:
@@ -98,20 +98,20 @@ class Phases:
         """Whether a line is at the top level of its file, and in no loop."""
         return scope.node is None and not any(line in lines for lines in self._loops)
 
-    def fit(self, scope: Scope, line: int, measured: Phase | None) -> Fit:
+    def fit(self, scope: Scope, line: int, measured: Phase | None) -> PhaseMatch:
         if measured is None:
-            return Fit.UNKNOWN
+            return PhaseMatch.UNKNOWN
         fit = self._function_fit(scope, measured, set())
         blocks = [phase for lines, phase in self._blocks if line in lines]
         if not blocks or measured == Phase.BETWEEN_FITS:
             return fit
         if blocks[-1] == measured:
-            return Fit.RIGHT
-        return Fit.WRONG if measured in (Phase.TRAIN, Phase.VALIDATION) else fit
+            return PhaseMatch.RIGHT
+        return PhaseMatch.WRONG if measured in (Phase.TRAIN, Phase.VALIDATION) else fit
 
-    def _function_fit(self, scope: Scope, measured: Phase, seen: set[Scope]) -> Fit:
+    def _function_fit(self, scope: Scope, measured: Phase, seen: set[Scope]) -> PhaseMatch:
         if scope.node is None:
-            return Fit.UNKNOWN
+            return PhaseMatch.UNKNOWN
         seen.add(scope)
         name = getattr(scope.node, "name", "")
         roles = {name, *self._roles.get(name or scope.node, ())}
@@ -119,7 +119,7 @@ class Phases:
         if not fits and name:
             callers = self._callers.get(name, set()) - seen
             fits = [self._function_fit(caller, measured, seen) for caller in callers]
-        return max(fits, default=Fit.UNKNOWN)
+        return max(fits, default=PhaseMatch.UNKNOWN)
 
     def _note_block(self, body: list[ast.stmt], phase: Phase | None) -> None:
         if body and phase:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from memguard.measure.source.holder import Holder, Match
 from memguard.measure.source.names import Scope, last_name
-from memguard.measure.source.phases import Fit
+from memguard.measure.source.phases import PhaseMatch
 from memguard.measure.source.program import File, Program
 from memguard.measure.source.writes import Force, is_constructor, line_of
 from memguard.records import Phase
@@ -27,7 +27,7 @@ class _Candidate:
     line: int
     force: Force
     match: Match
-    fit: Fit
+    fit: PhaseMatch
 
     @property
     def is_convincing(self) -> bool:
@@ -35,7 +35,11 @@ class _Candidate:
 
     @property
     def is_certain(self) -> bool:
-        return self.force >= Force.FEEDS and self.match is Match.CERTAIN and self.fit > Fit.WRONG
+        return (
+            self.force >= Force.FEEDS
+            and self.match is Match.CERTAIN
+            and self.fit > PhaseMatch.WRONG
+        )
 
     @property
     def rank(self) -> tuple[int, ...]:
@@ -43,7 +47,7 @@ class _Candidate:
             self.force > Force.SETS_UP,
             self.match > Match.DOUBTFUL,
             self.force > Force.USES,
-            self.fit > Fit.WRONG,
+            self.fit > PhaseMatch.WRONG,
             self.force,
             self.fit,
             self.match,

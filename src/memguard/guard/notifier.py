@@ -1,0 +1,91 @@
+"""What the user is told while the run goes on, and whether the run is asked to end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from memguard.analysis.tracker import Entry
+from memguard.errors import LeakWarning
+from memguard.guard import faults
+from memguard.guard.fit import Fit, Halt
+from memguard.guard.state.history import History
+from memguard.records import Limit, Outcome, Status
+from memguard.reporting import console, text
+from memguard.units import format_bytes
+
+
+class Notifier:
+    """Speaks once for each change of status. Halts each fit in which a leak is confirmed anew."""
+
+    def __init__(self, history: History, fit: Fit) -> None:
+        self.halt: Halt | None = None
+        self._history = history
+        self._on_leak = history.config.on_leak if fit.can_halt else "warn"
+        self._stops_at_limit = history.config.on_limit == "stop" and fit.can_halt and fit.training
+        self._is_training = fit.training
+        self._raised_for: set[int] = set()
+        self._warnings: list[tuple[str, str | None]] = []  # with the line that leaks
+        self._closing = ""
+
+    def tell(self, news: Iterable[Entry]) -> None:
+        for entry in dict.fromkeys(news):
+            if entry.status is not Status.CONFIRMED:
+                if entry.status is Status.FIXED or entry.warned:
+                    console.say(self._words(entry))
+                entry.warned = False
+            elif self._on_leak == "raise":
+                self._raise_for(entry)
+            else:
+                if not entry.warned:
+                    self._warnings.append((self._words(entry), entry.location))
+                entry.warned = True
+                if self._on_leak == "stop":
+                    self.halt = self.halt or Halt()
+
+    def tell_of_limit(self, device: str, limit: Limit) -> None:
+        history = self._history
+        if self._stops_at_limit:
+            self.halt = replace(self.halt or Halt(), save=True)
+        if history.budget.allows(("limit", device), 1):
+            remark = (
+                f"{device} memory is running out: {format_bytes(limit.used)} of "
+                f"{format_bytes(limit.total)} ({limit.source}) is used, and rising"
+            )
+            history.remark(remark)
+            if self._stops_at_limit:
+                remark += "; stopping"
+            elif history.config.on_limit == "warn":
+                remark += '; on_limit="stop" would save a checkpoint and stop'
+            faults.warn(f"memguard: {remark}")
+
+    def speak(self) -> None:
+        """Called outside any containment: a filter that makes errors of warnings is meant."""
+        while self._warnings:
+            words, location = self._warnings.pop(0)
+            console.warn(words, LeakWarning, location)
+        if self._closing:
+            console.say(self._closing)
+            self._closing = ""
+
+    def close(self) -> None:
+        """One line for a run. Further fits and ranks, and evaluations, speak only with news."""
+        history = self._history
+        leaks = [(e.kind, e.cause.holder, e.status) for e in history.tracker.entries if e.is_leak]
+        verdict = (leaks, history.outcome is Outcome.STOPPED)
+        is_main = history.rank == 0 and self._is_training
+        if verdict != history.closed_with and (is_main or leaks):
+            folder = history.run_log.folder if history.run_log.written else None
+            self._closing = text.format_closing(history.summary(), folder)
+        history.closed_with = verdict
+
+    def _raise_for(self, entry: Entry) -> None:
+        if entry.serial not in self._raised_for:
+            self._raised_for.add(entry.serial)
+            halt, finding = self.halt or Halt(), entry.finding(self._history.rank)
+            message = "\n".join(filter(None, (halt.message, self._words(entry))))
+            self.halt = replace(halt, leaks=(*halt.leaks, finding), message=message)
+
+    def _words(self, entry: Entry) -> str:
+        history = self._history
+        return text.format_finding(entry.finding(history.rank), distributed=history.ranks > 1)

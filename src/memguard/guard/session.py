@@ -1,0 +1,90 @@
+"""What a callback and all its copies share: the settings, and the histories they took part in."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from memguard import signals
+from memguard.config import Config
+from memguard.errors import LogError
+from memguard.guard.faults import Faults
+from memguard.guard.fit import Fit, Halt
+from memguard.guard.monitor import Monitor
+from memguard.guard.state.call_sites import history_for
+from memguard.guard.state.child_reports import ChildReports
+from memguard.guard.state.history import History
+from memguard.records import Sample, Summary
+from memguard.reporting.log.reader import read_run
+from memguard.reporting.report import Report
+
+_MOST_HISTORIES = 32
+_AGREEING = "agreeing with the other ranks"
+
+
+class Session:
+    def __init__(self, config: Config, child_reports: ChildReports | None = None) -> None:
+        self.config = config
+        self.faults = Faults()  # those outside any fit
+        self._child_reports = child_reports or ChildReports()
+        self._histories: deque[History] = deque(maxlen=_MOST_HISTORIES)
+
+    def __deepcopy__(self, _memo: object) -> Session:
+        return self  # a tuner trains with copies, and the user reads the original's report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Session, (self.config, self._child_reports)
+
+    @property
+    def may_halt(self) -> bool:
+        """Whether ranks have anything to agree on. It depends on the settings alone."""
+        config = self.config
+        return config.enabled and (config.on_leak != "warn" or config.on_limit != "warn")
+
+    def agree(self, own: Halt | None, on_any_rank: Callable[[bool], bool]) -> Halt | None:
+        """The halt that any rank wants. If they cannot agree, none may leave the others waiting."""
+        if _AGREEING not in self.faults.failed:
+            with self.faults.contain(_AGREEING, may_block=True):
+                return Halt.among_ranks(own, on_any_rank)
+        return None
+
+    def begin(self, describe: Callable[[], Fit]) -> Monitor | None:
+        """Start watching a fit. None means that it runs unwatched."""
+        if self.config.enabled:
+            with self.faults.contain("watching"):
+                started, fit = time.perf_counter(), describe()
+                history = history_for(self.config, fit)
+                history.run_log.child_reports = self._child_reports
+                if history not in self._histories:
+                    self._histories.append(history)
+                monitor = Monitor(history, fit)
+                history.budget.seconds += time.perf_counter() - started
+                return monitor
+        return None
+
+    def report(self) -> Report:
+        with signals.deferred():
+            return self._report()
+
+    def _report(self) -> Report:
+        summaries, samples, log_dir = self._child_reports.collect()
+        for history in list(self._histories):
+            others = _other_ranks(history)
+            summaries += [history.summary(), *others[0]]
+            samples += [*history.run_log.samples, *others[1]]
+            log_dir = history.run_log.folder if history.run_log.written or others[0] else log_dir
+        return Report.merge(summaries, samples, log_dir)
+
+
+def _other_ranks(history: History) -> tuple[list[Summary], list[Sample]]:
+    if history.ranks > 1 and history.run_log.folder is not None:
+        with suppress(LogError):  # none has had reason to write
+            summaries, samples = read_run(history.run_log.folder)
+            return (
+                [summary for summary in summaries if summary.rank != history.rank],
+                [sample for sample in samples if sample.rank != history.rank],
+            )
+    return [], []

@@ -1,0 +1,92 @@
+"""A history's samples, and when and where they are written."""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from memguard.config import Config
+from memguard.guard.fit import Fit
+from memguard.guard.state.child_reports import ChildReports
+from memguard.observations import Reading
+from memguard.records import Sample, Summary
+from memguard.reporting.log.writer import LogWriter
+from memguard.reporting.series import SampleSeries
+
+DEFAULT_ROOT = "memguard_logs"
+RUN_DIR = "MEMGUARD_RUN_DIR"  # set by ``memguard run``: always write, and exactly there
+
+_single_runs, _distributed_runs = itertools.count(1), itertools.count(1)
+
+
+class RunLog:
+    def __init__(self, config: Config, fit: Fit) -> None:
+        self.samples = SampleSeries()
+        self.folder: Path | None = None
+        self.written = False
+        self.child_reports: ChildReports | None = None
+        self._always = config.log_dir != "auto" or RUN_DIR in os.environ
+        self._rank = fit.rank
+        self._writer: LogWriter | None = None
+        self._unwritten: list[Sample] = []
+        if RUN_DIR in os.environ:
+            self.folder = Path(os.environ[RUN_DIR])
+        elif config.log_dir is not None:
+            root = Path(DEFAULT_ROOT if config.log_dir == "auto" else config.log_dir)
+            self.folder = root.absolute() / _run_name(fit)
+
+    def add(self, sample: Sample) -> None:
+        self.samples.append(sample)
+        if self._writer is not None:
+            self._unwritten.append(sample)
+
+    def flush(self, summary: Callable[[], Summary], *, eventful: bool) -> None:
+        """Write, if the log has started or has reason to."""
+        if self._writer is None:
+            if self.folder is None or not (self._always or eventful):
+                return
+            self._writer = LogWriter(self.folder.parent, self.folder.name, self._rank)
+            self._unwritten = list(self.samples)
+        samples, self._unwritten = self._unwritten, []
+        self._writer.write(samples, summary())
+        self.written = True
+
+    def close(self, summary: Callable[[], Summary]) -> None:
+        """A fit has ended."""
+        if self._writer is not None:
+            self._writer.close()
+        if self.child_reports is not None:
+            self.child_reports.post(summary, self.samples, self.folder if self.written else None)
+
+
+def is_half_full(reading: Reading) -> bool:
+    """By this process's own use, where the limit is the machine that it shares with others."""
+    return any(
+        2 * (memory.resident if limit.source == "machine" else limit.used) >= limit.total
+        for memory in reading.memory.values()
+        if (limit := memory.limit)
+    )
+
+
+def _run_name(fit: Fit) -> str:
+    """A folder name on which all ranks agree without talking to each other."""
+    if fit.ranks == 1:
+        name, number = _stamp(time.time(), os.getpid()), next(_single_runs)
+    elif "SLURM_STEP_ID" in os.environ:
+        job = os.environ.get("SLURM_JOB_ID", "")
+        name, number = f"slurm-{job}-{os.environ['SLURM_STEP_ID']}", next(_distributed_runs)
+    else:
+        is_launched = "TORCHELASTIC_RUN_ID" in os.environ or multiprocessing.parent_process()
+        launcher = psutil.Process(os.getppid() if is_launched or fit.rank else os.getpid())
+        name, number = _stamp(launcher.create_time(), launcher.pid), next(_distributed_runs)
+    return name if number == 1 else f"{name}-{number}"
+
+
+def _stamp(moment: float, pid: int) -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(moment))}-{pid}"

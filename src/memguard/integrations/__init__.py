@@ -1,0 +1,1 @@
+"""What every way of attaching memguard to a program shares."""

@@ -1,0 +1,108 @@
+"""The constructor and the report that every callback shares."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from memguard.config import Config, resolve_config
+from memguard.guard.fit import Halt
+from memguard.guard.monitor import Monitor
+from memguard.guard.session import Session
+from memguard.reporting.report import Report
+
+# None cannot stand for "not given" here, since it means "never write". It is a plain string
+# because LightningCLI writes every default into the config file that it saves.
+_UNSET = "<unset>"
+
+
+class Guarded:
+    """Watches memory, names what leaks and, if asked, fixes it.
+
+    Each keyword overrides the option of its name in ``config``; see docs/configuration.md.
+
+    Args:
+        config: A YAML file, a mapping or a ``memguard.Config``. By default, the file that
+            ``$MEMGUARD_CONFIG`` names, if it is set.
+        fix: ``off``, ``safe``, ``aggressive``, or a list of fix names.
+        drop: Holder patterns whose old entries may be dropped.
+        ignore: Holder patterns or kinds that are meant to grow.
+        on_leak: ``warn``, ``stop`` or ``raise``.
+        on_limit: ``warn``, or ``stop`` to save a checkpoint and end before memory runs out.
+        memory_limit: The host limit, or ``auto``.
+        patience: Growing windows that confirm a leak. A window is an epoch, a fit among repeated
+            fits, or a slice of a long phase; the first is warm-up and does not count.
+        min_growth: Growth per window that counts, for a named holder.
+        overhead: Share of the run's time for measuring.
+        inspect_layers: Search the layers for a native leak.
+        log_dir: Where to write logs: a path, ``auto``, or None for never.
+        spill_dir: Where the ``spill`` fix keeps its files.
+        metrics: Send ``memguard/...`` scalars to the framework's loggers.
+        enabled: False makes the callback inert.
+
+    Raises:
+        memguard.ConfigError: If a setting, or the file, cannot be used.
+    """
+
+    # LightningCLI reads these annotations, and refuses keys that only ``**options`` would take.
+    def __init__(
+        self,
+        config: str | Path | Mapping[str, Any] | Config | None = None,
+        *,
+        fix: str | Sequence[str] | bool | None = None,
+        drop: str | Sequence[str] | None = None,
+        ignore: str | Sequence[str] | None = None,
+        on_leak: str | None = None,
+        on_limit: str | None = None,
+        memory_limit: int | float | str | None = None,
+        patience: int | None = None,
+        min_growth: int | float | str | None = None,
+        overhead: float | str | None = None,
+        inspect_layers: bool | None = None,
+        log_dir: str | Path | None = _UNSET,
+        spill_dir: str | Path | None = None,
+        metrics: bool | None = None,
+        enabled: bool | None = None,
+        **misspelt: object,
+    ) -> None:
+        given = {
+            "fix": fix,
+            "drop": drop,
+            "ignore": ignore,
+            "on_leak": on_leak,
+            "on_limit": on_limit,
+            "memory_limit": memory_limit,
+            "patience": patience,
+            "min_growth": min_growth,
+            "overhead": overhead,
+            "inspect_layers": inspect_layers,
+            "spill_dir": spill_dir,
+            "metrics": metrics,
+            "enabled": enabled,
+        }
+        overrides: dict[str, object] = {k: v for k, v in given.items() if v is not None}
+        if log_dir != _UNSET:
+            overrides["log_dir"] = log_dir
+        super().__init__()
+        self._session = Session(resolve_config(config, overrides | misspelt))
+        self._monitor: Monitor | None = None
+
+    @property
+    def config(self) -> Config:
+        """The settings in force."""
+        return self._session.config
+
+    @property
+    def report(self) -> Report:
+        """What has been found in every fit so far. Readable at any time."""
+        return self._session.report()
+
+    @property
+    def _halt(self) -> Halt | None:
+        """What this process wants of the fit that is under way."""
+        return self._monitor.halt if self._monitor else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy takes no part in a fit that is under way."""
+        return vars(self) | {"_monitor": None}

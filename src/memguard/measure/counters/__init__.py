@@ -1,0 +1,1 @@
+"""Cheap totals, and the limits on them."""

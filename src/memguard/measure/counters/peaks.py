@@ -1,0 +1,92 @@
+"""How high memory goes during one batch."""
+
+from __future__ import annotations
+
+import threading
+import time
+
+import psutil
+
+from memguard.introspect import is_a
+from memguard.measure.counters.heap import Heap, heap_is_counted
+from memguard.measure.counters.reader import anonymous_rss, device_counters
+from memguard.measure.walk.catalogue import Catalogue
+from memguard.observations import Batch
+from memguard.records import HOST
+
+_SHORTEST_PAUSE = 0.002
+_LONGEST_WATCH = 60.0  # seconds; Keras never says that a fit has failed
+_MOST_SHAPES = 4
+
+
+class PeakWatch:
+    """Polls from a thread until stopped.
+
+    The allocators' own peaks belong to the user and are never reset, so they
+    show a spike only the first time. They still count when they rise.
+    """
+
+    def __init__(self, batch: object, *, heap: bool) -> None:
+        self._shapes = () if batch is None else _shapes(batch)
+        self.seconds = 0.0  # of processor time
+        self._process = psutil.Process()
+        self._heap = Heap() if heap and heap_is_counted() else None
+        self._peaks = {name: device.peak for name, device in device_counters().items()}
+        self._start = self._levels()
+        self._highest = dict(self._start)
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._poll, name="memguard-peak", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> dict[str, Batch]:
+        """By how much each device's memory rose above its level at the start."""
+        self._stopped.set()
+        self._thread.join()
+        records = set()
+        for name, device in device_counters().items():
+            if device.peak > self._peaks.get(name, device.peak):
+                self._highest[name] = device.peak
+                if device.peak >= 2 * self._peaks[name]:
+                    records.add(name)
+        return {
+            name: Batch(self._highest[name] - start, self._shapes, name in records)
+            for name, start in self._start.items()
+        }
+
+    def _levels(self) -> dict[str, int]:
+        host = self._heap.in_use() if self._heap else anonymous_rss(self._process)
+        return {HOST: host} | {name: device.in_use for name, device in device_counters().items()}
+
+    def _poll(self) -> None:
+        pause, waited = _SHORTEST_PAUSE, 0.0
+        try:
+            while waited < _LONGEST_WATCH and not self._stopped.wait(pause):
+                started = time.thread_time()
+                for name, level in self._levels().items():
+                    self._highest[name] = max(level, self._highest.get(name, level))
+                waited += pause
+                # A long batch has long spikes. And a slow read holds malloc's locks, so it rests.
+                pause = max(_SHORTEST_PAUSE, waited / 20, 10 * (time.thread_time() - started))
+        except Exception:  # the same read fails, and is reported, on the training thread
+            return
+        finally:
+            self.seconds = time.thread_time()
+
+
+def _shapes(batch: object) -> tuple[tuple[int, ...], ...]:
+    """The shapes of the first few tensors in a batch."""
+    shapes = []
+    with Catalogue().reading("shapes") as catalogue:
+        pending = [batch]
+        for obj in pending:
+            layout = catalogue.of(obj)
+            if layout.reader.array:
+                shapes.append(layout.reader.array.shape(obj))
+            elif len(pending) < 8 * _MOST_SHAPES and not is_a(obj, type):
+                edges = layout.container.sample(obj, 8)[0] if layout.container else []
+                pending += [child for _, child in edges or (layout.members or _nothing)(obj)][:16]
+    return tuple(shapes[:_MOST_SHAPES])
+
+
+def _nothing(_: object) -> list[tuple[str, object]]:
+    return []

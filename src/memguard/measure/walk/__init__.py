@@ -1,0 +1,1 @@
+"""From named roots to the bytes that each route keeps alive."""

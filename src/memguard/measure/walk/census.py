@@ -1,0 +1,79 @@
+"""Taking a census: one walk from the roots to a frozen record."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from memguard.measure.walk.catalogue import Catalogue
+from memguard.measure.walk.garbage import Scan
+from memguard.measure.walk.live import LiveState
+from memguard.measure.walk.roots import Roots, Subject
+from memguard.measure.walk.walker import Walk
+from memguard.observations import Census
+from memguard.records import Breakdown
+
+_OBJECTS = 30_000  # for each tier of roots
+_HOLDINGS = 600
+
+
+def take_census(
+    subject: Subject,
+    thread: int,
+    *,
+    garbage: bool = False,
+    earlier_models: Iterable[int] = (),
+    previous: Census | None = None,
+) -> Census:
+    """Walk from the program's own roots.
+
+    ``garbage`` also looks for recent garbage. ``earlier_models`` are ids. Holdings equal to those
+    in ``previous`` share their memory.
+    """
+    with Catalogue().reading("walk and scan" if garbage else "walk") as catalogue:
+        # In a call of its own, so that its many objects are gone before the turn ends.
+        return _take(subject, thread, catalogue, garbage, earlier_models, previous)
+
+
+def _take(
+    subject: Subject,
+    thread: int,
+    catalogue: Catalogue,
+    garbage: bool,
+    earlier_models: Iterable[int],
+    previous: Census | None,
+) -> Census:
+    # The scan goes first: the walk's own objects would only add to its work.
+    scan = Scan(catalogue, young_only=True) if garbage else None
+    roots = Roots(subject, thread, catalogue)
+    walk = start_walk(roots, catalogue)
+    for tier in roots.tiers:
+        walk.run(tier, _OBJECTS)
+    kept, totals = walk.fold(_HOLDINGS)
+    known = previous.holdings if previous else {}
+    kept = [known[h.route] if known.get(h.route) == h else h for h in kept]
+    return Census(
+        holdings={holding.route: holding for holding in kept},
+        totals=dict(totals),
+        breakdown=_breakdown(walk),
+        objects=walk.objects,
+        garbage=scan.garbage(walk.counted) if scan else None,
+        stranded=sum(model not in walk.seen for model in earlier_models),
+        state_dicts=walk.state_dicts,
+        skipped=tuple(sorted(catalogue.turn.skipped)),
+    )
+
+
+def start_walk(roots: Roots, catalogue: Catalogue) -> Walk:
+    walk = Walk(catalogue, LiveState(roots.subject, catalogue))
+    walk.reserve(roots.reserved)
+    walk.feeders = roots.feeders
+    # A stored traceback leads to running frames, whose variables are roots of their own.
+    walk.seen.update((id(frame), frame) for frame in roots.frames)
+    return walk
+
+
+def _breakdown(walk: Walk) -> dict[str, Breakdown]:
+    parts = {device: {"other_tensors": size} for device, size in walk.tensor_sizes.items()}
+    for (device, role), size in walk.live.sizes.items():
+        parts.setdefault(device, {})[role.value] = size
+    return {device: Breakdown(**sizes) for device, sizes in parts.items()}

@@ -1,0 +1,114 @@
+"""A bounded list of the objects that the collector tracks, newest first.
+
+What a run leaves behind is newer than the libraries that it imported, so the old end of a large
+heap can be left out.
+"""
+
+from __future__ import annotations
+
+import gc
+import sysconfig
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, compress, repeat
+from operator import is_, is_not, itemgetter
+from typing import Any, NamedTuple
+
+from memguard import atomic
+from memguard.measure.walk.containers import container_for
+
+_LOT = 1024
+_HUGE = 100_000  # entries; reading such a container would touch every one of them
+_REFERENCES_PER_OBJECT = 6  # that there is room for; the average is about three
+_HAS_GENERATIONS = not sysconfig.get_config_var("Py_GIL_DISABLED")
+BYTES_PER_LISTED = 9 if _HAS_GENERATIONS else 24
+
+
+class Tracked(NamedTuple):
+    objects: list[Any]
+    is_all: bool
+
+
+def list_tracked(most: int, *, young_only: bool) -> Tracked:
+    """Listing the old generation takes ``BYTES_PER_LISTED`` for each, whatever ``most`` is."""
+    generations: tuple[int | None, ...] = (0, 1) if young_only else (0, 1, 2)
+    if not _HAS_GENERATIONS:
+        generations = () if young_only else (None,)
+    elif young_only and gc.get_count()[0] > most:  # the collector is switched off
+        generations = ()
+    listed: list[Any] = []
+    is_all = not young_only
+    for generation in generations:
+        if (room := most - len(listed)) > 0:
+            newest, is_whole = _newest_but_tuples(generation, room)
+            listed += newest
+            is_all = is_all and is_whole
+            newest.clear()
+    objects, is_whole = _with_tuples(listed, most)
+    listed.clear()
+    return Tracked(objects, is_all and is_whole)
+
+
+def _newest_but_tuples(generation: int | None, most: int) -> tuple[list[Any], bool]:
+    """Another thread may be building a tuple, and fails if anyone else refers to it meanwhile."""
+    newest: list[Any] = []
+    kept: list[Any] = []
+    count: list[int] = []
+    ends = map(itemgetter(slice(None, -most - 1, -1)), map(gc.get_objects, [generation]))
+    others = compress(newest, map(is_not, map(type, newest), repeat(tuple)))
+    atomic.commit(
+        [],
+        [
+            partial(newest.extend, chain.from_iterable(ends)),
+            partial(count.extend, map(len, [newest])),
+            partial(kept.extend, others),
+            partial(newest.clear),
+        ],
+    )
+    return kept, count[0] < most
+
+
+def _with_tuples(listed: list[Any], most: int) -> tuple[list[Any], bool]:
+    """Add the tuples that these objects refer to, which are finished, for as long as there is room.
+
+    Any other tuple is held from outside, and so is what it holds: leaving it out changes nothing.
+    """
+    objects: list[Any] = []
+    known_tuples: set[int] = set()
+    length_of, references = _length_reader(), most * _REFERENCES_PER_OBJECT
+    for lot in _lots(listed):
+        while lot:
+            if len(objects) > most or references < _LOT:
+                return objects, False
+            lengths, longest = list(map(length_of, lot)), _HUGE
+            while sum(n for n in lengths if n < longest) > references // 2:
+                longest //= 2
+            lot = [obj for obj, length in zip(lot, lengths, strict=True) if length < longest]
+            objects += lot
+            referents = gc.get_referents(*lot)
+            references -= len(referents)
+            tuples = compress(referents, map(is_, map(type, referents), repeat(tuple)))
+            new = {id(t): t for t in filter(gc.is_tracked, tuples) if id(t) not in known_tuples}
+            known_tuples.update(new)
+            lot = list(new.values())
+    return objects, True
+
+
+def _lots(objects: list[Any]) -> Iterator[list[Any]]:
+    for start in range(0, len(objects), _LOT):
+        yield [obj for obj in objects[start : start + _LOT] if obj is not objects]
+
+
+def _length_reader() -> Callable[[Any], int]:
+    """The number of entries in a container, and 0 for any other object."""
+    readers: dict[int, Callable[[Any], int] | None] = {}
+
+    def length_of(obj: object) -> int:
+        try:
+            read = readers[id(type(obj))]
+        except KeyError:
+            container = container_for(type(obj))
+            read = readers[id(type(obj))] = container.length if container else None
+        return read(obj) if read else 0
+
+    return length_of

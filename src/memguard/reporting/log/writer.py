@@ -1,0 +1,101 @@
+"""Writing a process's log, so that the evidence is on disk before the kernel kills it."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+from memguard.records import Sample, Summary
+from memguard.reporting.log.codec import encode
+from memguard.reporting.log.format import SUFFIX, VERSION, VERSION_KEY, Author, summary_changes
+from memguard.reporting.series import SampleSeries
+from memguard.units import MIB
+
+_APPENDED_BEFORE_COMPACTION = 2 * MIB
+
+
+class LogWriter:
+    """One bounded JSON Lines file in ``root/run_name``, created by the first write."""
+
+    def __init__(self, root: Path, run_name: str, rank: int) -> None:
+        self.folder = root / run_name
+        self._absolute_folder = self.folder.absolute()  # the program may change directory
+        self._rank = rank
+        self._author = Author.current()
+        self._path: Path | None = None
+        self._samples = SampleSeries()
+        self._written: Summary | None = None  # None: the file's end cannot be appended to
+        self._appended = 0
+        self._descriptor: int | None = None
+        self._release: Callable[[], object] = lambda: None
+
+    def write(self, samples: Iterable[Sample], summary: Summary) -> None:
+        """Add new samples and the latest summary, unbuffered.
+
+        After an ``OSError`` the file is still readable, and the next write makes up for the loss.
+        """
+        if os.getpid() != self._author.pid:
+            return
+        samples = list(samples)
+        for sample in samples:
+            self._samples.append(sample)
+        previous, self._written = self._written, None
+        if previous is None or self._appended > _APPENDED_BEFORE_COMPACTION:
+            self._rewrite(summary)
+        else:
+            self._append(_lines(samples, summary_changes(previous, summary)))
+        self._written = summary
+
+    def close(self) -> None:
+        """Release the file until the next write."""
+        self._descriptor = None
+        self._release()
+
+    def _append(self, data: bytes) -> None:
+        if self._descriptor is None:
+            flags = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
+            self._descriptor = os.open(self._claim_path(), flags)
+            # Keras calls no hook after an exception, so nobody may be left to call close().
+            release = weakref.finalize(self, os.close, self._descriptor)
+            release.atexit = False  # a later exit handler may still write
+            self._release = release
+        self._appended += len(data)
+        while data:
+            data = data[os.write(self._descriptor, data) :]
+
+    def _rewrite(self, summary: Summary) -> None:
+        self.close()
+        self._absolute_folder.mkdir(parents=True, exist_ok=True)
+        path = self._claim_path()
+        header = encode({VERSION_KEY: VERSION, "rank": self._rank, **vars(self._author)})
+        draft = path.with_suffix(".tmp")
+        try:
+            draft.write_bytes(f"{header}\n".encode() + _lines(self._samples, vars(summary)))
+            draft.replace(path)
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+        self._appended = 0
+
+    def _claim_path(self) -> Path:
+        """A name of this writer's own: a process has one writer for each call site."""
+        stem = f"rank{self._rank}-pid{self._author.pid}"
+        numbers = count(1)
+        while self._path is None:
+            number = next(numbers)
+            path = self._absolute_folder / f"{stem}{f'-{number}' if number > 1 else ''}{SUFFIX}"
+            with suppress(FileExistsError):
+                path.touch(exist_ok=False)
+                self._path = path
+        return self._path
+
+
+def _lines(samples: Iterable[Sample], changes: dict[str, object]) -> bytes:
+    entries: list[object] = [{"sample": sample} for sample in samples]
+    if changes:
+        entries.append({"summary": changes})
+    return "".join(f"{encode(entry)}\n" for entry in entries).encode()
