@@ -11,9 +11,10 @@ from operator import length_hint
 from types import TracebackType
 from typing import Any, TypeVar
 
-from memguard.guard.fit import BATCHES_BETWEEN_AGREEMENTS, Fit, Halt
+from memguard.guard.fit import Fit
+from memguard.guard.monitor import Monitor
+from memguard.integrations.adapter import Adapter
 from memguard.integrations.checkpoints import save_loop_state
-from memguard.integrations.options import Guarded
 from memguard.integrations.ranks import on_any_rank, torch_ranks
 from memguard.introspect import instance_dict, is_a
 from memguard.measure.walk.roots import Subject, find_variable, variable_of
@@ -57,16 +58,45 @@ class _Stop(BaseException):
     """Leaves the ``with`` block from inside a loop that has no ``epochs`` to end."""
 
 
-class Watch(Guarded):
+class _LoopControls:
+    def __init__(self, model: object, optimizer: object, save: Callable[[], object] | None) -> None:
+        self.own_save = save
+        self.ranks = 1
+        self._model = _reference(model)
+        self._optimizers = [_reference(each) for each in _listed(optimizer)]
+
+    def subject(self) -> Subject:
+        alive = [found for each in self._optimizers if (found := each()) is not None]
+        return Subject(self._model(), list(map(_unwrapped, alive)))
+
+    def on_any_rank(self, flag: bool) -> bool:
+        return on_any_rank(flag, self._model())
+
+    def save(self, monitor: Monitor | None) -> str | None:
+        if self.own_save is not None:
+            self.own_save()
+        if self.own_save is not None or monitor is None:
+            return None
+        subject = self.subject()
+        if path := save_loop_state(subject.model, subject.optimizers, monitor):
+            return f"saved a checkpoint to {path}"
+        return "no checkpoint was written: pass save= to memguard.watch for this model"
+
+    def save_may_fail(self) -> bool:
+        return self.own_save is None
+
+    def stop(self, *, at_once: bool) -> None:
+        """The loop's own methods end it."""
+
+
+class Watch(Adapter):
     """What ``memguard.watch`` gives. ``on_leak="stop"`` and ``on_limit="stop"`` end its loop."""
 
     stopped = False
     """Whether memguard ended the loop."""
 
     def _follow(self, model: object, optimizer: object, save: Callable[[], object] | None) -> None:
-        self._model = _reference(model)
-        self._optimizers = [_reference(each) for each in _listed(optimizer)]
-        self._save = save
+        self._controls = _LoopControls(model, optimizer, save)
         self._started = self._entered = False
         self._phase = Phase.TRAIN
         self._batches = dict.fromkeys(_PHASES, 0)
@@ -75,31 +105,21 @@ class Watch(Guarded):
     def __enter__(self) -> Watch:
         self._started = self.stopped = False
         self._entered = True
-        self._ranks = torch_ranks()
-        self._monitor = self._session.begin(self._describe)
+        rank, ranks = torch_ranks()
+        subject, has_session = self._controls.subject, "keras" in sys.modules
+        self._begin_fit(lambda: Fit(subject, rank=rank, ranks=ranks, has_session=has_session))
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> bool:
-        monitor = self._monitor
         self._hooks.close()
-        try:
-            if error is not None and not isinstance(error, _Stop):
-                if monitor:
-                    monitor.fail(error)
-                return False
-            if monitor:
-                monitor.end_fit(stopped=self.stopped)
-            if (
-                not self.stopped
-                and self.config.on_leak == "raise"
-                and (halt := self._agreed_halt())
-            ):
-                halt.raise_if_asked()
-            return True
-        finally:
-            self._monitor, self._save, self._entered = None, None, False
+        self._controls.own_save, self._entered = None, False
+        if error is not None and not isinstance(error, _Stop):
+            self._fail(error)
+            return False
+        self._end_fit(self._current_controls())
+        return True
 
     def epochs(self, epochs: Iterable[_Item]) -> Iterator[_Item]:
         """Yield from ``epochs``, judging each as the loop comes round."""
@@ -110,7 +130,7 @@ class Watch(Guarded):
                 self._monitor.planned_epochs = first + planned
         for number, epoch in enumerate(epochs, first):
             self._begin_epoch(number, endless=False)
-            if self._obey():
+            if self._must_end():
                 return
             yield epoch
 
@@ -123,8 +143,8 @@ class Watch(Guarded):
         done = self._batches[phase] = self._batches[phase] + 1
         if self._monitor and phase in (Phase.TRAIN, Phase.VALIDATION):
             self._monitor.between_batches(done, phase)
-        is_time = phase is Phase.TRAIN and done % BATCHES_BETWEEN_AGREEMENTS == 0
-        if (is_time or self._ranks[1] == 1) and self._obey():
+        can_agree = self._may_halt and (phase is Phase.TRAIN or self._controls.ranks == 1)
+        if can_agree and self._is_time_to_agree(done, self._controls) and self._must_end():
             raise _Stop
 
     @contextmanager
@@ -140,7 +160,7 @@ class Watch(Guarded):
         if monitor and self._phase is Phase.VALIDATION:
             self._batches[Phase.VALIDATION] = 0
             monitor.begin_validation()
-            monitor.begin_batch(0)
+            monitor.between_batches(0, Phase.VALIDATION)
         elif monitor:
             monitor.enter(self._phase)
         try:
@@ -159,55 +179,25 @@ class Watch(Guarded):
         if not self._entered:
             raise RuntimeError("use the guard inside its block: with memguard.watch(...) as guard:")
 
-    def _describe(self) -> Fit:
-        model, optimizers = self._model, self._optimizers
-
-        def subject() -> Subject:
-            alive = [found for each in optimizers if (found := each()) is not None]
-            return Subject(model(), list(map(_unwrapped, alive)))
-
-        return Fit(
-            subject, rank=self._ranks[0], ranks=self._ranks[1], has_session="keras" in sys.modules
-        )
-
     def _begin_epoch(self, number: int, *, endless: bool) -> None:
         batches, self._batches[Phase.TRAIN] = self._batches[Phase.TRAIN], 0
         self._started = True
+        self._current_controls()
         self._hooks.close()
         if self._monitor:
             self._monitor.begin_epoch(number, batches or None, endless=endless)
-            self._monitor.begin_batch(0)
+            self._monitor.between_batches(0, Phase.TRAIN)
             if not batches and self._monitor.wants_a_look_in_training:
                 _after_torch_steps(self._monitor.look_in_training, self._hooks)
 
-    def _agreed_halt(self) -> Halt | None:
-        if not self._session.may_halt:
-            return None
-        self._ranks = torch_ranks()  # the group may be made, or destroyed, inside the block
-        if self._ranks[1] == 1:
-            return self._halt
-        return self._session.agree(self._halt, lambda flag: on_any_rank(flag, self._model()))
+    def _current_controls(self) -> _LoopControls:
+        """The process group may be made, or destroyed, inside the block."""
+        self._controls.ranks = torch_ranks()[1] if self._may_halt else 1
+        return self._controls
 
-    def _obey(self) -> bool:
-        """Carry out a halt. Returns whether the loop must end."""
-        halt = self._agreed_halt()
-        if halt is None:
-            return False
-        if halt.save and not self.stopped:
-            self._save_checkpoint()
-        halt.raise_if_asked()
-        self.stopped = True
-        return True
-
-    def _save_checkpoint(self) -> None:
-        if self._save is not None:
-            self._save()
-        elif monitor := self._monitor:
-            with self._session.faults.contain("saving the checkpoint", may_block=True):
-                subject = self._describe().subject()
-                path = save_loop_state(subject.model, subject.optimizers, monitor)
-                unsaved = "no checkpoint was written: pass save= to memguard.watch for this model"
-                monitor.history.remark(f"saved a checkpoint to {path}" if path else unsaved)
+    def _must_end(self) -> bool:
+        self.stopped |= self._may_halt and self._obey(self._current_controls())
+        return self.stopped
 
 
 def _after_torch_steps(act: Callable[[], None], until: ExitStack) -> None:

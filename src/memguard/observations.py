@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, Flag, auto
 
 from memguard.paths import Route
-from memguard.records import HOST, Breakdown, Memory, Phase, Unit
+from memguard.records import HOST, Breakdown, FixResult, Memory, Phase
 from memguard.units import KIB
 
 
@@ -22,10 +23,32 @@ class Reading:
     # Resident shared memory, where workers' batches lie. No other counter has it, but it also
     # rises as this process reads what another one owns.
     shared: int = 0
+    mapped: int | None = None  # the host's private address space, touched or not
 
     @property
     def in_use(self) -> int:
         return sum(memory.in_use for memory in self.memory.values())
+
+    def allocated(self, device: str) -> int:
+        """Bytes in use, with shared memory."""
+        memory = self.memory.get(device)
+        return (memory.in_use if memory else 0) + (self.shared if device == HOST else 0)
+
+    def occupied(self, device: str) -> int:
+        """What counts towards a limit. A device's allocator gives up its cache before it fails."""
+        host = self.memory[HOST]
+        unused = max(0, host.resident - host.in_use) if device == HOST else 0
+        return self.allocated(device) + unused
+
+    @property
+    def total(self) -> int:
+        """What is allocated on all devices."""
+        return self.in_use + self.shared
+
+    @property
+    def headroom(self) -> float:
+        limits = (memory.limit for memory in self.memory.values() if memory.limit)
+        return min((limit.headroom for limit in limits), default=float("inf"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +68,9 @@ class Holding:
     units: int = 0  # rises with memory that ``size`` may miss: graphs, traces, native objects
     sized: bool = True  # False: it holds something that a walk cannot size
     sampled: bool = False  # the containers at the route were too large to read whole
-    bounded: bool = False  # by construction, like a deque with maxlen
+    containers: int = 0
+    capacity: int | None = None  # the most entries, as a deque's maxlen gives it
+    indices: int | None = None  # its keys are shuffled integers from 0 to about this
     buffer: bool = False  # a registered buffer of the live model
     metric: bool = False  # a state of a torchmetrics metric
     feeds: bool = False  # it lies in a dataset, a generator or a queue, on the way to the model
@@ -64,6 +89,7 @@ class Garbage:
     objects: int = 0
     models: int = 0
     types: tuple[str, ...] = ()  # the likeliest members of the cycles
+    inherited: int = 0  # how much of it may be from before the run
 
     @property
     def likely_size(self) -> int:
@@ -97,40 +123,49 @@ class Census:
     has_libraries: bool = False  # it got through every loaded module
 
 
+class Mark(Flag):
+    """What has ended since the observation before."""
+
+    NONE = 0
+    START = auto()  # nothing yet: a fit is about to take its first batch
+    PASS = auto()  # the training pass, but for its last batch. Made only when a walk is wanted
+    VALIDATION = auto()
+    SAVE = auto()
+    EPOCH = auto()
+    FIT = auto()
+
+
+_BOUNDARIES = Mark.VALIDATION | Mark.SAVE | Mark.EPOCH | Mark.FIT
+
+
+@dataclass(frozen=True, slots=True)
+class Moment:
+    """A place in the series. The counts run on from fit to fit."""
+
+    serial: int = 0  # of the observation
+    marks: Mark = Mark.NONE
+    step: int = 0  # batches done, of any phase. A pass with no batches counts as one
+    trained: int = 0  # those of training, or of an evaluation that stands alone
+    index: int = 0  # those of this epoch's training
+    epoch: int = 0  # begun
+    fit: int = 0  # begun
+    validations: int = 0  # ended
+    boundaries: int = 0  # observations so far that followed a validation, a save or an epoch
+    validating: bool = False
+
+    @property
+    def is_boundary(self) -> bool:
+        return bool(self.marks & _BOUNDARIES)
+
+
 @dataclass(frozen=True, slots=True)
 class Observation:
-    """The end of one window: an epoch, a fit, or a slice of a long phase."""
-
-    index: int  # windows since its series began
-    position: int  # the same in epochs, fits or steps
+    at: Moment
     reading: Reading
     census: Census | None = None  # an owner walk
     heap: Census | None = None  # a heap walk
     by_phase: Mapping[Phase, int] = field(default_factory=dict)  # running net change of in_use
-    epoch: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class Pass:
-    """The pass over the data that a series of slices lies in."""
-
-    endless: bool = False  # no batch will come round again, so no cache can pay off
-    steps_left: int | None = None
-    training: bool = True
-    only: bool = False  # the fit has no other, so waiting for the epoch's end would be too late
-
-
-@dataclass(frozen=True, slots=True)
-class Series:
-    """The recent windows of one length, oldest first."""
-
-    unit: Unit
-    observations: tuple[Observation, ...]
-    within: Pass | None = None  # for slices
-
-    @property
-    def last(self) -> Observation:
-        return self.observations[-1]
+    batches: tuple[BatchPair, ...] = ()  # of the passes that have ended since the one before
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,3 +196,56 @@ class Progress:
     planned_epochs: float | None = None
     steps_per_epoch: int | None = None
     steps_left: int | None = None  # in the whole fit
+    left_in_pass: int | None = None  # of training, or of validation during one
+    endless: bool = False  # no batch will come round again, so no cache can pay off
+    batches_per_hook: int = 1
+
+
+class Release(Enum):
+    """How the program's source keeps a holder from growing without end."""
+
+    CAPS = auto()  # it evicts, truncates or overwrites
+    CLEARS = auto()
+    INDEXES = auto()  # its keys are a dataset's indices
+    REPLACES = auto()  # each new value owes nothing to the last
+
+
+@dataclass(frozen=True, slots=True)
+class Restraint:
+    release: Release
+    location: str
+    entries: int | None = None  # the cap on each container, if it could be worked out
+    phase: Phase | None = None  # the hook that clears
+    every: int | None = None  # the steps between two clearings, or with ``EPOCH_END`` the epochs
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What the program's source does with a holder."""
+
+    location: str | None = None  # "path:line" of the statement that stores into it
+    function: str | None = None
+    restraints: tuple[Restraint, ...] = ()
+    is_drawn_from: bool = False  # entries are sampled or taken out, perhaps to be trained on
+
+
+@dataclass
+class Clues:
+    """What the probes have learnt that belongs to no one moment. The analysis only reads it."""
+
+    phases: dict[Route, Phase] = field(default_factory=dict)  # in which a holder is stored into
+    usages: dict[tuple[Route, Phase], Usage] = field(default_factory=dict)
+    layer: tuple[str | None, str] | None = None  # the one that leaks, and a note on the search
+    can_search: bool = True  # False: there was no room for a heap walk
+
+
+@dataclass(frozen=True, slots=True)
+class Round:
+    """One turn of the fixes for one finding."""
+
+    at: Moment
+    results: tuple[FixResult, ...]  # of each fix that has run, over all rounds so far
+    before: int  # the process's memory, by the measure that the fixes are meant to lower
+    after: int
+    allocated: int  # on all devices, afterwards
+    unfinished: bool = False

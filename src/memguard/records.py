@@ -44,6 +44,7 @@ class Status(Label):
     CONFIRMED = "confirmed"
     FIXED = "fixed"
     SETTLED = "settled"
+    BOUNDED = "bounded"
 
 
 class Phase(Label):
@@ -169,6 +170,7 @@ class Finding:
     forecast: Forecast | None = None
     ranks: tuple[int, ...] = ()  # every rank with this cause, in a merged report
     curve: tuple[tuple[float, int], ...] = ()  # (time, bytes held), recent and bounded
+    bound: str = ""  # what will end the growth, or why that is not enough
 
 
 @dataclass(frozen=True)
@@ -180,9 +182,11 @@ class Summary:
     phase: Phase = Phase.TRAIN  # the phase that the process was last in
     fits: int = 0
     epochs: int = 0  # over all fits
-    too_short: bool = False  # no series has had enough windows to confirm growth
+    too_short: bool = False  # too few epochs or fits to confirm growth that comes once in each
     findings: tuple[Finding, ...] = ()  # of every status
     breakdown: Mapping[str, Breakdown] = field(default_factory=dict)  # by device
     largest: tuple[tuple[str, int], ...] = ()  # (holder, bytes), largest first
     remarks: tuple[str, ...] = ()  # what could not be measured, where a checkpoint went, ...
     overhead_seconds: float = 0.0  # spent inside memguard's hooks and threads
+    warned: bool = False  # of a leak, of a limit, or that memguard could not look
+    watched: bool = True  # False: it saw no epoch, no step and no second fit

@@ -63,10 +63,9 @@ def test_a_worker_that_cannot_be_read_is_mentioned(denied, words, is_counted, mo
 
     counters, worker = Counters(None), SimpleNamespace(pid=psutil.Process().pid)
     monkeypatch.setattr(multiprocessing, "active_children", lambda: [worker])
-    monkeypatch.setattr("memguard.measure.counters.reader.resident_and_shared", lambda _: (GIB, 0))
     for name in denied:
         monkeypatch.setattr(psutil.Process, name, deny)
 
-    assert (counters.read(workers=True).workers > 0) == is_counted
+    assert (counters.read_workers() > 0) == is_counted
     (remark,) = counters.remarks
     assert words in remark

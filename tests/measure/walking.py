@@ -2,7 +2,7 @@
 
 import threading
 
-from memguard.measure.source.locate import store_search
+from memguard.measure.source.locate import usage_search
 from memguard.measure.walk.census import take_census
 from memguard.measure.walk.heap_search import HeapSearch
 from memguard.measure.walk.resolve import resolving
@@ -38,5 +38,5 @@ def measure_in_every_way(held, *, model=None):
         for route in routes:
             resolver.level(route)
         for route in sorted(routes, key=len)[-3:]:
-            store_search(resolver, route, Phase.TRAIN)()
+            usage_search(resolver, route, Phase.TRAIN)()
     return census

@@ -1,4 +1,4 @@
-"""Sharing a series' growth out among its causes.
+"""Sharing the growth in one view of the series out among its causes.
 
 Holders get what the walks size. What the counters show beyond that goes to a holder that a walk
 cannot size and whose count rises in step, then to garbage or orphans, and last to native code.
@@ -6,72 +6,57 @@ cannot size and whose count rises in step, then to garbage or orphans, and last 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from statistics import median
 
-from memguard.analysis.evidence import Cause, Source
-from memguard.analysis.growing_holders import Grower, Walked, find_growers
-from memguard.analysis.thresholds import SUSPICION, Thresholds
-from memguard.analysis.trend import Point, Trend, rising
-from memguard.observations import Observation, Reading, Series
-from memguard.paths import Route
+from memguard.analysis import thresholds
+from memguard.analysis.evidence import Bound, Cause, Source
+from memguard.analysis.growing_holders import Grower, find_growers
+from memguard.analysis.thresholds import COUNT, SUSPICION, Thresholds, explains
+from memguard.analysis.trend import Point, Trend
+from memguard.analysis.views import Series, View, Walked
+from memguard.observations import Clues, Mark, Observation, Reading, Usage
 from memguard.records import HOST, Phase
-from memguard.units import KIB
 
-_SIZING_ERROR = 0.3  # of what the walks sized: a remainder this small is no leak of its own
-_ESTIMATE_ERROR = 0.6  # the counters take a float for as large as any other small object
-_VISIBLE_IN_LIBRARY = 4 * KIB  # per window; libraries are full of tiny registries that grow
+_TOUCHING = "its pages belong to blocks that were allocated earlier"
 
 
-def counters_rise(series: Series, rules: Thresholds) -> bool:
-    """Whether the counters alone give reason to look closer."""
-    shared = _trend(series, lambda o: o.reading.shared, rules.named_floor / 2)
-    trends = (shared, *_counter_trends(series, rules).values())
-    return any(trend.windows >= SUSPICION for trend in trends)
+def counter_trends(view: View, rules: Thresholds) -> dict[str, Trend]:
+    return {
+        device: view.counted(partial(_allocated, device), rules.named_floor / 2)
+        for device in view.last.reading.memory
+    }
 
 
-def latest_rise(series: Series) -> int:
-    levels = [observation.reading.in_use for observation in series.observations[-2:]]
-    return levels[-1] - levels[0]
-
-
-def busiest_phase(series: Series) -> Phase:
-    """The phase in which memory rose most during the last window."""
-    before = series.observations[-2].by_phase if len(series.observations) > 1 else {}
-    changes = {phase: net - before.get(phase, 0) for phase, net in series.last.by_phase.items()}
-    changes.pop(Phase.BETWEEN_FITS, None)
-    return max(changes, key=changes.__getitem__, default=Phase.TRAIN)
-
-
-def diagnose(series: Series, rules: Thresholds, phases: Mapping[Route, Phase]) -> list[Cause]:
-    """The causes of growth as a series ends. ``phases`` says when holders were stored into."""
-    return _Attribution(series, rules, phases).run()
+def diagnose(view: View, series: Series, rules: Thresholds, clues: Clues) -> list[Cause]:
+    """The causes of growth as a view ends, be it only one rise."""
+    return list(_Attribution(view, series, rules, clues).run())
 
 
 class _Attribution:
-    def __init__(self, series: Series, rules: Thresholds, phases: Mapping[Route, Phase]) -> None:
-        self._series = series
-        self._rules = rules
-        self._phases = phases
-        self._walked: Walked = [(o, o.census) for o in series.observations if o.census]
-        self._heap_walked: Walked = [(o, o.heap) for o in series.observations if o.heap]
-        self._exact = series.last.reading.exact
-        self._counters = _counter_trends(series, rules)
+    def __init__(self, view: View, series: Series, rules: Thresholds, clues: Clues) -> None:
+        self._view, self._series, self._rules, self._clues = view, series, rules, clues
+        self._exact = view.last.reading.exact
+        self._noise = rules.batch_noise if view.unit == "step" else 1.0
+        self._counters = counter_trends(view, rules)
+        self._growers: list[Grower] = []
 
-    def run(self) -> list[Cause]:
-        walked_now = self._series.last.census is not None
-        causes = list(self._walked_causes()) if walked_now else []
-        return [*causes, *self._counter_causes()]
+    def run(self) -> Iterator[Cause]:
+        if self._view.last.census:
+            self._growers = find_growers(
+                self._view, self._view.walked, self._rules, self._clues.phases
+            )
+            yield from self._walked_causes()
+        yield from self._counter_causes()
 
     def _walked_causes(self) -> Iterator[Cause]:
-        growers = find_growers(self._walked, self._rules, self._phases)
-        causes = {grower: self._sized(grower) for grower in growers}
+        causes = {id(grower): self._sized(grower) for grower in self._growers}
         for device in self._counters:
-            rest = self._remainder(self._walked, device)
-            claims = self._charge(growers, rest, device)
+            rest = [self._view.point(o, _unowned(device, o)) for o, _ in self._view.walked]
+            claims = self._charge(rest, device)
             causes |= claims
             if not claims:
                 sized = sum(cause.trend.per_window for cause in causes.values() if cause)
@@ -79,19 +64,18 @@ class _Attribution:
         yield from filter(None, causes.values())
 
     def _sized(self, grower: Grower) -> Cause | None:
-        trend = rising(grower.sizes, self._rules.named_floor)
+        trend = self._view.trend(grower.sizes, self._rules.named_floor)
         if not trend.windows:
             return None
         cause = self._holder_cause(grower, self._with_counted_windows(trend, grower.sizes))
         return cause if self._is_new_memory(cause) else None
 
-    def _charge(
-        self, growers: Sequence[Grower], rest: Sequence[Point], device: str
-    ) -> dict[Grower, Cause]:
+    def _charge(self, rest: Sequence[Point], device: str) -> dict[int, Cause]:
         """Give the remainder to the holders that rise in step with it and that hide memory."""
-        if not rising(rest, self._rules.part_floor).windows:
+        trend_of = self._view.trend
+        if not trend_of(rest, self._rules.part_floor).windows:
             return {}
-        in_step = [(g, trend) for g in growers if (trend := rising(g.units, 0.1)).windows]
+        in_step = [(g, trend) for g in self._growers if (trend := trend_of(g.units, COUNT)).windows]
         longest = max((trend.windows for _, trend in in_step), default=0)
         in_step = [pair for pair in in_step if pair[1].windows >= min(longest, SUSPICION + 1)]
         claims = {}
@@ -99,148 +83,173 @@ class _Attribution:
             levels = [
                 own._replace(level=own.level + other.level / len(in_step))
                 for own, other in zip(grower.sizes, rest, strict=True)
+                if Mark.START not in own.at.marks  # the first step's warm-up is not the holder's
             ]
-            trend = rising(levels, self._rules.named_floor)
+            trend = trend_of(levels, self._rules.named_floor)
             if not trend.windows or (
-                grower.sized and trend.rate > 2 * rising(grower.sizes, 1).rate
+                grower.sized and not explains(trend_of(grower.sizes, 1).rate, trend.rate)
             ):
                 continue  # a graph that was walked whole cannot hide that much
             trend = replace(trend, windows=min(trend.windows, units.windows))
             cause = self._holder_cause(grower, self._with_counted_windows(trend, levels, device))
-            retained = max(cause.retained, round(trend.rise + trend.per_window))
-            claims[grower] = replace(
+            claims[id(grower)] = replace(
                 cause,
                 charged=True,
-                retained=retained,
+                levels=tuple(levels),
+                retained=max(cause.retained, round(trend.rise + trend.per_window)),
                 device=cause.device if grower.sized else device,
             )
         return claims
 
     def _unexplained(self, rest: Sequence[Point], device: str, sized: float) -> Iterator[Cause]:
-        floor = self._rules.unnamed_floor if self._exact else self._rules.resident_floor
-        estimated = _trend(self._series, lambda o: o.reading.estimated, 1).per_window
-        error = _SIZING_ERROR * sized + min(sized, _ESTIMATE_ERROR * estimated)
-        trend = rising(rest, max(floor, error), steady=True)
+        view, rules = self._view, self._rules
+        if view.unit == "step":  # a fit's first step traces, compiles and fills buffers
+            rest = [
+                p for p in rest if p.at.fit == view.last.at.fit and Mark.START not in p.at.marks
+            ]
+        floor = rules.unnamed_floor if self._exact else rules.resident_floor
+        estimated = view.counted(lambda o: o.reading.estimated, 1).per_window
+        error = thresholds.SIZING_ERROR * sized + min(sized, thresholds.ESTIMATE_ERROR * estimated)
+        trend = view.trend(rest, max(floor * self._noise, error), steady=True)
         if not trend.windows:
             return
-        trend = self._with_counted_windows(trend, rest, device)
-        cause = self._cause(Source.NATIVE, trend, device)
-        walks = [pair for pair in self._heap_walked if pair[0].index >= trend.start]
-        if walks and (garbage := walks[-1][1].garbage) and garbage.likely_size >= trend.rise / 4:
-            return  # it is reported from its sightings
-        if walks:
-            cause = replace(cause, gaps=walks[-1][1].gaps)
-        walks = [pair for pair in walks if pair[1].has_libraries]
-        if len(walks) < 2:
+        cause = self._cause(Source.NATIVE, self._with_counted_windows(trend, rest, device), device)
+        if not self._exact:
+            cause = self._if_touching(cause)
+        walks = [(o, o.heap) for o in self._series if o.heap and o.at.serial >= trend.start.serial]
+        if not walks:
             yield cause
-        else:
-            yield from self._found_in_heap(cause, walks)
+        elif not (garbage := walks[-1][1].garbage) or not explains(garbage.likely_size, trend.rise):
+            cause = replace(cause, gaps=walks[-1][1].gaps)  # or garbage is reported by itself
+            whole = [pair for pair in walks if pair[1].has_libraries]
+            is_recent = whole and whole[-1][0].at.serial >= trend.highs[-2].at.serial
+            yield self._found_in_heap(cause, whole) if is_recent and len(whole) > 1 else cause
 
-    def _found_in_heap(self, unexplained: Cause, walks: Walked) -> Iterator[Cause]:
+    def _found_in_heap(self, unexplained: Cause, walks: Walked) -> Cause:
         (then, before), (now, after) = walks[0], walks[-1]
-        expected = unexplained.trend.per_window * (now.index - then.index)
-        growers = self._beyond_owner_walk(walks)
-        sized = [g for g in growers if g.sizes[-1].level - g.sizes[0].level >= expected / 2]
-        hiding = [g for g in growers if not g.sized and rising(g.units, 0.1).windows]
-        hiding = [g for g in hiding if _is_model(g) or rising(g.sizes, _VISIBLE_IN_LIBRARY).windows]
+        expected = _unowned(unexplained.device, now) - _unowned(unexplained.device, then)
+        view, known = View("step", [o for o, _ in walks]), self._growers
+        growers = [
+            grower
+            for grower in find_growers(view, walks, self._rules, self._clues.phases)
+            if not any(
+                a.route == b.route for g in known for a in g.holdings for b in grower.holdings
+            )
+        ]
+        sized = [g for g in growers if explains(g.gain, max(expected, self._rules.named_floor))]
+        hiding = [
+            g
+            for g in growers
+            if not g.sized
+            and g.units[-1].level > g.units[0].level
+            and (g.gain >= thresholds.VISIBLE_IN_LIBRARY or any(h.models for h in g.holdings))
+        ]
         if sized or hiding:
-            grower = max(sized or hiding, key=lambda g: g.sizes[-1].level - g.sizes[0].level)
+            grower = max(sized or hiding, key=lambda g: g.gain)
             cause = self._holder_cause(grower, unexplained.trend)
             retained = max(cause.retained, unexplained.retained)
-            yield replace(cause, charged=True, retained=retained, device=unexplained.device)
-        elif (
-            before.orphans
-            and after.orphans
-            and after.orphans.size - before.orphans.size >= expected / 4
-        ):
-            yield replace(
-                unexplained, source=Source.ORPHANS, orphans=after.orphans, searched=after.objects
+            return replace(
+                cause, charged=True, levels=(), retained=retained, device=unexplained.device
             )
-        else:
-            yield replace(unexplained, searched=after.objects)
-
-    def _beyond_owner_walk(self, walks: Walked) -> list[Grower]:
-        """Growers that only the heap walk shows: in libraries, or too deep for the owner walk."""
-        known = {h.route for g in find_growers(self._walked, self._rules, {}) for h in g.holdings}
-        growers = find_growers(walks, self._rules, self._phases)
-        return [g for g in growers if not any(h.route in known for h in g.holdings)]
+        orphaned = (
+            after.orphans.size - before.orphans.size if before.orphans and after.orphans else 0
+        )
+        if orphaned > 0 and explains(orphaned, expected):
+            unexplained = replace(unexplained, source=Source.ORPHANS, orphans=after.orphans)
+        elif self._clues.layer and unexplained.unit != "fit":
+            layer, note = self._clues.layer
+            unexplained = replace(unexplained, layer=layer, layer_note=note)
+        return replace(unexplained, searched=after.objects)
 
     def _counter_causes(self) -> Iterator[Cause]:
-        workers = _trend(self._series, lambda o: o.reading.workers, self._rules.unnamed_floor)
+        view, rules = self._view, self._rules
+        workers = view.counted(lambda o: o.reading.workers, rules.unnamed_floor * self._noise)
         if workers.windows:
             yield replace(self._cause(Source.WORKERS, workers, HOST), phase=Phase.TRAIN)
         for device, in_use in self._counters.items():
-            slack = _trend(self._series, partial(_slack, device), self._rules.resident_floor)
-            if slack.windows and in_use.per_window < slack.per_window / 4:
-                is_taken = _trend(self._series, partial(_resident, device), 1).windows > 0
-                is_ours = any(o.index >= slack.start for o, _ in self._heap_walked)
+            slack = view.counted(partial(_slack, device), rules.resident_floor * self._noise)
+            if slack.windows and not explains(in_use.rate, slack.rate):
+                is_taken = view.counted(partial(_resident, device), 1).windows > 0
+                is_ours = any(o.heap and o.at.serial >= slack.start.serial for o in self._series)
                 if is_taken and not is_ours:
-                    cause = self._cause(Source.SLACK, slack, device)
+                    cause = self._if_touching(self._cause(Source.SLACK, slack, device))
                     yield replace(cause, phase=self._counted_phase(in_use.per_window or 1))
 
-    def _remainder(self, walked: Walked, device: str) -> list[Point]:
-        return [
-            Point(o.index, o.position, (_in_use(device, o) or 0) - census.totals.get(device, 0))
-            for o, census in walked
-        ]
+    def _if_touching(self, cause: Cause) -> Cause:
+        """Resident memory that rises while nothing more is mapped was allocated earlier."""
+        start, now = self._since(cause.trend.highs[0])[0], self._view.last.reading
+        if cause.device != HOST or start.mapped is None or now.mapped is None:
+            return cause
+        if explains(now.mapped - start.mapped, cause.trend.rise):
+            return cause
+        untouched = now.memory[HOST].in_use - now.memory[HOST].resident
+        return replace(cause, bound=Bound(_TOUCHING, cause.retained + max(0, untouched)))
 
     def _with_counted_windows(
         self, trend: Trend, points: Sequence[Point], device: str | None = None
     ) -> Trend:
         """Add the windows that only the counters saw, as far back as no walk speaks against it."""
-        counted = (
-            self._counters[device]
-            if device
-            else max(self._counters.values(), key=lambda t: t.per_window)
-        )
-        if trend.period > 1 or trend.per_window < counted.per_window / 2:
+        trends = [self._counters[device]] if device else self._counters.values()
+        counted = max(trends, key=lambda each: each.rate)
+        if self._view.unit == "step" or trend.span > 1 or not explains(trend.rate, counted.rate):
             return trend
-        flat_at = max(
-            (point.window for point in points if point.window < trend.start), default=None
-        )
-        unopposed = counted.windows if flat_at is None else self._series.last.index - flat_at - 1
+        flat = [point.position for point in points if point.position < trend.highs[0].position]
+        unopposed = points[-1].position - flat[-1] - 1 if flat else counted.windows
         return replace(trend, windows=max(trend.windows, min(counted.windows, unopposed)))
 
     def _is_new_memory(self, cause: Cause) -> bool:
         """A list of things that exist anyway, such as a dataset's samples, costs nothing."""
-        since = [o.reading for o in self._series.observations if o.index >= cause.trend.start]
+        highs = cause.trend.highs
+        first = highs[(len(highs) - 1) // 2 if cause.unit == "step" else 0]  # after any warm-up
+        since = self._since(first)
         if not self._exact or any(cause.device not in reading.memory for reading in since):
             return True
         rises = [_rise_at_most(before, after, cause.device) for before, after in pairwise(since)]
         # By the typical window too, since one collection of unrelated garbage may undo them all.
-        whole = _rise_at_most(since[0], since[-1], cause.device)
-        return max(whole, median(rises) * len(rises)) >= cause.trend.rise / 4
+        whole = max(_rise_at_most(since[0], since[-1], cause.device), median(rises) * len(rises))
+        return explains(whole, highs[-1].level - first.level)
+
+    def _since(self, point: Point) -> list[Reading]:
+        return [o.reading for o in self._view.observations if o.at.serial >= point.at.serial]
 
     def _holder_cause(self, grower: Grower, trend: Trend) -> Cause:
-        largest = max(grower.holdings, key=lambda holding: holding.size)
+        largest, phases = max(grower.holdings, key=lambda h: h.size), self._clues.phases
         cause = self._cause(Source.HOLDER, trend, largest.device)
-        probed = (
-            self._phases[h.route] for h in (largest, *grower.holdings) if h.route in self._phases
-        )
+        probed = (phases[h.route] for h in (largest, *grower.holdings) if h.route in phases)
+        phase = next(probed, cause.phase)
+        since = [n for n, point in enumerate(grower.sizes) if point.level][:1] or [0]
+        counts = (grower.entries, grower.units, grower.tensors)
         return replace(
             cause,
             holdings=grower.holdings,
-            entries_per_window=rising(grower.entries, 0.1).per_window * trend.period,
+            levels=grower.sizes,
+            entry_rate=self._view.trend(grower.entries, COUNT).rate,
+            gains_parts=any(each[-1].level > each[since[0]].level for each in counts),
             retained=sum(holding.size for holding in grower.holdings),
-            phase=next(probed, cause.phase),
+            phase=phase,
+            usage=self._clues.usages.get((largest.route, phase), Usage()),
         )
 
     def _cause(self, source: Source, trend: Trend, device: str) -> Cause:
-        phase = self._counted_phase(trend.per_window)
-        return Cause(source, round(trend.rise), phase, device, self._series.unit, trend)
+        phase = self._counted_phase(trend.per_window, trend)
+        return Cause(source, round(trend.rise), phase, device, self._view.unit, trend)
 
-    def _counted_phase(self, growth: float) -> Phase:
+    def _counted_phase(self, growth: float, trend: Trend | None = None) -> Phase:
         """The phase whose net change is most like the growth.
 
         The largest would not do: training may fill a list that the epoch's end clears.
         """
-        if self._series.unit == "fit":
+        view = self._view
+        if view.unit == "fit":
             return Phase.BETWEEN_FITS
-        recent = self._series.observations[-self._rules.patience - 1 :]
+        recent = view.observations
+        if view.unit == "step" and trend:
+            recent = [o for o in recent if any(o.at is high.at for high in trend.highs)]
         mismatch = {}
-        for phase in self._series.last.by_phase:
+        for phase in view.last.by_phase:
             changes = [
-                b.by_phase.get(phase, 0) - a.by_phase.get(phase, 0) for a, b in pairwise(recent)
+                b.by_phase.get(phase, 0) - a.by_phase.get(phase, 0)
+                for a, b in pairwise(recent[-self._rules.patience - 1 :])
             ]
             active = [change for change in changes if change]  # validation may skip epochs
             if active and (typical := median(active) * len(active) / len(changes)) > 0:
@@ -248,36 +257,25 @@ class _Attribution:
         return min(mismatch, key=mismatch.__getitem__, default=Phase.TRAIN)
 
 
-def _counter_trends(series: Series, rules: Thresholds) -> dict[str, Trend]:
-    return {
-        device: _trend(series, partial(_in_use, device), rules.named_floor / 2)
-        for device in series.last.reading.memory
-    }
-
-
-def _trend(series: Series, level: Callable[[Observation], float | None], floor: float) -> Trend:
-    levels = ((o, level(o)) for o in series.observations)
-    points = [Point(o.index, o.position, value) for o, value in levels if value is not None]
-    if not points or points[-1].window != series.last.index:
-        return Trend()
-    return rising(points, floor, steady=True)
-
-
 def _rise_at_most(before: Reading, after: Reading, device: str) -> int:
     """Small objects may be several times larger than the counters take them for."""
-    then, now = before.memory[device], after.memory[device]
     unsure = 2 * max(0, after.estimated - before.estimated)
-    shared = max(0, after.shared - before.shared) if device == HOST else 0
-    return max(now.in_use - then.in_use + unsure, now.resident - then.resident) + shared
+    return max(
+        after.allocated(device) - before.allocated(device) + unsure,
+        after.memory[device].resident - before.memory[device].resident,
+    )
 
 
-def _is_model(grower: Grower) -> bool:
-    return any(holding.models for holding in grower.holdings)
+def _unowned(device: str, walked: Observation) -> int:
+    memory, totals = (
+        walked.reading.memory.get(device),
+        walked.census.totals if walked.census else {},
+    )
+    return (memory.in_use if memory else 0) - totals.get(device, 0)
 
 
-def _in_use(device: str, observation: Observation) -> int | None:
-    memory = observation.reading.memory.get(device)
-    return memory.in_use if memory else None
+def _allocated(device: str, observation: Observation) -> int | None:
+    return observation.reading.allocated(device) if device in observation.reading.memory else None
 
 
 def _resident(device: str, observation: Observation) -> int | None:

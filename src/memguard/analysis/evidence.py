@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from memguard import paths
-from memguard.analysis.trend import Trend
-from memguard.observations import BatchPair, Garbage, Holding, Orphans
+from memguard.analysis.trend import Point, Trend
+from memguard.analysis.views import position
+from memguard.observations import BatchPair, Garbage, Holding, Moment, Orphans, Usage
 from memguard.paths import Route
 from memguard.records import HOST, Phase, Unit
 
@@ -25,6 +26,15 @@ class Source(Enum):
 
 
 @dataclass(frozen=True)
+class Bound:
+    """What will end a growth."""
+
+    words: str
+    size: float | None = None  # at the end, if that is known
+    within_pass: bool = False  # it is let go as the pass ends
+
+
+@dataclass(frozen=True)
 class Cause:
     source: Source
     retained: int
@@ -34,7 +44,11 @@ class Cause:
     trend: Trend = field(default_factory=Trend)  # no windows: waste that does not grow
     sightings_needed: int = 2  # for such waste
     holdings: tuple[Holding, ...] = ()
-    entries_per_window: float = 0.0
+    levels: tuple[Point, ...] = ()  # the holder's, at each walk
+    entry_rate: float = 0.0  # entries gained per ``unit``
+    gains_parts: bool = True  # False: only the same few tensors get larger
+    usage: Usage = field(default_factory=Usage)
+    bound: Bound | None = None
     charged: bool = False  # sized by the counters, for want of a walk that can
     searched: int = 0  # objects that a heap walk looked through
     gaps: tuple[str, ...] = ()  # where it had to sample or stop
@@ -57,6 +71,10 @@ class Cause:
         return tuple(holding.route for holding in self.holdings)
 
     @property
+    def largest(self) -> Holding:
+        return max(self.holdings, key=lambda holding: holding.size)
+
+    @property
     def holder(self) -> str | None:
         if not self.holdings:
             return self.layer
@@ -70,6 +88,11 @@ class Cause:
 
     def total(self, measure: str) -> int:
         return sum(getattr(holding, measure) for holding in self.holdings)
+
+    def growth_between(self, then: Moment, now: Moment) -> float:
+        """What it would add. Waste is taken to come back whole each time."""
+        rate = self.trend.rate if self.grows else self.retained
+        return rate * (position(self.unit, now) - position(self.unit, then))
 
     def is_same_as(self, other: Cause) -> bool:
         if self.source is not other.source:

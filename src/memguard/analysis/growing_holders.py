@@ -6,13 +6,14 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from memguard.analysis.thresholds import SUSPICION, Thresholds
-from memguard.analysis.trend import Point, rising
-from memguard.observations import Census, Holding, Observation
+from memguard.analysis.thresholds import COUNT, SUSPICION, Thresholds
+from memguard.analysis.trend import Point
+from memguard.analysis.views import View, Walked
+from memguard.observations import Holding
 from memguard.paths import Route, covers, spell
 from memguard.records import Phase
 
-Walked = Sequence[tuple[Observation, Census]]
+_Measure = Callable[[Holding, Holding], float]  # of the holding then, given the one now
 
 
 @dataclass(frozen=True)
@@ -23,33 +24,54 @@ class Grower:
     sizes: tuple[Point, ...]
     units: tuple[Point, ...]
     entries: tuple[Point, ...]
+    tensors: tuple[Point, ...]
 
     @property
     def sized(self) -> bool:
         return all(holding.sized for holding in self.holdings)
 
+    @property
+    def gain(self) -> float:
+        return self.sizes[-1].level - self.sizes[0].level
 
-def find_growers(walked: Walked, rules: Thresholds, phases: Mapping[Route, Phase]) -> list[Grower]:
+
+def find_growers(
+    view: View, walked: Walked, rules: Thresholds, phases: Mapping[Route, Phase]
+) -> list[Grower]:
     if len(walked) < 2:
         return []
+
+    def joint(group: Sequence[Holding], measure: _Measure) -> tuple[Point, ...]:
+        return tuple(
+            view.point(o, sum(measure(t, now) for now in group if (t := c.holdings.get(now.route))))
+            for o, c in walked
+        )
+
+    def rises_of(holding: Holding, measure: _Measure, floor: float) -> int:
+        return view.trend(joint([holding], measure), floor).windows
+
     latest = walked[-1][1].holdings
     earlier = [walked[0][1].holdings, walked[-2][1].holdings]
-    changed = [h for route, h in latest.items() if any(old.get(route) != h for old in earlier)]
-    rises = {h.route: windows for h in changed if (windows := _rises(walked, h, rules))}
-    groups: dict[Hashable, list[Holding]] = defaultdict(list)
+    rises = {}
+    for route, holding in latest.items():
+        if any(old.get(route) != holding for old in earlier):
+            by_units = rises_of(holding, _units, COUNT) if holding.units else 0
+            rises[route] = max(rises_of(holding, _size, rules.part_floor), by_units)
+    rises = {route: windows for route, windows in rises.items() if windows}
     gatherers = {
-        r for r, n in rises.items() if latest[r].entries and _gathers(walked, latest[r], n)
+        route
+        for route, windows in rises.items()
+        if latest[route].entries
+        and rises_of(latest[route], _entries, COUNT) >= min(windows, SUSPICION)
     }
-    for route in deepest(rises, gatherers):
-        ignored = covers(rules.ignore, spell([route]))
-        groups[ignored, _kinship(latest[route], walked, phases.get(route))].append(latest[route])
+    groups: dict[Hashable, list[Holding]] = defaultdict(list)
+    # Step by step, each attribute that an object gets late is another rise of that object.
+    for route in deepest(rises, gatherers, 1 if view.unit == "step" else SUSPICION):
+        gained = view.trend(joint([latest[route]], _entries), COUNT).per_window
+        kinship = _kinship(latest[route], gained, phases.get(route))
+        groups[covers(rules.ignore, spell([route])), kinship].append(latest[route])
     return [
-        Grower(
-            tuple(group),
-            _joint(walked, group, _size),
-            _joint(walked, group, _units),
-            _joint(walked, group, _entries),
-        )
+        Grower(tuple(group), *(joint(group, each) for each in (_size, _units, _entries, _tensors)))
         for group in _join_namesakes(list(groups.values()))
     ]
 
@@ -68,53 +90,34 @@ def _entries(then: Holding, _now: Holding) -> float:
     return then.entries
 
 
-def _joint(
-    walked: Walked, group: Sequence[Holding], measure: Callable[[Holding, Holding], float]
-) -> tuple[Point, ...]:
-    return tuple(
-        Point(
-            seen.index,
-            seen.position,
-            sum(measure(then, now) for now in group if (then := census.holdings.get(now.route))),
-        )
-        for seen, census in walked
-    )
+def _tensors(then: Holding, _now: Holding) -> float:
+    return then.tensors
 
 
-def _rises(walked: Walked, holding: Holding, rules: Thresholds) -> int:
-    by_size = rising(_joint(walked, [holding], _size), rules.part_floor).windows
-    if not holding.units:
-        return by_size
-    return max(by_size, rising(_joint(walked, [holding], _units), 0.1).windows)
+def deepest(rises: Mapping[Route, int], gatherers: set[Route], enough: int = 1) -> list[Route]:
+    """The holders among rising routes: a container that gains entries, or else the tip.
 
-
-def _gathers(walked: Walked, holding: Holding, rises: int) -> bool:
-    entries = rising(_joint(walked, [holding], _entries), 0.1)
-    return entries.windows >= min(rises, SUSPICION)
-
-
-def deepest(rises: Mapping[Route, int], gatherers: set[Route]) -> list[Route]:
-    """The holders among rising routes: a container that gains entries, or else the tip."""
+    A route's own rise may be older than that of a chance riser below it, so a tip takes its place
+    only with as many rises, or ``enough``.
+    """
     outside = [r for r in rises if not any(r[:depth] in gatherers for depth in range(1, len(r)))]
-    # A route's own rise may be older than that of a chance riser below it.
     explained = {
         route[:depth]
         for route in outside
         for depth in range(1, len(route))
-        if min(rises.get(route[:depth], 0), SUSPICION) <= rises[route]
+        if min(rises.get(route[:depth], 0), enough) <= rises[route]
     }
     return [route for route in outside if route not in explained]
 
 
-def _kinship(holding: Holding, walked: Walked, phase: Phase | None) -> Hashable:
+def _kinship(holding: Holding, entries_gained: float, phase: Phase | None) -> Hashable:
     """Equal for holders that one statement, or one graph, fills."""
     if len(holding.route) == 1:
         return holding.route
     if holding.graph_size and not holding.entries:
         return "graph", holding.owner, holding.buffer
-    gained = rising(_joint(walked, [holding], _entries), 0.1).per_window
-    if gained and not holding.bounded:
-        return "lockstep", holding.route[:-1], gained, phase, bool(holding.graph_size)
+    if entries_gained and holding.capacity is None:
+        return "lockstep", holding.route[:-1], entries_gained, phase, bool(holding.graph_size)
     return holding.route
 
 

@@ -9,13 +9,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median_low
 
-from memguard.observations import Reading
+from memguard.analysis import thresholds
+from memguard.observations import Census, Reading
 from memguard.records import HOST, Limit
-from memguard.units import MIB
-
-_WARM_UP_STEPS = 2
-_SMALLEST_RISE = MIB
-_SPARE = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -41,11 +37,13 @@ class LimitRisk:
         """The device that may not last until the next chance to stop, with room left to save."""
         for device, memory in reading.memory.items():
             climb = self._climbs[device]
-            if step <= _WARM_UP_STEPS or not climb.goes_on(step, level(reading, device)):
+            if step <= thresholds.WARM_UP_STEPS or not climb.goes_on(
+                step, reading.occupied(device)
+            ):
                 continue
             leap, per_step = climb.leap, climb.per_step
             reserve = 2 * max(leap, stopping.validation.get(device, 0)) + per_step * stopping.steps
-            reserve += _SPARE + (stopping.save_size if device == HOST else 0)
+            reserve += thresholds.SPARE + (stopping.save_size if device == HOST else 0)
             if memory.limit is None or memory.limit.headroom >= reserve:
                 continue
             if steps_left is None or per_step * steps_left + leap >= memory.limit.headroom:
@@ -53,24 +51,28 @@ class LimitRisk:
         return None
 
 
-def level(reading: Reading, device: str) -> int:
-    """What counts towards the limit. A device's allocator gives its cache back before it fails."""
-    memory = reading.memory[device]
-    return max(memory.in_use, memory.resident) + reading.shared if device == HOST else memory.in_use
+def save_size(census: Census) -> int:
+    """Host memory that a checkpoint may take."""
+    return thresholds.COPIES_PER_SAVE * sum(
+        p.parameters
+        + p.buffers
+        + (p.optimizer_state or thresholds.STATE_PER_PARAMETER * p.parameters)
+        for p in census.breakdown.values()
+    )
 
 
 class _Climb:
     """A rise counts once it has been matched: a single one may be late optimizer state."""
 
     def __init__(self) -> None:
-        self._highs: deque[tuple[int, int]] = deque(maxlen=6)  # step, level
+        self._highs: deque[tuple[int, int]] = deque(maxlen=thresholds.HIGHS_FOLLOWED)  # step, level
         self._largest_rises: list[int] = []
 
     def goes_on(self, step: int, level: int) -> bool:
         """Note a level, and say whether it is a new high after at least one other rise."""
         if self._highs:
             rise = level - self._highs[-1][1]
-            if rise < _SMALLEST_RISE:
+            if rise < thresholds.SMALLEST_RISE:
                 return False
             self._largest_rises = heapq.nlargest(2, [*self._largest_rises, rise])
         self._highs.append((step, level))

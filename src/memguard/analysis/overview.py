@@ -5,14 +5,28 @@ from __future__ import annotations
 import heapq
 from dataclasses import replace
 
-from memguard.observations import Census, Reading
+from memguard.observations import Census, Observation, Reading
 from memguard.paths import spell
 from memguard.records import Breakdown
 
 _LARGEST = 5
 
 
-def breakdown(census: Census, reading: Reading) -> dict[str, Breakdown]:
+class Overview:
+    """As of the latest walk. Every write of the log asks for it, so it is worked out once."""
+
+    def __init__(self) -> None:
+        self.breakdown: dict[str, Breakdown] = {}
+        self.largest: tuple[tuple[str, int], ...] = ()
+        self._census: Census | None = None
+
+    def update(self, walk: tuple[Observation, Census] | None) -> None:
+        if walk and walk[1] is not self._census:
+            self._census = walk[1]
+            self.breakdown, self.largest = _breakdown(walk[1], walk[0].reading), _largest(walk[1])
+
+
+def _breakdown(census: Census, reading: Reading) -> dict[str, Breakdown]:
     """Complete a walk's tensors with what only the counters know."""
     parts = {}
     for device, memory in reading.memory.items():
@@ -25,7 +39,7 @@ def breakdown(census: Census, reading: Reading) -> dict[str, Breakdown]:
     return parts
 
 
-def largest_holders(census: Census) -> tuple[tuple[str, int], ...]:
+def _largest(census: Census) -> tuple[tuple[str, int], ...]:
     """The variables that hold most, rather than the objects that merely lead to them."""
     holdings = census.holdings
     parents = {route[:-1] for route in holdings}

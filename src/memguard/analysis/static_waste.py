@@ -4,17 +4,27 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
-from memguard.analysis.evidence import Cause, Source
+from memguard.analysis import thresholds
+from memguard.analysis.evidence import Bound, Cause, Source
 from memguard.analysis.growing_holders import deepest
 from memguard.analysis.thresholds import Thresholds
-from memguard.observations import BatchPair, Census, Garbage, Holding, Observation
+from memguard.analysis.views import Series
+from memguard.observations import BatchPair, Census, Clues, Holding, Mark, Observation, Usage
 from memguard.paths import Route, variable
 from memguard.records import HOST, Phase, Unit
-from memguard.units import KIB
 
-_SHARP = 3  # times a usual batch's rise
-_FEWEST_STEPS_KEPT = 3
+
+def find_waste(series: Series, rules: Thresholds, clues: Clues) -> Iterator[Cause]:
+    """What the latest observation shows."""
+    for pair in series[-1].batches:
+        yield from spike(pair, rules)
+    if census := series[-1].census:
+        yield from waiting_garbage(series, rules)
+        for cause in (*stale_state(census), *graphs_kept_for_an_epoch(series, rules)):
+            usage = clues.usages.get((cause.largest.route, cause.phase), Usage())
+            yield replace(cause, usage=usage)
 
 
 def stale_state(census: Census) -> Iterator[Cause]:
@@ -34,60 +44,75 @@ def stale_state(census: Census) -> Iterator[Cause]:
         )
 
 
-def waiting_garbage(
-    census: Census, rules: Thresholds, phase: Phase, *, fits: int, gained: int, inherited: int = 0
-) -> Iterator[Cause]:
-    """Garbage from before the run is not its fault.
-
-    ``inherited`` is what is known to be such; ``gained`` is the run's own that no variable holds.
-    """
-    garbage = census.garbage
-    own = min(garbage.likely_size - inherited, 2 * gained) if garbage else 0
-    if garbage and own >= _garbage_floor(garbage, rules):
-        unit: Unit = "epoch"
-        if garbage.models and fits > 1:
-            phase, unit = Phase.BETWEEN_FITS, "fit"
-        size = garbage.likely_size
-        yield Cause(Source.GARBAGE, size, phase, garbage.device, unit, garbage=garbage)
+def unowned_gain(series: Series) -> int:
+    """What the run has added that no variable holds, as of the latest walk."""
+    levels = [_unsized(o) for o in series if o.census]
+    return levels[-1] - min(levels) if levels else 0
 
 
-def _garbage_floor(garbage: Garbage, rules: Thresholds) -> int:
-    """The collector counts objects, so it soon comes for garbage made of many small ones."""
-    is_light = garbage.size < KIB * garbage.objects and not garbage.models
-    return rules.garbage_floor * (8 if is_light else 1)
+def is_room_short(observation: Observation, size: float) -> bool:
+    return observation.reading.headroom < thresholds.SHORT_ROOM * size
+
+
+def waiting_garbage(series: Series, rules: Thresholds) -> Iterator[Cause]:
+    """Garbage from before the run is not its fault."""
+    last = series[-1]
+    census = last.heap or last.census
+    if not (garbage := census and census.garbage):
+        return
+    size = garbage.likely_size
+    own = min(size - garbage.inherited, 2 * unowned_gain(series))
+    is_light = garbage.size < thresholds.LIGHT_OBJECT * garbage.objects and not garbage.models
+    if own < (rules.garbage_to_warn if is_light else rules.garbage_floor):
+        return
+    unit: Unit = "fit" if garbage.models and last.at.fit > 1 else "epoch"
+    phase = Phase.BETWEEN_FITS if unit == "fit" else _busiest_phase(series)
+    matters = own >= rules.garbage_to_warn or is_room_short(last, own)
+    bound = None if matters else Bound("Python will collect it")
+    yield Cause(Source.GARBAGE, size, phase, garbage.device, unit, bound=bound, garbage=garbage)
+
+
+def _busiest_phase(series: Series) -> Phase:
+    """The phase in which memory rose most since the last boundary."""
+    before = next((o for o in reversed(series[:-1]) if o.at.is_boundary), series[0]).by_phase
+    changes = {phase: net - before.get(phase, 0) for phase, net in series[-1].by_phase.items()}
+    changes.pop(Phase.BETWEEN_FITS, None)
+    return max(changes, key=changes.__getitem__, default=Phase.TRAIN)
 
 
 def may_keep_graphs(late: Census, rules: Thresholds) -> bool:
     """Whether a walk late in an epoch makes one early in the next worth its cost."""
     return any(
-        h.graph_size and (h.graph_size >= rules.graph_floor / 2 or not h.sized)
+        h.graph_size and (h.graph_size >= rules.notable / 2 or not h.sized)
         for h in late.holdings.values()
     )
 
 
-def graphs_kept_for_an_epoch(
-    last_late: Census, early: Observation, late: Observation, rules: Thresholds
-) -> Iterator[Cause]:
+def graphs_kept_for_an_epoch(series: Series, rules: Thresholds) -> Iterator[Cause]:
     """Holders that let go of their graphs between two epochs, and gather them again."""
-    assert early.census is not None
-    assert late.census is not None
-    start, previous_end = early.census.holdings, last_late.holdings
+    walked = [(o, o.census.holdings) for o in series if o.census]
+    late, at_end = walked[-1]
+    earlier_ends = [holdings for o, holdings in walked[:-1] if Mark.PASS in o.at.marks]
+    starts = [pair for pair in walked[:-1] if pair[0].at.epoch == late.at.epoch]
+    if Mark.PASS not in late.at.marks or not (earlier_ends and starts):
+        return
+    early, start = starts[0]
     refilled, gatherers = {}, set()
-    for route, holding in late.census.holdings.items():
+    for route, holding in at_end.items():
         nothing = Holding(route, 0)
-        at_start, at_previous_end = start.get(route, nothing), previous_end.get(route, nothing)
+        at_start, before = start.get(route, nothing), earlier_ends[-1].get(route, nothing)
         times_over = max(
-            min(holding.units, at_previous_end.units) / max(1, at_start.units),
-            min(holding.graph_size, at_previous_end.graph_size) / max(1, at_start.graph_size),
+            min(holding.units, before.units) / max(1, at_start.units),
+            min(holding.graph_size, before.graph_size) / max(1, at_start.graph_size),
         )
-        if holding.graph_size and times_over >= _FEWEST_STEPS_KEPT:
+        if holding.graph_size and early.at.index and times_over >= thresholds.GRAPH_STEPS_KEPT:
             refilled[route] = holding
             if holding.entries > at_start.entries:
                 gatherers.add(route)
     for route in deepest(dict.fromkeys(refilled, 1), gatherers):
         holding = refilled[route]
         hidden = 0 if holding.sized else max(0, _unsized(late) - _unsized(early))
-        if (size := holding.graph_size + hidden) >= rules.graph_floor and not holding.bounded:
+        if (size := holding.graph_size + hidden) >= rules.notable and holding.capacity is None:
             yield Cause(Source.HOLDER, size, device=holding.device, holdings=(holding,))
 
 
@@ -99,25 +124,17 @@ def _unsized(observation: Observation) -> int:
 def spike(pair: BatchPair, rules: Thresholds) -> Iterator[Cause]:
     """A last batch that is no larger than the usual ones, and yet needs far more memory."""
     usual, last = pair.usual, pair.last
-    if last.rise < max(_SHARP * usual.rise, usual.rise + rules.spike_floor) or _is_larger(pair):
-        return
+    least = max(thresholds.SPIKE_SHARPNESS * usual.rise, usual.rise + rules.substantial)
+    is_larger = any(
+        ours > theirs
+        for shapes in zip(last.shapes, usual.shapes, strict=False)
+        for ours, theirs in zip(*shapes, strict=False)
+    )
     # A first pass also traces and compiles for the new shape. On an accelerator that is the very
     # spike to report, as kernels are tried out once, and the allocator's peak is exact.
     once = pair.device != HOST and last.record
-    if once or not pair.first_pass:
+    if last.rise >= least and not is_larger and (once or not pair.first_pass):
+        size, sightings = last.rise - usual.rise, 1 if once else thresholds.SUSPICION
         yield Cause(
-            Source.SPIKE,
-            last.rise - usual.rise,
-            pair.phase,
-            pair.device,
-            sightings_needed=1 if once else 2,
-            batches=pair,
+            Source.SPIKE, size, pair.phase, pair.device, sightings_needed=sightings, batches=pair
         )
-
-
-def _is_larger(pair: BatchPair) -> bool:
-    return any(
-        ours > theirs
-        for last, usual in zip(pair.last.shapes, pair.usual.shapes, strict=False)
-        for ours, theirs in zip(last, usual, strict=False)
-    )

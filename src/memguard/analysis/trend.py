@@ -8,31 +8,62 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
-_LONGEST_PERIOD = 10
-_PERIODS_TO_TRUST = 3
-_UNEVENNESS = 5  # how far below the typical rise a steady one may fall
+from memguard.analysis import thresholds
+from memguard.observations import Moment
 
 
 class Point(NamedTuple):
-    window: int
-    position: int  # in epochs, fits or steps
+    position: int  # in steps, epochs or fits
     level: float
+    at: Moment
 
 
 @dataclass(frozen=True)
 class Trend:
     """The unbroken rise at the end of a series."""
 
-    windows: int = 0  # rises, each over ``period`` points
+    highs: tuple[Point, ...] = ()  # where it started, and where each rise ended
+    windows: int = 0  # rises
     rate: float = 0.0  # per unit of position
     per_window: float = 0.0
-    start: int = 0  # the window that it rose from
-    rise: float = 0.0
-    period: int = 1
+    span: float = 1.0  # positions from one rise to the next
+
+    @property
+    def rise(self) -> float:
+        return self.highs[-1].level - self.highs[0].level if self.highs else 0.0
+
+    @property
+    def start(self) -> Moment:
+        return self.highs[0].at
+
+
+def climbing(points: Sequence[Point], floor: float) -> Trend:
+    """For points at uneven steps: the new highs, each by ``floor``, since the level last fell."""
+    highs, peak = list(points[:1]), float("-inf")
+    for point in points[1:]:
+        top, gained = highs[-1], highs[-1].level - highs[0].level
+        if point.level >= top.level + floor:
+            highs.append(point)
+        elif (fall := top.level - point.level) >= 0 and not gained:
+            highs = [point]
+        elif fall >= floor and thresholds.explains(fall, gained):
+            highs, peak = [point], max(peak, top.level)
+        if point.at.fit != top.at.fit:
+            peak = float("-inf")
+    if len(highs) < 2 or highs[-1].level < peak + floor:  # it has been let go from there before
+        return Trend()
+    # The first stretch may have begun long before the rise did.
+    recent = highs[max(min(1, len(highs) - 2), len(highs) // 3, len(highs) - thresholds.RECENT) :]
+    span = max(b.position - a.position for a, b in pairwise(highs[-len(recent) - 1 :]))
+    if points[-1].position - highs[-1].position > span:
+        return Trend()
+    rise, steps = recent[-1].level - recent[0].level, recent[-1].position - recent[0].position
+    per_window = rise / (len(recent) - 1)
+    return Trend(tuple(highs), len(highs) - 1, rise / max(1, steps), per_window, max(1, span))
 
 
 def rising(points: Sequence[Point], floor: float, *, steady: bool = False) -> Trend:
-    """The longest rise of at least ``floor`` per window that ends with the last point.
+    """For the ends of epochs or fits: the longest rise, of ``floor`` in each, up to the last.
 
     A leak that strikes every third epoch, or lies under noise, shows in the lows of longer
     periods. ``steady`` also wants the rises to be alike, which those of a filling cache are not.
@@ -42,11 +73,11 @@ def rising(points: Sequence[Point], floor: float, *, steady: bool = False) -> Tr
     best = _rise(points, 1, floor, steady)
     if not best.windows and _has_stalled(points, floor):
         return best
-    for period in range(2, _LONGEST_PERIOD + 1):
-        if len(points) // period - 1 <= max(best.windows, _PERIODS_TO_TRUST - 1):
+    for period in range(2, thresholds.LONGEST_PERIOD + 1):
+        if len(points) // period - 1 <= max(best.windows, thresholds.PERIODS_TO_TRUST - 1):
             break
         trend = _rise(points, period, floor, steady)
-        if trend.windows > best.windows and trend.windows >= _PERIODS_TO_TRUST:
+        if trend.windows > best.windows and trend.windows >= thresholds.PERIODS_TO_TRUST:
             best = trend
     return best
 
@@ -59,7 +90,7 @@ def _rise(points: Sequence[Point], period: int, floor: float, steady: bool) -> T
             break
         steps.append((earlier, later))
     if steady and steps:
-        least = median(_slope(*step) for step in steps) / _UNEVENNESS
+        least = median(_slope(*step) for step in steps) / thresholds.UNEVENNESS
         uneven = (n for n, step in enumerate(steps) if _slope(*step) < least)
         del steps[next(uneven, len(steps)) :]
     if not steps:
@@ -67,15 +98,9 @@ def _rise(points: Sequence[Point], period: int, floor: float, steady: bool) -> T
     first, last = steps[-1][0], steps[0][1]
     if not _stands_out(points, first, last):
         return Trend()
-    recent = steps[:10]
-    return Trend(
-        windows=len(steps),
-        rate=median((b.level - a.level) / max(1, b.position - a.position) for a, b in recent),
-        per_window=median(_slope(*step) for step in recent),
-        start=first.window,
-        rise=last.level - first.level,
-        period=period,
-    )
+    rate = median(_slope(*step) for step in steps[: thresholds.RECENT])
+    highs = (first, *(later for _, later in reversed(steps)))
+    return Trend(highs, len(steps), rate, rate, period)
 
 
 def _has_stalled(points: Sequence[Point], floor: float) -> bool:
@@ -90,7 +115,7 @@ def _has_stalled(points: Sequence[Point], floor: float) -> bool:
 
 
 def _slope(earlier: Point, later: Point) -> float:
-    return (later.level - earlier.level) / (later.window - earlier.window)
+    return (later.level - earlier.level) / (later.position - earlier.position)
 
 
 def _lows(points: Sequence[Point], period: int) -> list[Point]:
@@ -107,4 +132,4 @@ def _stands_out(points: Sequence[Point], first: Point, last: Point) -> bool:
         (a.level - b.level for a, b in pairwise(points) if b.level < a.level), reverse=True
     )
     # One drop is a clean-up. Several are the series' noise, or the teeth of a saw.
-    return len(drops) < 2 or last.level - first.level > 2 * drops[1]
+    return len(drops) < 2 or last.level - first.level > thresholds.STANDS_OUT * drops[1]

@@ -1,140 +1,145 @@
-"""Whether the evidence for a growing cause is enough."""
+"""What the evidence for a growing cause amounts to. It asks steps, bytes and marks, never time."""
 
 from __future__ import annotations
 
-from itertools import pairwise, takewhile
-from statistics import median_low
+from itertools import pairwise
 
+from memguard.analysis import thresholds
 from memguard.analysis.evidence import Cause, Source
-from memguard.analysis.limit_risk import level
 from memguard.analysis.thresholds import SUSPICION, Thresholds
-from memguard.observations import Observation, Series
-from memguard.records import Forecast, Phase
-
-_THREAT = 20  # times ``patience``: the windows within which a limit makes slack a danger
+from memguard.observations import Mark, Moment, Progress
+from memguard.records import Forecast, Phase, Status
 
 
-def is_suspect(cause: Cause, rules: Thresholds, forecast: Forecast | None) -> bool:
-    """Two growing windows, or one on top of a warm-up that grew as well, with the limit near."""
-    if cause.trend.windows >= SUSPICION:
-        return True
-    grew_before = cause.retained >= 1.5 * cause.trend.rise
-    return (
-        cause.source is Source.HOLDER
-        and cause.unit != "step"
-        and grew_before
-        and _is_urgent(cause, rules, forecast)
-    )
+class Verdict:
+    def __init__(
+        self,
+        cause: Cause,
+        now: Moment,
+        progress: Progress,
+        forecast: Forecast | None,
+        rules: Thresholds,
+    ) -> None:
+        self.cause, self.forecast = cause, forecast
+        self._trend, self._now, self._progress, self._rules = cause.trend, now, progress, rules
+        self._room = forecast.limit.headroom if forecast else float("inf")
 
+    @property
+    def status(self) -> Status | None:
+        """None: it is too early to say anything."""
+        if not self._is_suspect():
+            return None
+        if self._limit_comes_first():
+            return Status.CONFIRMED
+        if self.cause.bound:
+            return Status.BOUNDED
+        return Status.CONFIRMED if self.is_complete() else Status.SUSPECTED
 
-def is_due(
-    cause: Cause, series: Series, rules: Thresholds, forecast: Forecast | None, early: int = 0
-) -> bool:
-    """Whether a suspect has grown for long enough, or will have in ``early`` more windows."""
-    patient = cause.trend.windows + early >= rules.patience
-    urgent = _is_urgent(cause, rules, forecast)
-    if cause.source is Source.SLACK:
-        near = _windows_left(cause, forecast) < _THREAT * rules.patience
+    @property
+    def is_urgent(self) -> bool:
+        return self._room < self._rules.patience * self._trend.per_window
+
+    def is_complete(self, lead: int = 0) -> bool:
+        """Whether the evidence is enough, or may be after ``lead`` more rises."""
+        cause, patience = self.cause, self._rules.patience
+        is_patient = self._trend.windows + lead >= patience
+        if cause.source is Source.SLACK:
+            is_near = self._room < thresholds.SLACK_THREAT * patience * self._trend.per_window
+            return is_patient and is_near and self._may_reach_limit()
+        if self._is_kept_by_each_validation():
+            return True
+        if cause.unit != "step":
+            return is_patient
         return (
-            near
-            and (patient or urgent)
-            and forecast is not None
-            and forecast.before_end is not False
+            self._gains_on_in_the_next_pass()
+            or self._gains_at_each_boundary()
+            or (is_patient and self._has_piled_up(lead))
         )
-    if not _may_be_filling(cause, series):
-        return patient or urgent
-    assert series.within is not None
-    if series.within.steps_left is None or forecast is None:
-        return urgent
-    return (patient or urgent) and forecast.left < series.within.steps_left
 
+    def _is_suspect(self) -> bool:
+        cause, trend, rules = self.cause, self._trend, self._rules
+        if trend.windows >= SUSPICION:
+            epochs = self._now.epoch - trend.highs[1].at.epoch + 1
+            is_slow = cause.unit == "step" and trend.rise < epochs * rules.named_floor
+            return not is_slow or trend.rise >= rules.notable
+        # One rise must do if there will be no second.
+        if self.is_urgent and cause.unit != "step":
+            return bool(cause.holdings) and cause.retained >= trend.rise + trend.per_window / 2
+        is_last = Mark.FIT in self._now.marks and cause.unit == "step"
+        is_recent = trend.highs[-1].at.epoch == self._now.epoch
+        return is_last and is_recent and cause.entry_rate > 0 and trend.rise >= rules.substantial
 
-def is_flat(cause: Cause, series: Series, tolerance: float) -> int:
-    """For how many of the latest windows the cause's memory has been measured not to rise."""
-    walked = [o for o in series.observations if o.census]
-    by_walk = _flat_windows([(o, _held(cause, o)) for o in walked], tolerance, series)
-    if cause.holdings and not cause.charged:
-        return by_walk
-    if cause.source is Source.WORKERS:
-        levels = [
-            (o, o.reading.workers) for o in series.observations if o.reading.workers is not None
-        ]
-    else:
-        memories = [
-            (o, m) for o in series.observations if (m := o.reading.memory.get(cause.device))
-        ]
-        is_slack = cause.source is Source.SLACK
-        levels = [(o, m.resident if is_slack else m.in_use) for o, m in memories]
-    by_counters = _flat_windows(levels, tolerance, series)
-    # Another leak keeps the counters rising, but a holder's own count still tells.
-    counts = [(o, _held(cause, o, "units")) for o in walked]
-    is_walked = bool(counts and counts[-1][1])
-    return max(by_counters, min(by_walk, _flat_windows(counts, 0.1, series)) if is_walked else 0)
-
-
-def windows_kept_down(cause: Cause, series: Series) -> int:
-    """For how many windows a holder has had about one window's growth, and so no more piles up.
-
-    A fix that also runs inside a window leaves a different part of it each time.
-    """
-    if not cause.holdings or cause.charged:
-        return 0
-    most = 1.5 * cause.trend.per_window
-    recent = reversed(series.observations)
-    return len(list(takewhile(lambda o: o.census and _held(cause, o) < most, recent)))
-
-
-def process_keeps_rising(cause: Cause, series: Series, windows: int, others: float) -> bool:
-    """Whether the last ``windows`` windows added much of what they would have without the fix.
-
-    ``others`` is what other causes add in each. Spilled pages return when they are edited, and
-    only resident memory shows that.
-    """
-    levels = [
-        level(o.reading, cause.device)
-        for o in series.observations[-windows:]
-        if cause.device in o.reading.memory
-    ]
-    rises = [after - before - others for before, after in pairwise(levels)]
-    return cause.grows and bool(rises) and median_low(rises) > cause.trend.per_window / 2
-
-
-def _held(cause: Cause, observation: Observation, measure: str = "size") -> int:
-    assert observation.census is not None
-    holdings = observation.census.holdings
-    return sum(getattr(holdings[route], measure) for route in cause.routes if route in holdings)
-
-
-def _flat_windows(levels: list[tuple[Observation, int]], tolerance: float, series: Series) -> int:
-    if not levels or levels[-1][0] is not series.last:
-        return 0
-    windows = 0
-    for (then, before), (now, after) in reversed(list(pairwise(levels))):
-        if after - before >= tolerance * (now.index - then.index):
-            break
-        windows += now.index - then.index
-    return windows
-
-
-def _windows_left(cause: Cause, forecast: Forecast | None) -> float:
-    return forecast.limit.headroom / cause.trend.per_window if forecast else float("inf")
-
-
-def _is_urgent(cause: Cause, rules: Thresholds, forecast: Forecast | None) -> bool:
-    return _windows_left(cause, forecast) < rules.patience
-
-
-def _may_be_filling(cause: Cause, series: Series) -> bool:
-    """Within one pass over finite data, a leak looks like a cache or a list that the end clears."""
-    if series.within is None or series.within.endless:
-        return False
-    if cause.phase is not Phase.TRAIN and series.within.training:
-        # Stored by whole validation passes or saves, so no cache. But the epoch's end may clear
-        # it, unless it holds more than these windows account for.
-        is_older = cause.retained > cause.trend.per_window * (series.last.index + 4)
-        if series.within.only or is_older:
+    def _limit_comes_first(self) -> bool:
+        """Before the bound, or before the end of the pass that would tell a leak from a cache."""
+        bound, left = self.cause.bound, self._progress.left_in_pass
+        if not self._may_reach_limit():
             return False
-    # What goes on growing well into the next pass was neither.
-    grown = [o for o in series.observations if o.index >= cause.trend.start]
-    this_pass = sum(o.epoch == series.last.epoch for o in grown)
-    return this_pass == len(grown) or this_pass <= SUSPICION
+        if bound and bound.size is not None:
+            return bound.size - self.cause.retained > self._room
+        if self.cause.unit != "step" or left is None or (bound and not bound.within_pass):
+            return self.is_urgent
+        is_sure = self.is_urgent or self._trend.windows >= self._rules.patience
+        return is_sure and self.forecast is not None and self.forecast.left < left
+
+    def _may_reach_limit(self) -> bool:
+        return self.forecast is not None and self.forecast.before_end is not False
+
+    def _gains_on_in_the_next_pass(self) -> bool:
+        """Batch after batch, and at the pace of the pass before."""
+        now, start = self._now, self._trend.start
+        levels = [point for point in self.cause.levels if point.at.serial >= start.serial]
+        earlier = [point for point in levels if point.at.epoch < now.epoch]
+        inside = [p for p in levels[len(earlier) :] if not p.at.is_boundary and p.at.index]
+        if len(earlier) < 2 or len(inside) < SUSPICION:
+            return False
+        end = earlier[-1]
+        begin = [earlier[0], *(p for p in earlier if p.at.epoch < end.at.epoch)][-1]
+        pace = (end.level - begin.level) / max(1, end.at.trained - begin.at.trained)
+        paces = [
+            (b.level - a.level) / (b.at.trained - a.at.trained)
+            for a, b in pairwise([end, *inside])
+            if b.at.trained > a.at.trained
+        ]
+        overall = (inside[-1].level - end.level) / max(1, inside[-1].at.trained - end.at.trained)
+        return (
+            len(paces) >= SUSPICION
+            and pace * end.at.index >= self._rules.named_floor
+            and overall >= thresholds.KEEPS_PACE * pace
+            and all(1 / thresholds.PACE_SPREAD <= p / pace <= thresholds.PACE_SPREAD for p in paces)
+        )
+
+    def _is_kept_by_each_validation(self) -> bool:
+        cause, highs = self.cause, self._trend.highs
+        if not cause.holdings or cause.phase is not Phase.VALIDATION:
+            return False
+        passes = highs[-1].at.validations - highs[0].at.validations
+        gaining = sum(b.at.validations > a.at.validations for a, b in pairwise(highs))
+        entries = cause.entry_rate * (highs[-1].position - highs[0].position)
+        is_once_a_pass = 0 < round(entries / max(1, passes) / len(cause.holdings)) <= 1
+        return (
+            gaining >= SUSPICION
+            and highs[-1].at.validations >= thresholds.VALIDATIONS_TO_CONFIRM
+            and self._trend.rise >= passes * self._rules.named_floor
+            and not is_once_a_pass
+        )
+
+    def _gains_at_each_boundary(self) -> bool:
+        """With each save or validation inside an epoch. The first of them is warm-up."""
+        highs = self._trend.highs
+        gaining = sum(b.at.boundaries > a.at.boundaries for a, b in pairwise(highs))
+        boundaries = highs[-1].at.boundaries - highs[0].at.boundaries
+        return (
+            self.cause.phase is not Phase.TRAIN
+            and gaining > self._rules.patience
+            and self._trend.rise >= boundaries * self._rules.named_floor
+        )
+
+    def _has_piled_up(self, lead: int) -> bool:
+        """However slowly or unevenly, and beyond the first pass, in which any cache fills."""
+        highs, rules = self._trend.highs, self._rules
+        total = self._trend.rise + lead * self._trend.per_window
+        if self._progress.endless and self.cause.phase is Phase.TRAIN:
+            return total >= rules.patience * rules.substantial
+        later = {high.at.epoch for high in highs[2:]} - {highs[1].at.epoch}
+        is_long = len(later) + lead >= (rules.patience if self.cause.holdings else SUSPICION) - 1
+        return total >= rules.substantial and bool(later) and is_long

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from memguard.cli.common import LEAK_FOUND, OK, SETTINGS_FILE, CommandError, log_root, show, writing
 from memguard.config import resolve_config
+from memguard.records import Status
 from memguard.reporting.console import say
 from memguard.reporting.log.reader import load_report
 from memguard.reporting.report import Report
@@ -28,6 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fail-on-leak", action="store_true", help="exit with 1 if a leak was confirmed or fixed"
     )
+    parser.add_argument(
+        "--fail-on-suspect",
+        action="store_true",
+        help="the same, and also for growth that the run was too short to confirm",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -37,7 +43,10 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.html:
         _write_page(report, arguments.html)
     show(json.dumps(report.to_dict(), indent=2) if arguments.json else str(report))
-    return LEAK_FOUND if arguments.fail_on_leak and report.findings else OK
+    if arguments.fail_on_suspect and any(note.status == Status.SUSPECTED for note in report.notes):
+        return LEAK_FOUND
+    fails = arguments.fail_on_leak or arguments.fail_on_suspect
+    return LEAK_FOUND if fails and report.findings else OK
 
 
 def _refuse_if_outdated(report: Report, root: Path) -> None:

@@ -13,6 +13,7 @@ class Attempt:
     note: str
     failed: bool = False  # the machine refused, as a full disk does
     unfinished: bool = False  # it stopped to keep its pause short, and can go on
+    left_some: bool = False  # the note names values that it had to leave
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,8 @@ def clear_session() -> Attempt:
     """Clear the session of each imported Keras and collect. Call it only as a fit ends."""
     state = sys.modules.get("keras.src.backend.common.global_state")
     legacy: Any = sys.modules.get("tf_keras.src.backend")
-    if "keras" not in sys.modules and "tf_keras" not in sys.modules:
-        return Attempt(False, "keras is not imported")
-    if obstacle := _tensorflow_obstacle():
-        return Attempt(False, obstacle)
+    if reason := obstacle():
+        return Attempt(False, reason)
 
     backends = set()
     with ExitStack() as stack:
@@ -41,8 +39,10 @@ def clear_session() -> Attempt:
     return Attempt(True, f"cleared {caches} and collected garbage, keeping the keras settings")
 
 
-def _tensorflow_obstacle() -> str | None:
-    """Both live on the default graph, which ``clear_session`` replaces."""
+def obstacle() -> str | None:
+    if "keras" not in sys.modules and "tf_keras" not in sys.modules:
+        return "keras is not imported"
+    # Scopes and graphs live on the default graph, which ``clear_session`` replaces.
     tf = sys.modules.get("tensorflow")
     if tf is not None and tf.distribute.has_strategy():
         return "inside a tf.distribute scope, which clear_session would break"

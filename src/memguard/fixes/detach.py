@@ -13,6 +13,7 @@ from memguard.fixes.base import Attempt
 from memguard.introspect import is_a
 from memguard.units import counted
 
+_NODES_TRIED = 500
 _USABLE = 'that a later backward could use (fix="aggressive" detaches those)'
 _SHARED = "that another graph or view refers to"
 _HOOKED = "with retain_grad() or a hook"
@@ -61,7 +62,22 @@ def detach(
     clauses = [f"detached {counted(len(free), 'tensor')}"] if free else []
     left = Counter(filter(None, obstacles))
     clauses += [f"left alone {counted(n, 'tensor')} {why}" for why, n in left.items()]
-    return Attempt(bool(free), "; ".join(clauses) or "found no tensor with a graph")
+    return Attempt(
+        bool(free), "; ".join(clauses) or "found no tensor with a graph", left_some=bool(left)
+    )
+
+
+def can_detach(
+    objects: Iterable[object], reach: Reach, stored: Iterable[object], passing: Iterable[object]
+) -> bool:
+    """Whether ``detach`` would cut any, judging a long graph by its newest nodes."""
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    from memguard.runtimes import backward
+
+    groups = [_with_graphs(each, torch) for each in (objects, stored, passing)]
+    is_safe = backward.unless_in_backward(()) is not None
+    return is_safe and None in _obstacles(groups[0], reach, groups[1], groups[2], most=_NODES_TRIED)
 
 
 def _with_graphs(objects: Iterable[object], torch: Any) -> list[Any]:
@@ -71,7 +87,7 @@ def _with_graphs(objects: Iterable[object], torch: Any) -> list[Any]:
 
 
 def _obstacles(
-    tensors: list[Any], reach: Reach, stored: list[Any], passing: list[Any]
+    tensors: list[Any], reach: Reach, stored: list[Any], passing: list[Any], most: int = sys.maxsize
 ) -> list[str | None]:
     from memguard.runtimes.autograd import is_dead, usable_inputs
 
@@ -81,11 +97,15 @@ def _obstacles(
     reached: dict[int, object] = {}
     if reach is Reach.UNSEEN:
         inputs = {id(node := t.grad_fn): node for t in (*tensors, *stored) if t.dim()}
-        reached = usable_inputs(t.grad_fn for t in (*tensors, *stored, *passing)) if inputs else {}
+        reached = (
+            usable_inputs((t.grad_fn for t in (*tensors, *stored, *passing)), most)
+            if inputs
+            else {}
+        )
     known_dead: dict[int, object] = {}
 
     def obstacle(tensor: Any) -> str | None:
-        if reach is not Reach.ANY and not is_dead(tensor, known_dead, inputs):
+        if reach is not Reach.ANY and not is_dead(tensor, known_dead, inputs, most):
             return _USABLE
         if id(tensor.grad_fn) in inputs and id(tensor.grad_fn) in reached:
             return _USABLE

@@ -14,6 +14,8 @@ from memguard.introspect import class_dict, class_module, is_a
 from memguard.measure.walk.members import CACHED_FUNCTION
 from memguard.units import counted
 
+_ORDERED = (list, deque, dict)
+
 
 def drop_old_entries(
     holders: Sequence[object], keep: float, protected: Protected, bin_: list[object]
@@ -25,7 +27,7 @@ def drop_old_entries(
     containers: list[tuple[object, Any]] = [
         (holder, base)
         for holder in holders
-        for base in (list, deque, dict)
+        for base in _ORDERED
         if is_a(holder, base) and id(holder) not in protected.objects
     ]
     caches: list[Any] = [holder for holder in holders if type(holder) is CACHED_FUNCTION]
@@ -53,16 +55,24 @@ def drop_old_entries(
     )
 
 
+def has_old_entries(holder: object) -> bool:
+    return type(holder) is CACHED_FUNCTION or any(is_a(holder, base) for base in _ORDERED)
+
+
+def orphans(state: dict[Any, Any], trained: Container[int]) -> list[object]:
+    keys = (key for key in list(dict.keys(state)) if id(key) not in trained)
+    return [key for key in keys if is_a(key, sys.modules["torch"].Tensor)]
+
+
 def drop_orphaned_state(
     states: Iterable[dict[Any, Any]], trained: Container[int], bin_: list[object]
 ) -> Attempt:
     """Remove a torch optimizer's state for parameters that neither it nor the model has now."""
     dropped = 0
     for state in states:
-        for key in list(dict.keys(state)):
-            if id(key) not in trained and is_a(key, sys.modules["torch"].Tensor):
-                bin_.append((key, dict.pop(state, key)))
-                dropped += 1
+        for key in orphans(state, trained):
+            bin_.append((key, dict.pop(state, key)))
+            dropped += 1
     if not dropped:
         return Attempt(False, "it holds only state that training still uses")
     return Attempt(True, f"dropped the state of {counted(dropped, 'parameter')} no longer trained")

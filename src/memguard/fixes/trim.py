@@ -6,11 +6,17 @@ import psutil
 
 from memguard import runtimes
 from memguard.fixes.base import Attempt
+from memguard.measure.counters.heap import heap_is_counted
+from memguard.records import HOST
 
 
 def trim_heap() -> None:
     if hasattr(psutil, "heap_trim"):
         psutil.heap_trim()
+
+
+def can_trim(device: str) -> bool:
+    return device != HOST or (hasattr(psutil, "heap_trim") and heap_is_counted())
 
 
 def trim() -> Attempt:

@@ -16,12 +16,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from memguard import turns
 from memguard.fixes.base import Attempt
 from memguard.introspect import is_a
 from memguard.units import counted
 
 _Gradient = Callable[..., Any]
 
+_OPS = "tensorflow.python.framework.ops"
 _ENTRY_PREFIX = "CustomGradient-"
 _FUNCTION_KEY = "type"
 _CLOSURE_MODULE = "tensorflow.python.ops.custom_gradient"
@@ -32,17 +34,20 @@ _weakened: dict[str, weakref.ref[_Gradient]] = {}
 _ownerless: set[str] = set()
 
 
+def obstacle() -> str | None:
+    if (ops := sys.modules.get(_OPS)) is None:
+        return "tensorflow is not imported"
+    if _registry_entries(ops) is None:
+        return "this version of tensorflow has an unknown gradient registry"
+    return "a function is being traced" if ops.inside_function() else None
+
+
 def weaken() -> Attempt:
     """Weaken the entries filed since the last call. The next collection frees the dead graphs."""
-    ops = sys.modules.get("tensorflow.python.framework.ops")
-    if ops is None:
-        return Attempt(False, "tensorflow is not imported")
-    entries = _registry_entries(ops)
-    if entries is None:
-        return Attempt(False, "this version of tensorflow has an unknown gradient registry")
-    if ops.inside_function():
-        return Attempt(False, "a function is being traced")
-
+    if reason := obstacle():
+        return Attempt(False, reason)
+    ops = sys.modules[_OPS]
+    entries = _registry_entries(ops) or {}
     _forget_dead(entries)
     closures = _new_closures(entries)
     users = _graphs_by_gradient(ops) if closures else {}
@@ -100,7 +105,9 @@ def _graphs_by_gradient(ops: Any) -> dict[str, list[Any]]:
     """The graphs with an operation that will look each entry up. TensorFlow keeps no list."""
     users = defaultdict(list)
     is_graph_class = type.__subclasscheck__.__get__(ops.Graph)
-    for graph in [obj for obj in gc.get_objects() if is_graph_class(type(obj))]:
+    with turns.take_turn("graphs"):  # the list holds tuples that other threads are building
+        graphs = [obj for obj in gc.get_objects() if is_graph_class(type(obj))]
+    for graph in graphs:
         for operation in graph.get_operations():
             if operation.type == "IdentityN" and "_gradient_op_type" in operation.node_def.attr:
                 users[operation.get_attr("_gradient_op_type").decode()].append(graph)

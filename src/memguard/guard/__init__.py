@@ -1,1 +1,1 @@
-"""The monitor: measure, analyse, fix, report."""
+"""When to measure, judge, fix and speak, and what to remember from fit to fit."""

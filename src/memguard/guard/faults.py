@@ -21,6 +21,11 @@ class Faults:
     def __init__(self) -> None:
         self.failed: dict[str, str] = {}  # by part, what went wrong
 
+    @property
+    def is_blinded(self) -> bool:
+        """Whether a part failed without which a leak may have gone unseen."""
+        return not self.failed.keys().isdisjoint(("watching", "the walk", "the analysis"))
+
     @contextmanager
     def contain(self, part: str, *, may_block: bool = False) -> Iterator[None]:
         """``may_block`` is for other people's code, which a signal may have to end."""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from memguard.analysis.thresholds import BATCHES_BETWEEN_AGREEMENTS
 from memguard.errors import LeakError
 from memguard.measure.walk.roots import Subject
 from memguard.records import Finding
-
-BATCHES_BETWEEN_AGREEMENTS = 8  # of ranks, on whether to halt
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Fit:
     ranks: int = 1
     can_halt: bool = True  # False where one process could not take the others with it
     has_session: bool = False  # a Keras session, which a fix may clear
+    thread: int = field(default_factory=threading.get_ident)  # whose frames are the program's
 
     @property
     def batches_to_halt(self) -> int:

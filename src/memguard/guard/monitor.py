@@ -1,29 +1,30 @@
-"""The monitor of one fit: an adapter's events in; measure, analyse, fix, report."""
+"""One fit's events in; steps and marks into the series, and from there verdicts and fixes."""
 
 from __future__ import annotations
 
+import sys
 import threading
-import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from typing import Concatenate, ParamSpec
 
 from memguard import signals
-from memguard.analysis.limit_risk import LimitRisk, Stopping
+from memguard.analysis.limit_risk import LimitRisk, Stopping, save_size
+from memguard.analysis.requests import WalkOwners
 from memguard.guard.diagnoser import Diagnoser
 from memguard.guard.faults import is_out_of_memory
 from memguard.guard.fit import Fit, Halt
 from memguard.guard.notifier import Notifier
-from memguard.guard.pacing.agenda import Agenda
-from memguard.guard.pacing.batches import Lane
-from memguard.guard.repairs import Repairs
+from memguard.guard.pacing.batches import Batches
 from memguard.guard.state.history import History
-from memguard.guard.state.timeline import Timeline
-from memguard.observations import Pass, Progress
-from memguard.records import Outcome, Phase, Unit
+from memguard.measure.user_code import adopt
+from memguard.observations import Mark, Progress
+from memguard.records import Outcome, Phase
 from memguard.reporting import console, text
 
 _Arguments = ParamSpec("_Arguments")
+_NEVER = sys.maxsize
 
 
 def _event(
@@ -33,17 +34,20 @@ def _event(
 
     @wraps(handle)
     def contained(self: Monitor, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
-        started, history = time.perf_counter(), self.history
+        history = self.history
+        started = history.budget.clock()
         with signals.deferred():
             with self._lock:
                 if history.owner is not self._token:  # ended, failed, or a second guard took over
-                    self._agenda.clear()
+                    self._begin_due = self._end_due = _NEVER
                     return
                 try:
                     handle(self, *args, **kwargs)
                 except Exception as error:
-                    history.abandon(error)
-                history.budget.seconds += time.perf_counter() - started
+                    history.faults.note("watching", error)
+                    with history.faults.contain("watching"):
+                        self._end(Outcome.FINISHED)
+                history.budget.seconds += history.budget.clock() - started
             self._notifier.speak()
 
     return contained
@@ -58,17 +62,23 @@ class Monitor:
         self.planned_epochs = fit.epochs
         self._fit = fit
         self._lock = threading.RLock()  # Keras may end a batch on another thread
-        self._token = history.begin_fit(fit.subject().model)
         self._diagnoser = Diagnoser(history, fit)
-        self._agenda = Agenda(history, fit, self._diagnoser)
-        self._repairs = Repairs(history, fit, self._diagnoser)
         self._notifier = Notifier(history, fit)
         self._limit_risk = LimitRisk()
-        self._epoch_ends = Timeline("epoch", history.config.patience)
-        self._training = Lane(Phase.TRAIN, history.config.patience)
-        self._validation = Lane(Phase.VALIDATION, history.config.patience)
-        self._lane = self._training
-        self._in_epoch = self._has_saved = self._has_validated = False
+        self._training = self._batches = Batches(Phase.TRAIN, fit)
+        self._validation = Batches(Phase.VALIDATION, fit)
+        self._main = self._training if fit.training else self._validation
+        self._ended = Mark.NONE  # since the last observation
+        self._looks: list[int] = []  # the training batches before which to observe
+        self._wants_end_of_pass = self._in_epoch = self._is_watching = False
+        self._begin_due = self._end_due = _NEVER  # for any earlier batch, a hook is one comparison
+        # Of two guards in one fit, the later does the work.
+        if history.owner is None or history.series.has_begun:
+            history.series.count("fit")
+        self._token = history.owner = object()
+        history.outcome, history.readings.phase = Outcome.RUNNING, Phase.BETWEEN_FITS
+        self._diagnoser.tell_probes(lambda probe: probe.end_batch())
+        adopt(type(fit.subject().model))
 
     @property
     def halt(self) -> Halt | None:
@@ -76,212 +86,263 @@ class Monitor:
 
     @property
     def steps(self) -> int:
-        return self._training.steps
+        return self._training.done
+
+    @property
+    def wants_a_look_in_training(self) -> bool:
+        """Whether a saved state dict is about, which only a training step can show to be stale."""
+        walk = self.history.series.latest_walk
+        return bool(walk and walk[1].state_dicts) and self._wants_end_of_pass
 
     def resume_at(self, index: int) -> None:
         """The fit's first batch is not the epoch's first."""
         self._training.skip(index)
 
     def begin_batch(self, index: int, batch: object = None) -> None:
-        self._lane.index = index
-        if index >= self._agenda.begin_due:
+        batches = self._batches
+        batches.index, batches.is_running = index, True
+        if index >= self._begin_due:
             self._attend_to_batch(batch)
 
     def end_batch(self, index: int, phase: Phase) -> None:
-        if index >= self._agenda.end_due:
+        if index >= self._end_due:
             self._finish_batch(index, phase)
 
     def between_batches(self, done: int, phase: Phase) -> None:
         """For a loop that only says when a batch is over, and not whether another follows."""
         self.end_batch(done - 1, phase)
-        if done != self._lane.length:
-            self.begin_batch(done)
+        batches = self._batches
+        batches.index, batches.is_running = done, False
+        if done >= self._begin_due and done != batches.length:
+            self._attend_to_batch(None)
 
     @_event
     def begin_epoch(self, epoch: int, batches: int | None = None, *, endless: bool = False) -> None:
         if self._in_epoch:
             self._close_epoch(Phase.TRAIN)
+            self._check_limit()
         else:
-            self._enter(Phase.TRAIN)
-        self.history.passes += 1
-        self.epoch, self._in_epoch, self._has_validated = epoch, True, False
-        self._lane = self._training
-        self._training.begin_pass(self.history.reading, batches, endless=endless)
-        self._agenda.begin_epoch(self._training)
-        self._agenda.plan(self._training)
+            self._enter(Phase.TRAIN, thorough=True)
+        self.epoch, self._in_epoch = epoch, True
+        self._begin_pass(self._training, batches, endless)
+        policy = self._diagnoser.policy(self._progress())
+        self._wants_end_of_pass = policy.wants_end_of_pass(self.history.series.now.epoch)
+        self._plan(anew=True)
 
     @_event
-    def begin_validation(self, batches: int | None = None, *, endless: bool = False) -> None:
-        self._enter(Phase.VALIDATION)
-        self.history.passes += not self._fit.training
-        self._lane, self._has_validated = self._validation, True
-        self._validation.begin_pass(self.history.reading, batches, endless=endless)
-        self._agenda.plan(self._validation)
+    def begin_validation(self, batches: int | None = None) -> None:
+        self._enter(Phase.VALIDATION, thorough=not self._fit.training)
+        if Mark.VALIDATION in self._ended:  # no training batch has come between the two
+            self._observe()
+        self._begin_pass(self._validation, batches, endless=False)
+        self._plan()
 
     @_event
     def end_validation(self) -> None:
         self._end_pass(self._validation)
-        self._lane = self._training
+        self._batches = self._main
         self._enter(Phase.EPOCH_END)
-        self._validation.end_pass(self.history.reading)
-        self._agenda.await_next_batch()
+        self._validation.note_kept(self.history.readings.latest)
+        self.history.series.count("validations")
+        self._ended |= Mark.VALIDATION
         if self._fit.training:
             self._check_limit()
 
     @_event
     def enter(self, phase: Phase) -> None:
         """For a phase with no batches, or for training after one."""
-        self._has_saved = self._has_saved or phase is Phase.CHECKPOINT
-        if phase is not self.history.phase:
+        self._ended |= Mark.SAVE if phase is Phase.CHECKPOINT else Mark.NONE
+        if phase is not self.history.readings.phase:
             self._enter(phase)
-            self._agenda.await_next_batch()
-
-    @property
-    def wants_a_look_in_training(self) -> bool:
-        """Whether a saved state dict is about, which only a training step can show to be stale."""
-        walk = self.history.walk
-        return bool(walk and walk[0].state_dicts) and self._agenda.awaits_end_of_training
 
     @_event
     def look_in_training(self) -> None:
         """For a loop that marks neither its steps nor the end of its training."""
-        if self._agenda.leave_training():
-            self._act(None, None)
+        self._observe_end_of_pass()
 
     @_event
     def end_fit(self, *, stopped: bool = False) -> None:
-        history = self.history
         if self._in_epoch:
-            self._close_epoch(Phase.BETWEEN_FITS, reason="last epoch")
+            self._close_epoch(Phase.BETWEEN_FITS, Mark.FIT)
         else:
-            self._enter(Phase.BETWEEN_FITS, closing=True)
-        self._close(history.fit_ends, history.fits)
-        for entry in history.tracker.entries:
-            self._diagnoser.locate(entry)
-        history.end_fit(Outcome.STOPPED if stopped else Outcome.FINISHED)
+            self._enter(Phase.BETWEEN_FITS, thorough=True)
+            self._observe(Mark.FIT)
+        self._end(Outcome.STOPPED if stopped else Outcome.FINISHED)
         self._notifier.close()
 
     @_event
     def fail(self, error: BaseException) -> None:
-        history = self.history
         if not is_out_of_memory(error):
-            history.end_fit(Outcome.FAILED)
+            self._end(Outcome.FAILED)
             return
-        history.take_reading(history.phase)
-        self._diagnoser.walk(free=True)
-        history.end_fit(Outcome.OUT_OF_MEMORY)
-        console.say(text.format_out_of_memory(history.summary()))
+        self.history.readings.take()
+        self._add_observation(Mark.NONE)
+        self._diagnoser.grant([WalkOwners(garbage=False)])
+        self._end(Outcome.OUT_OF_MEMORY)
+        console.say(text.format_out_of_memory(self.history.summary()))
 
     @_event
     def _attend_to_batch(self, batch: object) -> None:
-        lane = self._lane
-        self._agenda.stop_watching()
-        resumed = self.history.phase is not lane.phase
-        if resumed:
-            self._enter(lane.phase)
-        if lane is self._training and self._agenda.look(lane.index):
-            self._act(None, batch)
-        if resumed or lane.index >= lane.due:
-            self._tick(batch)
-        self._agenda.watch_batch(lane, batch)
-        self._agenda.plan(lane)
+        batches, history = self._batches, self.history
+        self._stop_watching()
+        is_resumed = history.readings.phase is not batches.phase
+        is_look = batches is self._training and batches.index >= min(self._looks, default=_NEVER)
+        if is_resumed or is_look or batches.index >= batches.due:
+            started = history.budget.clock()
+            if is_resumed:
+                self._enter(batches.phase, thorough=True)
+            else:
+                history.readings.take(thorough=is_look, insist=is_look)
+            cost = history.budget.clock() - started
+            is_last = batches is self._training and batches.index >= self._last_look
+            self._wants_end_of_pass &= not is_last
+            self._observe(Mark.PASS if is_last else Mark.NONE, batch)
+            self._check_limit()
+            batches.pace(history.readings.latest, cost, history.rules.substantial // 2)
+            if any(e.rounds and e.rounds[-1].unfinished for e in history.entries):
+                batches.due = batches.index + 1
+        for probe in history.probes:
+            if (
+                first := probe.first_batch(batches, self._fit)
+            ) is not None and first <= batches.index:
+                self._is_watching = True
+                with history.faults.contain(probe.part):
+                    probe.begin_batch(batches, batch, self._fit)
+        self._plan(anew=is_look or is_resumed)
 
     @_event
     def _finish_batch(self, index: int, phase: Phase) -> None:
-        lane = self._lane
-        if phase is not self.history.phase or index < lane.index:
+        batches = self._batches
+        if phase is not self.history.readings.phase or index < batches.index:
             return  # reported late, by Keras' thread pool
-        self._agenda.stop_watching()
-        if lane is self._training and index + 1 == lane.length:
+        self._stop_watching()
+        if batches is self._training and index + 1 == batches.length:
             self._enter(Phase.EPOCH_END)
-            self._agenda.await_next_batch()
         else:
-            self._agenda.plan(lane)
+            self._plan()
 
-    def _tick(self, batch: object) -> None:
-        history, lane = self.history, self._lane
-        started = time.thread_time()
-        history.take_reading(lane.phase)
-        cost = time.thread_time() - started
-        # A validation pass in the middle of an epoch is as good a boundary as any.
-        validated = lane is self._training and self._has_validated
-        if validated or lane.is_slice_over(history.reading):
-            self._has_validated = self._has_validated and not validated
-            self._enter(lane.phase, closing=True)
-            self._close(lane.slices, lane.steps, lane.within(self._is_only_epoch()), batch=batch)
-            lane.start_slice(history.reading)
-        elif not history.run_log.written:
-            history.flush()
-        self._check_limit()
-        lane.pace(history.reading, cost)
+    @property
+    def _last_look(self) -> int:
+        """The batch before which the pass's end is observed, if that is wanted and known."""
+        length, hook = self._training.length or 0, self._fit.batches_per_hook
+        return length - hook if self._wants_end_of_pass and length > hook else _NEVER
 
-    def _enter(self, phase: Phase, *, closing: bool = False) -> None:
+    def _plan(self, *, anew: bool = False) -> None:
+        batches = self._batches
+        is_training = batches is self._training
+        if anew and is_training:
+            looks = self._diagnoser.policy(self._progress()).looks(self.history.series.now.epoch)
+            self._looks = [look for look in (*looks, self._last_look) if look > batches.index]
+        wanted = (probe.first_batch(batches, self._fit) for probe in self.history.probes)
+        dues = [batches.due, *(first for first in wanted if first is not None)]
+        self._begin_due = 0 if self._is_watching else min(dues + self._looks * is_training)
+        last = batches.length - 1 if is_training and batches.length else _NEVER
+        self._end_due = 0 if self._is_watching else last
+
+    def _stop_watching(self) -> None:
+        if self._is_watching:
+            self._is_watching = False
+            self._diagnoser.tell_probes(lambda probe: probe.end_batch())
+
+    def _enter(self, phase: Phase, *, thorough: bool = False) -> None:
         """Read the counters and look at the suspects as one phase gives way to the next."""
         history = self.history
-        ended = history.phase
-        self._agenda.stop_watching()
-        if ended is Phase.TRAIN and phase is not ended and self._agenda.leave_training():
-            self._act(None, None)
-        history.take_reading(ended, thorough=closing)
-        history.record(ended, self.epoch, self.steps)
-        history.phase = phase
-        self._diagnoser.probe(ended)
-        if not closing:
+        ended = history.readings.phase
+        self._stop_watching()
+        # With no batch hooks, or no known length, this is the only chance.
+        if ended is Phase.TRAIN and phase is not ended and self._last_look == _NEVER:
+            self._observe_end_of_pass()
+        is_open = (
+            history.series.now.boundaries <= 2 * history.rules.patience or history.tracker.leads
+        )
+        history.readings.take(thorough=thorough, insist=thorough and bool(is_open))
+        self._record()
+        history.readings.phase = phase
+        self._diagnoser.tell_probes(lambda probe: probe.end_phase(ended, self._fit))
+        self._begin_due, self._end_due = 0, _NEVER  # if training resumes, its next batch says so
+        if not thorough:
             history.flush()
 
-    def _end_pass(self, lane: Lane) -> None:
-        self._agenda.stop_watching()
-        pairs = self.history.surveys[lane.phase].end_pass(first_of_fit=lane.passes == 1)
-        self._diagnoser.compare_batches(pairs, hash((self.history.fits, lane.passes)))
+    def _begin_pass(self, batches: Batches, length: int | None, endless: bool) -> None:
+        self._batches = batches
+        batches.begin_pass(self.history.readings.latest, length, endless=endless)
+        if batches is self._main:
+            self.history.series.count("epoch")
+            if batches.passes == 1:
+                self._observe(Mark.START)
 
-    def _close_epoch(self, then: Phase, reason: Hashable = None) -> None:
+    def _end_pass(self, batches: Batches) -> None:
+        self._stop_watching()
+        batches.end_pass()
+        self._diagnoser.tell_probes(lambda probe: probe.end_pass(batches))
+
+    def _close_epoch(self, then: Phase, also: Mark = Mark.NONE) -> None:
         self._end_pass(self._training)
-        self._enter(then, closing=True)
+        if self._wants_end_of_pass and self.history.readings.phase is Phase.TRAIN:
+            also |= Mark.PASS
+        self._wants_end_of_pass, self._batches = False, self._training
+        self._enter(then, thorough=True)
         self.history.epochs += 1
         self._in_epoch, self.epoch = False, self.epoch + 1
-        reason = reason or ("saved" if self._has_saved else None)
-        self._close(self._epoch_ends, self._epoch_ends.windows, reason=reason)
-        if then is not Phase.BETWEEN_FITS:
-            self._check_limit()
+        self._observe(Mark.EPOCH | also)
 
-    def _close(
-        self,
-        timeline: Timeline,
-        position: int,
-        within: Pass | None = None,
-        *,
-        reason: Hashable = None,
-        batch: object = None,
-    ) -> None:
-        self._diagnoser.close_window(timeline, position, self._progress(), within, reason)
-        self._act(timeline.unit, batch)
+    def _observe_end_of_pass(self) -> None:
+        if self._wants_end_of_pass:
+            self._wants_end_of_pass = False
+            self.history.readings.take(thorough=True)
+            self._observe(Mark.PASS)
 
-    def _act(self, unit: Unit | None, batch: object) -> None:
-        history, news = self.history, self._diagnoser.take_news()
-        if self._repairs.run(unit, batch):
-            history.take_reading(None, thorough=True)
-            self._diagnoser.probe(None)
+    def _observe(self, marks: Mark = Mark.NONE, batch: object = None) -> None:
+        """Enter the latest reading in the series, and do all that follows from it."""
+        history = self.history
+        self._add_observation(marks)
+        news = self._diagnoser.examine(self._progress(), batch)
         with history.faults.contain("reporting"):
             self._notifier.tell(news)
+        last = history.series.observations[-1]
+        is_news = bool(last.at.marks or last.census)
+        if history.run_log.amend(last.reading, is_news=is_news):
+            self._record()
+            is_news = True
+        if is_news or news or not history.run_log.written:
+            history.flush()
+
+    def _add_observation(self, marks: Mark) -> None:
+        series, readings, main = self.history.series, self.history.readings, self._main
+        marks, self._ended = marks | self._ended, Mark.NONE
+        validated = self._validation.done if self._fit.training else 0
+        is_apart = self._batches is not main
+        at = series.moment(marks, main.done, validated, main.index, validating=is_apart)
+        series.add(at, readings.latest, readings.by_phase)
+
+    def _record(self) -> None:
+        history = self.history
+        fit, phase = history.series.now.fit - 1, history.readings.phase
+        history.run_log.add(history.readings.latest, phase, fit, self.epoch, self.steps)
+
+    def _end(self, outcome: Outcome) -> None:
+        history = self.history
+        history.outcome, history.owner = outcome, None
+        self._stop_watching()
         history.flush()
+        with history.faults.contain("writing the log"):
+            history.run_log.close(history.summary)
 
     def _check_limit(self) -> None:
-        history, steps = self.history, self.steps + self._validation.steps
+        history, steps = self.history, self.steps + self._validation.done
         left = self._progress().steps_left
         if left is not None and self.steps:
             left = left * steps // self.steps  # validation batches count as well
-        save_size = self._diagnoser.checkpoint_size() if history.config.on_limit == "stop" else 0
-        stopping = Stopping(save_size, self._fit.batches_to_halt, self._validation.left_behind)
-        if danger := self._limit_risk.check(history.reading, steps, left, stopping):
+        walk = history.config.on_limit == "stop" and history.series.latest_walk
+        size = save_size(walk[1]) if walk else 0
+        stopping = Stopping(size, self._fit.batches_to_halt, self._validation.left_behind)
+        if danger := self._limit_risk.check(history.readings.latest, steps, left, stopping):
             self._notifier.tell_of_limit(*danger)
-
-    def _is_only_epoch(self) -> bool:
-        planned = self._progress().planned_epochs
-        return self._training.passes == 1 and planned is not None and planned <= self.epoch + 1
 
     def _progress(self) -> Progress:
         if not self._fit.training:
-            return Progress(steps_left=self._validation.within().steps_left)
-        return self._training.progress(
-            self.epoch, self.planned_epochs, self._fit.steps, in_epoch=self._in_epoch
-        )
+            return Progress(steps_left=self._validation.left, left_in_pass=self._validation.left)
+        progress = self._training.progress(self.epoch, self.planned_epochs, in_pass=self._in_epoch)
+        if self._batches is self._training:
+            return progress
+        return replace(progress, left_in_pass=self._validation.left, endless=False)

@@ -20,34 +20,40 @@ class Notifier:
 
     def __init__(self, history: History, fit: Fit) -> None:
         self.halt: Halt | None = None
-        self._history = history
+        self._history, self._told = history, history.told
         self._on_leak = history.config.on_leak if fit.can_halt else "warn"
         self._stops_at_limit = history.config.on_limit == "stop" and fit.can_halt and fit.training
         self._is_training = fit.training
-        self._raised_for: set[int] = set()
         self._warnings: list[tuple[str, str | None]] = []  # with the line that leaks
         self._closing = ""
 
     def tell(self, news: Iterable[Entry]) -> None:
-        for entry in dict.fromkeys(news):
+        told = self._told
+        for entry in news:
             if entry.status is not Status.CONFIRMED:
-                if entry.status is Status.FIXED or entry.warned:
+                if entry.status is Status.FIXED or entry.serial in told.warned_of:
                     console.say(self._words(entry))
-                entry.warned = False
-            elif self._on_leak == "raise":
-                self._raise_for(entry)
-            else:
-                if not entry.warned:
-                    self._warnings.append((self._words(entry), entry.location))
-                entry.warned = True
-                if self._on_leak == "stop":
-                    self.halt = self.halt or Halt()
+                told.warned_of.discard(entry.serial)
+                continue
+            told.has_warned = True
+            if self._on_leak == "raise":
+                halt, finding = self.halt or Halt(), self._history.finding(entry)
+                message = "\n".join(filter(None, (halt.message, self._words(entry))))
+                self.halt = replace(halt, leaks=(*halt.leaks, finding), message=message)
+                continue
+            if entry.serial not in told.warned_of:
+                self._warnings.append((self._words(entry), entry.cause.usage.location))
+            told.warned_of.add(entry.serial)
+            if self._on_leak == "stop":
+                self.halt = self.halt or Halt()
 
     def tell_of_limit(self, device: str, limit: Limit) -> None:
         history = self._history
         if self._stops_at_limit:
             self.halt = replace(self.halt or Halt(), save=True)
-        if history.budget.allows(("limit", device), 1):
+        if device not in self._told.limits:
+            self._told.limits.add(device)
+            self._told.has_warned = True
             remark = (
                 f"{device} memory is running out: {format_bytes(limit.used)} of "
                 f"{format_bytes(limit.total)} ({limit.source}) is used, and rising"
@@ -71,21 +77,15 @@ class Notifier:
     def close(self) -> None:
         """One line for a run. Further fits and ranks, and evaluations, speak only with news."""
         history = self._history
-        leaks = [(e.kind, e.cause.holder, e.status) for e in history.tracker.entries if e.is_leak]
+        grave = [e for e in history.entries if e.is_leak or e.status is Status.SUSPECTED]
+        leaks = [(entry.serial, entry.status) for entry in grave]
         verdict = (leaks, history.outcome is Outcome.STOPPED)
         is_main = history.rank == 0 and self._is_training
-        if verdict != history.closed_with and (is_main or leaks):
+        if verdict != self._told.closed_with and (is_main or leaks):
             folder = history.run_log.folder if history.run_log.written else None
             self._closing = text.format_closing(history.summary(), folder)
-        history.closed_with = verdict
-
-    def _raise_for(self, entry: Entry) -> None:
-        if entry.serial not in self._raised_for:
-            self._raised_for.add(entry.serial)
-            halt, finding = self.halt or Halt(), entry.finding(self._history.rank)
-            message = "\n".join(filter(None, (halt.message, self._words(entry))))
-            self.halt = replace(halt, leaks=(*halt.leaks, finding), message=message)
+        self._told.closed_with = verdict
 
     def _words(self, entry: Entry) -> str:
         history = self._history
-        return text.format_finding(entry.finding(history.rank), distributed=history.ranks > 1)
+        return text.format_finding(history.finding(entry), distributed=history.ranks > 1)

@@ -12,7 +12,7 @@ from memguard import signals
 from memguard.config import Config
 from memguard.errors import LogError
 from memguard.guard.faults import Faults
-from memguard.guard.fit import Fit, Halt
+from memguard.guard.fit import Fit
 from memguard.guard.monitor import Monitor
 from memguard.guard.state.call_sites import history_for
 from memguard.guard.state.child_reports import ChildReports
@@ -22,7 +22,6 @@ from memguard.reporting.log.reader import read_run
 from memguard.reporting.report import Report
 
 _MOST_HISTORIES = 32
-_AGREEING = "agreeing with the other ranks"
 
 
 class Session:
@@ -43,13 +42,6 @@ class Session:
         """Whether ranks have anything to agree on. It depends on the settings alone."""
         config = self.config
         return config.enabled and (config.on_leak != "warn" or config.on_limit != "warn")
-
-    def agree(self, own: Halt | None, on_any_rank: Callable[[bool], bool]) -> Halt | None:
-        """The halt that any rank wants. If they cannot agree, none may leave the others waiting."""
-        if _AGREEING not in self.faults.failed:
-            with self.faults.contain(_AGREEING, may_block=True):
-                return Halt.among_ranks(own, on_any_rank)
-        return None
 
     def begin(self, describe: Callable[[], Fit]) -> Monitor | None:
         """Start watching a fit. None means that it runs unwatched."""

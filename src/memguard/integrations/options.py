@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from memguard.config import Config, resolve_config
-from memguard.guard.fit import Halt
-from memguard.guard.monitor import Monitor
 from memguard.guard.session import Session
 from memguard.reporting.report import Report
 
@@ -17,7 +15,7 @@ from memguard.reporting.report import Report
 _UNSET = "<unset>"
 
 
-class Guarded:
+class Configured:
     """Watches memory, names what leaks and, if asked, fixes it.
 
     Each keyword overrides the option of its name in ``config``; see docs/configuration.md.
@@ -86,7 +84,6 @@ class Guarded:
             overrides["log_dir"] = log_dir
         super().__init__()
         self._session = Session(resolve_config(config, overrides | misspelt))
-        self._monitor: Monitor | None = None
 
     @property
     def config(self) -> Config:
@@ -97,12 +94,3 @@ class Guarded:
     def report(self) -> Report:
         """What has been found in every fit so far. Readable at any time."""
         return self._session.report()
-
-    @property
-    def _halt(self) -> Halt | None:
-        """What this process wants of the fit that is under way."""
-        return self._monitor.halt if self._monitor else None
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy takes no part in a fit that is under way."""
-        return vars(self) | {"_monitor": None}

@@ -14,6 +14,8 @@ from contextlib import suppress
 from typing import Any
 
 from memguard.guard.fit import Fit
+from memguard.guard.monitor import Monitor
+from memguard.integrations.checkpoints import checkpoint_stem, save_keras_model
 from memguard.integrations.ranks import torch_ranks
 from memguard.introspect import class_name, instance_dict
 from memguard.measure.walk.frame_locals import read_locals
@@ -59,6 +61,28 @@ def describe(model: Any, params: Mapping[str, Any], *, training: bool) -> Fit:
         can_halt=ranks == 1,  # Keras has no way for processes to agree
         has_session=True,
     )
+
+
+class ModelControls:
+    ranks = 1  # with more, nothing asks for a halt
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def on_any_rank(self, flag: bool) -> bool:
+        return flag
+
+    def save(self, monitor: Monitor | None) -> str:
+        assert monitor is not None
+        path = save_keras_model(self._model, checkpoint_stem(monitor))
+        loader = "load_model" if path.suffix == ".keras" else "load_weights"
+        return f"resume with {loader}({str(path)!r}) and fit(..., initial_epoch={monitor.epoch})"
+
+    def save_may_fail(self) -> bool:
+        return True
+
+    def stop(self, *, at_once: bool) -> None:
+        self._model.stop_training = True
 
 
 def is_endless(params: Mapping[str, Any]) -> bool:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
-from memguard.guard.fit import Halt
-from memguard.guard.monitor import Monitor
-from memguard.integrations.checkpoints import checkpoint_stem, save_keras_model
-from memguard.integrations.options import Guarded
+from memguard.errors import LeakError
+from memguard.integrations.adapter import Adapter, Controls
 from memguard.keras import call, failures
 from memguard.records import Phase
 
@@ -23,7 +22,7 @@ except ImportError as error:
 _STEP_FUNCTIONS = ("train_function", "test_function", "predict_function")
 
 
-class MemGuard(Guarded, Callback):  # type: ignore[misc]
+class MemGuard(Adapter, Callback):  # type: ignore[misc]
     """Names memory leaks in a Keras run and, if asked, fixes them.
 
     Example::
@@ -38,7 +37,7 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
 
     async_safe = True  # or Keras would wait for each step's logs, for every callback
     _supports_tf_logs = True  # the same, in tf_keras
-    _training = _stopped = _endless = False
+    _training = _endless = False
     _model_reference: weakref.ref[Any] | None = None
 
     def set_model(self, model: Any) -> None:
@@ -62,13 +61,13 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._monitor:
             self._monitor.begin_epoch(epoch, self._batches(), endless=self._endless)
-            self._raise_if_asked()
+            self._halting(self._raise_if_asked)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if monitor := self._monitor:
             monitor.begin_batch(batch)
             if monitor.halt:
-                self._obey(monitor, monitor.halt)
+                self._halting(self._obey)  # this batch still runs, so the epoch is never empty
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if monitor := self._monitor:
@@ -84,15 +83,13 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
         self._end()
 
     def on_test_begin(self, logs: Any = None) -> None:
-        self._begin_evaluation(may_be_endless=not self._training)
-
-    def on_predict_begin(self, logs: Any = None) -> None:
-        self._begin_evaluation(may_be_endless=False)  # its outputs are meant to pile up
+        self._begin_evaluation()
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         if monitor := self._monitor:
             monitor.begin_batch(batch)
-            self._stop_if_out_of_room(monitor)
+            # Waiting for a training batch would bring another pass after it.
+            self._halting(self._obey_if_out_of_room)
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
         if monitor := self._monitor:
@@ -101,10 +98,11 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
     def on_test_end(self, logs: Any = None) -> None:
         if self._monitor:
             self._monitor.end_validation()
-            self._stop_if_out_of_room(self._monitor)
+            self._halting(self._obey_if_out_of_room)
         if not self._training:
             self._end()
 
+    on_predict_begin = on_test_begin
     on_predict_batch_begin = on_test_batch_begin
     on_predict_batch_end = on_test_batch_end
     on_predict_end = on_test_end
@@ -119,26 +117,27 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
         steps = (self.params or {}).get("steps")
         return int(steps) if steps is not None and steps > 0 else None
 
+    @property
+    def _controls(self) -> call.ModelControls:
+        return call.ModelControls(self.model)
+
     def _begin(self, *, training: bool) -> None:
-        self._training, self._stopped, params = training, False, self.params or {}
-        self._monitor = self._session.begin(
-            lambda: call.describe(self.model, params, training=training)
-        )
+        self._training, params = training, self.params or {}
+        self._begin_fit(lambda: call.describe(self.model, params, training=training))
         if self._monitor is None:
             return
         history = self._monitor.history
-        if self._session.may_halt and history.ranks > 1:
+        if self._may_halt and history.ranks > 1:
             history.remark("a Keras run with several processes is never stopped, only warned")
         with self._session.faults.contain("watching"):
             self._endless = training and call.is_endless(params)
         self._hear_of_failures()
 
-    def _begin_evaluation(self, *, may_be_endless: bool) -> None:
+    def _begin_evaluation(self) -> None:
         if not self._training:
             self._begin(training=False)
         if self._monitor:
-            batches = None if self._training else self._batches()
-            self._monitor.begin_validation(batches, endless=may_be_endless and not batches)
+            self._monitor.begin_validation(None if self._training else self._batches())
             self._hear_of_failures()
 
     def _hear_of_failures(self) -> None:
@@ -147,46 +146,25 @@ class MemGuard(Guarded, Callback):  # type: ignore[misc]
                 failures.report_failures(self.model, name, self._fail)
 
     def _fail(self, error: BaseException) -> None:
-        if self._monitor:
-            self._monitor.fail(error)
+        super()._fail(error)
         self._release()
 
     def _end(self) -> None:
         try:
-            if self._monitor:
-                self._monitor.end_fit(stopped=self._stopped)
-                self._raise_if_asked()
+            self._end_fit(self._controls)
         finally:
             self._release()
 
     def _release(self) -> None:
-        self._monitor, self._training = None, False
+        self._training = False
         for name in _STEP_FUNCTIONS:
             failures.restore(self.model, name)
 
-    def _raise_if_asked(self) -> None:
-        if halt := self._halt:
+    def _halting(self, act: Callable[[Controls], object]) -> None:
+        """Keras calls no hook after an exception, so one that memguard raises ends the fit here."""
+        if self._monitor and self._monitor.halt:
             try:
-                halt.raise_if_asked()
-            except Exception as error:
+                act(self._controls)
+            except LeakError as error:
                 self._fail(error)
                 raise
-
-    def _stop_if_out_of_room(self, monitor: Monitor) -> None:
-        """In validation: waiting for a training batch would bring another pass after it."""
-        if monitor.halt and monitor.halt.save:
-            self._obey(monitor, monitor.halt)
-
-    def _obey(self, monitor: Monitor, halt: Halt) -> None:
-        """The batch that is about to start still runs, so the epoch is never empty."""
-        model = self.model
-        if halt.save and not self._stopped:
-            with self._session.faults.contain("saving the checkpoint", may_block=True):
-                path = save_keras_model(model, checkpoint_stem(monitor))
-                loader = "load_model" if path.suffix == ".keras" else "load_weights"
-                monitor.history.remark(
-                    f"resume with {loader}({str(path)!r}) "
-                    f"and fit(..., initial_epoch={monitor.epoch})"
-                )
-        self._raise_if_asked()
-        self._stopped = model.stop_training = True

@@ -9,10 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from memguard.guard.fit import Fit
+from memguard.guard.monitor import Monitor
 from memguard.integrations.checkpoints import checkpoint_name
 from memguard.measure.walk.roots import Subject
-
-Minimum = tuple[int | None, int | None]  # epochs, steps
 
 _DEFAULT_EPOCHS = 1000  # what Lightning plans when the user plans nothing
 _DATA = {
@@ -25,10 +24,6 @@ _DATA = {
 
 def is_fitting(trainer: Any) -> bool:
     return bool(trainer.state.fn == "fit")
-
-
-def is_predicting(trainer: Any) -> bool:
-    return bool(trainer.state.fn == "predict")
 
 
 def describe(trainer: Any) -> Fit:
@@ -60,13 +55,10 @@ def count_batches(batches: float | list[float]) -> int | None:
 
 
 def is_endless(trainer: Any) -> bool:
-    """Whether the fit ends before any batch of this epoch could come round again."""
-    length, planned = count_batches(trainer.num_training_batches), _batches_planned(trainer)
-    if trainer.current_epoch > 0:
-        return False
-    if length is None:
-        return trainer.max_epochs in (None, -1, 1, _DEFAULT_EPOCHS)
-    return planned is not None and planned <= length
+    """Whether this is a stream that no batch of will come round again."""
+    is_stream = count_batches(trainer.num_training_batches) is None
+    is_only = trainer.current_epoch == 0 and trainer.max_epochs in (None, -1, 1, _DEFAULT_EPOCHS)
+    return is_stream and is_only
 
 
 def _batches_planned(trainer: Any) -> int | None:
@@ -75,25 +67,40 @@ def _batches_planned(trainer: Any) -> int | None:
     return int(trainer.max_steps - trainer.global_step) * int(trainer.accumulate_grad_batches)
 
 
-def on_any_rank(trainer: Any, flag: bool) -> bool:
-    """A collective: every rank must call it at the same hook."""
-    return bool(trainer.strategy.reduce_boolean_decision(flag, all=False))
+class TrainerControls:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer: Any = weakref.proxy(trainer)
+        self._minimum: tuple[int | None, int | None] | None = None  # the user's epochs and steps
+        self.ranks: int = trainer.world_size
 
+    def on_any_rank(self, flag: bool) -> bool:
+        return bool(self._trainer.strategy.reduce_boolean_decision(flag, all=False))
 
-def save(trainer: Any) -> str:
-    """Also a collective. ``trainer.log_dir`` would be another, so it is not used."""
-    folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
-    name = checkpoint_name(trainer.current_epoch, trainer.global_step) + ".ckpt"
-    path = os.path.join(folder, name)
-    trainer.save_checkpoint(path)
-    return path
+    def save(self, monitor: Monitor | None) -> str:
+        """Also a collective. ``trainer.log_dir`` would be another, so it is not used."""
+        trainer = self._trainer
+        folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
+        name = checkpoint_name(trainer.current_epoch, trainer.global_step) + ".ckpt"
+        trainer.save_checkpoint(path := os.path.join(folder, name))
+        return f"resume with fit(..., ckpt_path={path!r})"
 
+    def save_may_fail(self) -> bool:
+        return self.ranks == 1
 
-def swap_minimum(trainer: Any, minimum: Minimum) -> Minimum:
-    """Set the length below which the Trainer puts a stop off, and return the one it had."""
-    before = trainer.min_epochs, trainer.min_steps
-    trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = minimum
-    return before
+    def stop(self, *, at_once: bool) -> None:
+        """The Trainer puts a stop off until its minimum length."""
+        self._trainer.should_stop = True
+        if at_once and self._minimum is None:
+            self._minimum = self._trainer.min_epochs, self._trainer.min_steps
+            self._set_minimum(0, None)
+
+    def restore(self) -> None:
+        if self._minimum is not None:
+            self._set_minimum(*self._minimum)
+
+    def _set_minimum(self, epochs: int | None, steps: int | None) -> None:
+        loop = self._trainer.fit_loop
+        loop.min_epochs, loop.epoch_loop.min_steps = epochs, steps
 
 
 def log(trainer: Any, metrics: Mapping[str, float]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -32,17 +33,48 @@ def say(text: str) -> None:
 def warn(text: str, category: type[Warning], location: str | None = None) -> None:
     """Issue a warning from ``"path:line"``, or else from the user's own line on the stack.
 
-    Python prints that line below the text. Raises only if a filter says ``error``.
+    Many scripts switch all warnings off, and a run that is then killed must have been told. So only
+    a filter that names memguard's warnings silences them. Raises only if a filter says ``error``.
     """
-    try:
-        with _clear_of_progress_bars():
-            if location:
-                path, _, line = location.rpartition(":")
-                warnings.warn_explicit(_encodable(text), category, path, int(line))
-            else:
-                warnings.warn(_encodable(text), category, stacklevel=_users_stack_level())
-    except _STREAM_ERRORS:
-        say(text)
+    path, line, module = _origin(location)
+    warning = category(_encodable(text))
+    action = _action(warning, module, line)
+    if action == "error":
+        raise warning
+    if action != "ignore":
+        try:
+            with _clear_of_progress_bars():
+                # Without the line of source, which would read as a part of the advice.
+                warnings.showwarning(warning, category, path, line, None, "")
+        except _STREAM_ERRORS:
+            say(text)
+
+
+def _action(warning: Warning, module: str, line: int) -> str:
+    is_overruled = False
+    for action, words, category, modules, number in list(warnings.filters):
+        if (
+            isinstance(warning, category)
+            and (words is None or re.match(words, str(warning)))
+            and (modules is None or re.match(modules, module))
+            and number in (0, line)
+        ):
+            is_meant = category is type(warning) or "memguard" in getattr(words, "pattern", "")
+            if is_meant or not (is_overruled or action == "ignore"):
+                return action
+            is_overruled = True
+    return "default"
+
+
+def _origin(location: str | None) -> tuple[str, int, str]:
+    """A file, a line and a module."""
+    if location:
+        path, _, line = location.rpartition(":")
+        return path, int(line), path.removesuffix(".py")
+    for frame in _stack():
+        if _package(frame) not in _LIBRARIES:
+            return frame.f_code.co_filename, frame.f_lineno, str(frame.f_globals.get("__name__"))
+    return "memguard", 0, "memguard"
 
 
 @contextmanager
@@ -73,13 +105,6 @@ def _inside_keras_bar() -> bool:
         if hook.startswith("on_") and _package(frame) in _KERAS:
             return hook not in _HOOKS_BETWEEN_KERAS_BARS
     return False
-
-
-def _users_stack_level() -> int:
-    for level, frame in enumerate(_stack(), start=1):
-        if _package(frame) not in _LIBRARIES:
-            return level
-    return 2
 
 
 def _stack() -> Iterator[FrameType]:

@@ -31,7 +31,7 @@ class Report:
 
     Attributes:
         findings: Confirmed and fixed findings, gravest first.
-        notes: Suspected and settled ones.
+        notes: Suspected, bounded and settled ones.
         breakdown: Where memory is, by device: ``"cpu"``, and ``"cpu (rank 1)"`` for later ranks.
         samples: The counters over time, thinned in long runs.
         remarks: What could not be measured, where a checkpoint went, and the like.

@@ -14,7 +14,7 @@ from memguard.units import counted, format_bytes, format_duration
 Row = tuple[str, str]
 
 _DAY = 86400
-_GRAVEST_FIRST = (Status.CONFIRMED, Status.FIXED, Status.SUSPECTED, Status.SETTLED)
+_GRAVEST_FIRST = (Status.CONFIRMED, Status.FIXED, Status.SUSPECTED, Status.BOUNDED, Status.SETTLED)
 
 DEATHS = (Outcome.OUT_OF_MEMORY, Outcome.KILLED)
 
@@ -119,9 +119,11 @@ def details(finding: Finding) -> list[Row]:
         ("where", _where(finding)),
         ("held" if finding.status == Status.FIXED else "holds", size),
     ]
+    if finding.bound:
+        rows.append(("bound", short_path(finding.bound)))
     if finding.forecast and finding.status in (Status.CONFIRMED, Status.SUSPECTED):
         rows.append(("limit", _limit(finding.forecast, finding.growth_per)))
-    if finding.help and finding.status != Status.SETTLED:
+    if finding.help and finding.status not in (Status.SETTLED, Status.BOUNDED):
         rows.append(("help", finding.help))
     rows += [("fix", _fix(result)) for result in finding.fixes]
     if finding.status == Status.CONFIRMED:
@@ -134,6 +136,8 @@ def verdict(findings: Iterable[Finding], outcome: Outcome, summaries: Sequence[S
     """``1 leak confirmed, 1 fixed in 12 epochs``, and how the run ended unless it finished."""
     if not summaries:
         return "nothing has been measured yet"
+    if not any(summary.watched for summary in summaries) and outcome == Outcome.FINISHED:
+        return "nothing was watched: there were no epochs and no steps"
     statuses = [finding.status for finding in findings]
     confirmed, fixed = statuses.count(Status.CONFIRMED), statuses.count(Status.FIXED)
     if confirmed:
@@ -141,11 +145,21 @@ def verdict(findings: Iterable[Finding], outcome: Outcome, summaries: Sequence[S
     elif fixed:
         found = f"{counted(fixed, 'leak')} fixed"
     else:
-        found = "no leak confirmed" if Status.SUSPECTED in statuses else "no leak found"
+        found = _no_leak(statuses, outcome, summaries)
     ending = f"; {_ENDING[outcome]}" if outcome in _ENDING else ""
     is_unjudged = not (confirmed or fixed) and all(summary.too_short for summary in summaries)
     caveat = " (too short to judge growth)" if is_unjudged else ""
     return f"{found}{_extent(summaries)}{caveat}{ending}"
+
+
+def _no_leak(statuses: list[Status], outcome: Outcome, summaries: Sequence[Summary]) -> str:
+    """The words "no leak found" mean that memory was watched, and gave no cause for doubt."""
+    is_warned = any(summary.warned for summary in summaries)
+    if Status.SUSPECTED not in statuses and is_warned and Status.SETTLED in statuses:
+        return "no leak is still growing"
+    is_unwatched = not any(summary.watched for summary in summaries)
+    is_doubtful = Status.SUSPECTED in statuses or is_warned or is_unwatched or outcome in DEATHS
+    return "no leak confirmed" if is_doubtful else "no leak found"
 
 
 def _extent(summaries: Sequence[Summary]) -> str:
@@ -165,24 +179,23 @@ def _where(finding: Finding) -> str:
 
 
 def _limit(forecast: Forecast, unit: str) -> str:
-    reached = f"{format_bytes(forecast.limit.total)} ({forecast.limit.source}) is reached"
-    if forecast.epoch is not None:
+    limit = f"{format_bytes(forecast.limit.total)} ({forecast.limit.source})"
+    if forecast.epoch is not None and forecast.epoch >= 2:
         progress = f"near epoch {_roughly(forecast.epoch)}"
     else:
         progress = f"after {_roughly(forecast.left)} more {unit}s"
+    planned = forecast.planned_epochs
+    end = f" at epoch {planned:,.0f}" if planned and planned >= 1 and planned % 1 < 0.01 else ""
+    if forecast.before_end is False:
+        ends = f", which ends{end}" if end else ""
+        return f"{limit} is not reached in this run{ends}; a longer one would reach it {progress}"
     clock = f"in about {format_duration(forecast.seconds)}"
-    if 120 <= forecast.seconds < 30 * _DAY and forecast.before_end is not False:
+    if 120 <= forecast.seconds < 30 * _DAY:
         with suppress(OverflowError, OSError, ValueError):  # a log may say any time
             moment = time.localtime(forecast.made_at + forecast.seconds)
             clock += time.strftime(", at %H:%M on %b %d", moment)
-    if forecast.planned_epochs is not None:
-        order = "before the run ends" if forecast.before_end else "the run ends"
-        end = f" ({order} at {forecast.planned_epochs:,.0f})"
-    elif forecast.before_end is not None:
-        end = " (before the run ends)" if forecast.before_end else " (the run ends first)"
-    else:
-        end = ""
-    return f"{reached} {progress}{end}, {clock}"
+    order = f" (before the run ends{end})" if forecast.before_end else ""
+    return f"{limit} is reached {progress}{order}, {clock}"
 
 
 def _roughly(number: float) -> str:

@@ -74,16 +74,16 @@ class AutogradGraph:
         return len(nodes) * NODE_BYTES, held, is_whole and all(id(n) in seen for n in pending)
 
 
-def is_dead(tensor: Any, known_dead: dict[int, object], inputs: Container[int] = ()) -> bool:
+def is_dead(tensor: Any, known_dead: dict[int, object], inputs: Container[int], most: int) -> bool:
     """Whether every path from the tensor to a leaf crosses a node that backward has freed.
 
     A backward pass through such a graph can only raise, so cutting it changes no gradient.
     ``known_dead`` carries the nodes already proven from one call to the next. The nodes whose ids
-    are in ``inputs`` count as leaves.
+    are in ``inputs`` count as leaves. It looks at ``most`` nodes.
     """
     visited: dict[int, object] = {}
     pending = [tensor.grad_fn]
-    while pending:
+    while pending and len(visited) < most:
         node = pending.pop()
         if id(node) in visited or id(node) in known_dead:
             continue
@@ -97,11 +97,11 @@ def is_dead(tensor: Any, known_dead: dict[int, object], inputs: Container[int] =
     return True
 
 
-def usable_inputs(heads: Iterable[Any]) -> dict[int, object]:
+def usable_inputs(heads: Iterable[Any], most: int) -> dict[int, object]:
     """By id, the nodes that a backward pass from any of these nodes could still get to."""
     reached: dict[int, object] = {}
     pending = list(heads)
-    while pending:
+    while pending and len(reached) < most:
         if not _is_freed(node := pending.pop()):
             new = {id(parent): parent for parent in _parents(node) if id(parent) not in reached}
             reached |= new

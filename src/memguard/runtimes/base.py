@@ -33,7 +33,8 @@ class Container(NamedTuple):
 
     length: Callable[[Any], int]
     sample: Callable[[Any, int], tuple[list[Edge], int]]  # edges, and the entries they stand for
-    bounded: Callable[[Any], bool] = lambda _: False
+    capacity: Callable[[Any], int | None] = lambda _: None
+    indices: Callable[[Any], int | None] = lambda _: None  # how many, if its keys are such
 
 
 class Array(NamedTuple):

@@ -34,9 +34,6 @@ class Detector(Protocol):
     def remedy(self, cause: Cause) -> str:
         """The permanent change to the program."""
 
-    def hints(self, cause: Cause) -> dict[str, str]:
-        """What memguard could do meanwhile, by the name of the fix."""
-
 
 IN_ORDER: tuple[Detector, ...] = (
     checkpoint_retained,

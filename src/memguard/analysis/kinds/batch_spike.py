@@ -31,9 +31,5 @@ def remedy(cause: Cause) -> str:
     return f"the odd shape takes a hungrier kernel: {change}"
 
 
-def hints(cause: Cause) -> dict[str, str]:
-    return {}
-
-
 def _shapes(batch: Batch) -> str:
     return "".join(f" {list(shape)}" for shape in batch.shapes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from memguard.analysis.evidence import Cause
-from memguard.analysis.kinds import graph_retained, phrases
+from memguard.analysis.kinds import phrases
 from memguard.records import Kind
 from memguard.units import counted
 
@@ -24,7 +24,3 @@ def remedy(cause: Cause) -> str:
     if cause.has_graph:
         return "update the buffer under torch.no_grad(), or from detached values"
     return "give the buffer a fixed size and write into it, or keep only its newest rows"
-
-
-def hints(cause: Cause) -> dict[str, str]:
-    return graph_retained.hints(cause) if cause.has_graph else {}

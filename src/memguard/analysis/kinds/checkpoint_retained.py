@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from memguard.analysis.evidence import Cause
 from memguard.analysis.kinds import phrases
+from memguard.analysis.thresholds import COPIES_PER_WINDOW
 from memguard.records import Kind, Phase
 
 KIND = Kind.CHECKPOINT_RETAINED
-_COPIES_PER_WINDOW = 3
 
 
 def fits(cause: Cause) -> bool:
@@ -17,8 +17,9 @@ def fits(cause: Cause) -> bool:
     if not cause.holdings or is_whole_model or cause.has_graph:
         return False
     # What has the weights' shapes and is stored at every step is their gradients or updates.
-    is_stepwise = cause.phase is Phase.TRAIN and cause.entries_per_window > _COPIES_PER_WINDOW
-    is_weights = all(holding.weights for holding in cause.holdings) and not is_stepwise
+    is_stepwise = cause.unit == "step" or cause.entry_rate > COPIES_PER_WINDOW
+    is_weights = all(holding.weights for holding in cause.holdings)
+    is_weights = is_weights and not (is_stepwise and cause.phase is Phase.TRAIN)
     return cause.phase is Phase.CHECKPOINT or is_weights
 
 
@@ -32,9 +33,3 @@ def remedy(cause: Cause) -> str:
     if cause.grows:
         return "keep only the best or the latest copy in memory, and the others on disk"
     return "let go of the dict once it is saved: del it, or build it inside the call that saves"
-
-
-def hints(cause: Cause) -> dict[str, str]:
-    if cause.grows:
-        return phrases.release_hints(cause)
-    return {"drop": 'fix="aggressive" empties the stale state dict'}

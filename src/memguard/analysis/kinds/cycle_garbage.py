@@ -30,7 +30,3 @@ def remedy(cause: Cause) -> str:
         "break the reference cycle; in an autograd Function, "
         "keep outputs with ctx.save_for_backward, not as attributes of ctx"
     )
-
-
-def hints(cause: Cause) -> dict[str, str]:
-    return {"collect": 'fix="safe" runs the collector at each boundary'}

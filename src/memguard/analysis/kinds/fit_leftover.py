@@ -17,7 +17,7 @@ def fits(cause: Cause) -> bool:
 def evidence(cause: Cause) -> str:
     if cause.orphans:
         what = f"around {counted(cause.orphans.tensors, 'tensor')} that only native code holds"
-    elif _is_gradient_registry(cause):
+    elif is_gradient_registry(cause):
         what = "in graphs of earlier fits, which TensorFlow's gradient registry holds"
     else:
         what = "in models, optimizers or graphs of earlier fits, which this variable holds"
@@ -27,7 +27,7 @@ def evidence(cause: Cause) -> str:
 def remedy(cause: Cause) -> str:
     if cause.orphans:
         return phrases.FRESH_PROCESS
-    if _is_gradient_registry(cause):
+    if is_gradient_registry(cause):
         return (
             "clear_session() leaves the registry full: capture no tensor in a tf.custom_gradient "
             f"closure and use TensorFlow 2.22 or later, or {phrases.FRESH_PROCESS}"
@@ -35,11 +35,5 @@ def remedy(cause: Cause) -> str:
     return "keep each fit's scores or checkpoint path, not its model, Trainer or History"
 
 
-def hints(cause: Cause) -> dict[str, str]:
-    if _is_gradient_registry(cause):
-        return {"weaken": 'fix="safe" weakens the registry, so that each graph dies with its model'}
-    return phrases.release_hints(cause)
-
-
-def _is_gradient_registry(cause: Cause) -> bool:
+def is_gradient_registry(cause: Cause) -> bool:
     return phrases.passes_through(cause, "_gradient_registry")

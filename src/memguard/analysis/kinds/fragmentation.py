@@ -24,7 +24,3 @@ def remedy(cause: Cause) -> str:
             "tensor, or set MALLOC_MMAP_THRESHOLD_=65536"
         )
     return "use fewer input shapes, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
-
-
-def hints(cause: Cause) -> dict[str, str]:
-    return {"trim": 'fix="safe" gives free memory back at each boundary'}

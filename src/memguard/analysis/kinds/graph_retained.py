@@ -33,9 +33,3 @@ def remedy(cause: Cause) -> str:
     if cause.phase is Phase.VALIDATION:
         return "run validation under torch.no_grad(), or store value.detach() or value.item()"
     return "store value.detach(), or value.item() for a number"
-
-
-def hints(cause: Cause) -> dict[str, str]:
-    if cause.orphans:
-        return {}
-    return {"detach": 'fix="safe" detaches graphs that no backward could use, "aggressive" any'}

@@ -19,8 +19,5 @@ def evidence(cause: Cause) -> str:
 
 def remedy(cause: Cause) -> str:
     when = {"epoch": "at the end of each epoch", "fit": "after each fit", "step": "now and then"}
-    return phrases.holder_remedy(cause, when[cause.unit])
-
-
-def hints(cause: Cause) -> dict[str, str]:
-    return phrases.release_hints(cause)
+    has_epochs = cause.unit == "step" and cause.trend.highs[-1].at.epoch > cause.trend.start.epoch
+    return phrases.holder_remedy(cause, when["epoch" if has_epochs else cause.unit])

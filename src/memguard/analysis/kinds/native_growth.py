@@ -45,9 +45,3 @@ def remedy(cause: Cause) -> str:
         "if input shapes vary, pad to a few sizes, since kernels are cached for each; "
         f"if nothing frees it, {phrases.FRESH_PROCESS}"
     )
-
-
-def hints(cause: Cause) -> dict[str, str]:
-    if cause.unit == "fit":
-        return {"clear_session": 'fix="aggressive" clears the Keras session as each fit ends'}
-    return {} if cause.layer_note else {"layers": "inspect_layers=True searches the layers for it"}

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import json
-
 from memguard import paths
 from memguard.analysis.evidence import Cause
-from memguard.records import HOST
 from memguard.units import counted
 
 FRESH_PROCESS = "run each fit in a process of its own, as examples/fresh_process.py does"
@@ -23,25 +20,16 @@ def contents(cause: Cause) -> str:
 def with_duration(what: str, cause: Cause) -> str:
     if not cause.grows:
         return what
-    noun = "window" if cause.unit == "step" else cause.unit
-    duration = f"rising for {counted(cause.trend.windows * cause.trend.period, noun)}"
+    highs = cause.trend.highs
+    length = max(1, highs[-1].position - highs[0].position)
+    if cause.unit != "step":
+        length = round(cause.trend.windows * cause.trend.span)
+    duration = f"rising for {counted(length, cause.unit)}"
     return f"{what}, {duration}" if what else f"and {duration}"
 
 
 def passes_through(cause: Cause, *names: str) -> bool:
     return any(name in step for route in cause.routes for step in route for name in names)
-
-
-def release_hints(cause: Cause) -> dict[str, str]:
-    """The options that would free a holder's entries."""
-    hints = {}
-    is_plain_data = cause.total("tensors") and not (cause.charged or cause.total("models"))
-    if is_plain_data and cause.device == HOST:
-        hints["spill"] = 'fix="safe" moves torch tensors and arrays to disk and keeps every value'
-    if cause.total("entries") and cause.holder and not cause.total("feeds"):
-        pattern = json.dumps(cause.holder, ensure_ascii=False)
-        hints["drop"] = f"drop: [{pattern}] discards old entries"
-    return hints
 
 
 def holder_remedy(cause: Cause, when: str) -> str:

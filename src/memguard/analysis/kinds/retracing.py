@@ -33,10 +33,6 @@ def remedy(cause: Cause) -> str:
     )
 
 
-def hints(cause: Cause) -> dict[str, str]:
-    return {}
-
-
 def _is_compilers_cache(cause: Cause) -> bool:
     """Between fits the same caches hold earlier models, which is another kind."""
     roots = [route[0] for route in cause.routes]

@@ -19,7 +19,3 @@ def evidence(cause: Cause) -> str:
 
 def remedy(cause: Cause) -> str:
     return phrases.holder_remedy(cause, "at the end of each validation pass")
-
-
-def hints(cause: Cause) -> dict[str, str]:
-    return phrases.release_hints(cause)

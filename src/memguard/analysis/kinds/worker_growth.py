@@ -22,7 +22,3 @@ def remedy(cause: Cause) -> str:
         "bound any cache in the dataset, and keep large lists of Python objects as arrays, since "
         "reading them copies their pages; persistent_workers=False frees both after each epoch"
     )
-
-
-def hints(cause: Cause) -> dict[str, str]:
-    return {}

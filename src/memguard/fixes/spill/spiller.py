@@ -28,6 +28,7 @@ _Queue = deque[tuple[str, Allocation]]
 
 _SECONDS_PER_CALL = 0.75  # after which no further slice or file is begun
 _VALUES_PER_SLICE = 2048  # keeping track of one takes about 1 KiB, and memory is short
+_VALUES_TRIED = 128
 _MAY_PASS = {Obstacle.SHARED, Obstacle.BUSY, Obstacle.PROTECTED, Obstacle.GRAD}
 
 
@@ -55,17 +56,25 @@ class Spiller:
 
     def spill(self, holders: list[object], protected: Protected) -> Attempt:
         """Move what can be moved safely from below the holders. Call it with ``gc`` paused."""
-        if sys.platform == "win32":
-            return Attempt(False, "spilling is not available on Windows")
-        if not turns.others_can_wait():
-            return Attempt(False, "other threads run without a GIL, so no value can be exchanged")
+        if obstacle := _obstacle():
+            return Attempt(False, obstacle)
         tally, deadline = _Tally(), time.monotonic() + _SECONDS_PER_CALL
         with ExitStack() as stack:
             libraries = _libraries(stack)
             while has_more := self._spill_slice(holders, protected, libraries, tally, deadline):
                 if time.monotonic() > deadline:
                     break
-        return Attempt(bool(tally.moved), self._describe(tally), tally.failed, has_more)
+        note, left_some = self._describe(tally), bool(tally.left)
+        return Attempt(bool(tally.moved), note, tally.failed, has_more, left_some)
+
+    def can_spill(self, holders: list[object], protected: Protected) -> bool:
+        """Whether any of the first few values would move. It writes nothing."""
+        if _obstacle():
+            return False
+        with ExitStack() as stack:
+            stretch = Slice(_libraries(stack), protected, {}, _VALUES_TRIED)
+            stretch.read(holders)
+            return bool(self._movable(stretch, protected))
 
     def _spill_slice(
         self,
@@ -153,6 +162,14 @@ class Spiller:
         if Obstacle.SPILLED in tally.passed_over:
             return f"everything is {Obstacle.SPILLED.value}"
         return "found no tensors or arrays"
+
+
+def _obstacle() -> str | None:
+    if sys.platform == "win32":
+        return "spilling is not available on Windows"
+    if not turns.others_can_wait():
+        return "other threads run without a GIL, so no value can be exchanged"
+    return None
 
 
 def _libraries(stack: ExitStack) -> list[Library]:

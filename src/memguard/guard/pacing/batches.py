@@ -1,114 +1,90 @@
-"""The batches of one phase: when to read the counters, and where to cut a long pass into slices."""
+"""The batches of one phase: how many are done, and before which to read the counters next."""
 
 from __future__ import annotations
 
-from memguard.guard.state.timeline import Timeline
-from memguard.observations import Pass, Progress, Reading
+from memguard.analysis import thresholds
+from memguard.guard.fit import Fit
+from memguard.observations import Progress, Reading
 from memguard.records import Phase
-from memguard.units import MIB
-
-_SLICE_SECONDS = 60.0
-_SLICE_BYTES = 16 * MIB
-_CALM_SECONDS = 1.0  # between readings, while nothing grows
-_READINGS_BEFORE_LIMIT = 16
-_TIGHT_HEADROOM = 512 * MIB
-_TIGHT_STRIDE = 8
-_SHARED_DISCOUNT = 8  # batches from workers come and go, and one alone must not end a slice
 
 
-class Lane:
+class Batches:
     """Training's or validation's passes over the data, during one fit."""
 
-    def __init__(self, phase: Phase, patience: int) -> None:
+    def __init__(self, phase: Phase, fit: Fit) -> None:
         self.phase = phase
         self.passes = 0
-        self.length: int | None = None  # batches in this pass; if unsaid, in the one before
+        self.length: int | None = None  # of this pass; if unsaid, of the one before
         self.endless = False
-        self.index = -1  # of the latest batch to begin
+        self.index = 0  # batches of this pass that are done, which is also the next one's index
+        self.is_running = False  # that one has begun
         self.due = 0  # the batch before which the counters are next read
-        self.slices = Timeline("step", patience)
         self.left_behind: dict[str, int] = {}  # by device: bytes that the last two passes each kept
+        self._fit = fit
         self._kept: dict[str, int] = {}  # ... and the last one
-        self._patience = patience
-        self._earlier_steps = 0
+        self._earlier = 0
         self._stride = 1
-        self._pass_began: Reading | None = None
+        self._began: Reading | None = None
         self._tick: tuple[int, Reading] | None = None
-        self._slice_start: Reading | None = None
 
     @property
-    def steps(self) -> int:
-        """Batches finished in this fit."""
-        return max(0, self._earlier_steps + max(0, self.index))
+    def done(self) -> int:
+        """In this fit."""
+        return max(0, self._earlier + self.index)
 
-    def within(self, only: bool = False) -> Pass:
-        left = None if self.length is None else max(0, self.length - self.index)
-        return Pass(self.endless, left, training=self.phase is Phase.TRAIN, only=only)
+    def begin_pass(self, reading: Reading, length: int | None, *, endless: bool) -> None:
+        self._earlier += self.index
+        self.due = max(1, self.due - self.index)
+        self.length = length or self.index or None
+        self.passes, self.index, self.endless = self.passes + 1, 0, endless
+        self._began, self._tick, self.is_running = reading, None, False
 
-    def progress(
-        self, epoch: int, epochs: int | None, steps: int | None, *, in_epoch: bool
-    ) -> Progress:
-        """Where training stands, in a fit planned to end at ``epochs`` or after ``steps``."""
-        left = None if steps is None else max(0, steps - self.steps)
-        if not self.length:
-            return Progress(epoch, epochs, None, left)
-        done = epoch + (max(0, self.index) / self.length if in_epoch else 0)
-        ends = [
-            end
-            for end in (epochs, None if left is None else done + left / self.length)
-            if end is not None
-        ]
-        if not ends:
-            return Progress(done, None, self.length, None)
-        return Progress(done, min(ends), self.length, round(max(0, min(ends) - done) * self.length))
+    def end_pass(self) -> None:
+        """The batch that was running is done. A pass with no batches counts as one."""
+        if self.is_running:
+            most = max(self.length or 0, self.index + 1)
+            self.index = min(self.index + self._fit.batches_per_hook, most)
+        self.index, self.is_running = max(1, self.index), False
 
-    def begin_pass(self, reading: Reading, length: int | None, *, endless: bool = False) -> None:
-        batches = self.index + 1
-        self._earlier_steps += batches
-        self.due = max(1, self.due - batches)
-        self.passes, self.index, self.endless = self.passes + 1, -1, endless
-        self.length = length or batches or None
-        # Short passes are windows themselves. Slices run on only through long training ones.
-        was_short = self._pass_began and reading.time - self._pass_began.time < _SLICE_SECONDS
-        if self.phase is not Phase.TRAIN or was_short:
-            self.slices = Timeline("step", self._patience)
-        self._pass_began, self._slice_start, self._tick = reading, reading, None
-
-    def end_pass(self, reading: Reading) -> None:
-        start = (self._pass_began or reading).memory
+    def note_kept(self, reading: Reading) -> None:
+        start = (self._began or reading).memory
         kept = {d: m.in_use - start.get(d, m).in_use for d, m in reading.memory.items()}
         self.left_behind = {d: min(size, self._kept.get(d, size)) for d, size in kept.items()}
         self._kept = kept
 
     def skip(self, batches: int) -> None:
         """These were done before a resume, and are no steps of this fit."""
-        self._earlier_steps -= batches
+        self._earlier -= batches
 
-    def is_slice_over(self, reading: Reading) -> bool:
-        start = self._slice_start
-        if start is None:
-            return False
-        return reading.time - start.time >= _SLICE_SECONDS or _rise(start, reading) >= _SLICE_BYTES
+    def progress(self, epoch: int, epochs: int | None, *, in_pass: bool) -> Progress:
+        """Where these passes stand, in a fit planned to end at ``epochs`` or after its steps."""
+        left = None if self._fit.steps is None else max(0, self._fit.steps - self.done)
+        done: float = epoch
+        end: float | None = epochs
+        if self.length:
+            done += self.index / self.length if in_pass else 0
+            ends = [epochs, None if left is None else done + left / self.length]
+            end = min((each for each in ends if each is not None), default=None)
+            left = None if end is None else round(max(0, end - done) * self.length)
+        hook = self._fit.batches_per_hook
+        return Progress(done, end, self.length, left, self.left, self.endless, hook)
 
-    def start_slice(self, reading: Reading) -> None:
-        self._slice_start = reading
+    @property
+    def left(self) -> int | None:
+        return None if self.length is None else max(0, self.length - self.index)
 
-    def pace(self, reading: Reading, cost: float) -> None:
+    def pace(self, reading: Reading, cost: float, rise_per_reading: int) -> None:
         """Choose the next batch to read at: far off while calm, sooner as memory climbs."""
         stride = 2.0 * self._stride
-        headroom = min(
-            (m.limit.headroom for m in reading.memory.values() if m.limit), default=1 << 62
-        )
         if self._tick is not None and (steps := self.index - self._tick[0]) > 0:
             then = self._tick[1]
-            step_seconds = max(1e-6, (reading.time - then.time) / steps)
-            stride = min(stride, max(_CALM_SECONDS, 1000 * cost) / step_seconds)
+            seconds = max(thresholds.CALM_SECONDS, cost / thresholds.READING_SHARE)
+            stride = min(stride, seconds * steps / max(1e-6, reading.time - then.time))
             if (per_step := _rise(then, reading) / steps) > 0:
-                stride = min(
-                    stride, min(_SLICE_BYTES / 2, headroom / _READINGS_BEFORE_LIMIT) / per_step
-                )
-        if headroom < _TIGHT_HEADROOM:
-            stride = min(stride, _TIGHT_STRIDE)
+                room = reading.headroom / thresholds.READINGS_BEFORE_LIMIT
+                stride = min(stride, min(rise_per_reading, room) / per_step)
+        if reading.headroom < thresholds.TIGHT_HEADROOM:
+            stride = min(stride, thresholds.TIGHT_STRIDE)
         self._stride = max(1, int(stride))
         self._tick, self.due = (self.index, reading), self.index + self._stride
 
@@ -119,4 +95,4 @@ def _rise(then: Reading, now: Reading) -> int:
         for device, memory in now.memory.items()
         for before in [then.memory.get(device, memory)]
     )
-    return max(private, (now.shared - then.shared) // _SHARED_DISCOUNT)
+    return max(private, (now.shared - then.shared) // thresholds.SHARED_DISCOUNT)

@@ -3,52 +3,59 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from dataclasses import dataclass, field
 
-from memguard.measure.walk.resolve import Resolver
+from memguard.analysis import thresholds
+from memguard.analysis.requests import FindPhase, Request
+from memguard.guard.fit import Fit
+from memguard.guard.probes.base import Probe
+from memguard.measure.walk.resolve import resolving
+from memguard.observations import Clues
 from memguard.paths import Route
 from memguard.records import Phase
 
-_MOST_ROUTES = 32
-_MOST_KNOWN = 1024
-_RISES_TO_BE_SURE = 3
-_MOST_LOOKS = 60
+
+@dataclass
+class _Record:
+    level: int | None = None
+    gains: Counter[Phase] = field(default_factory=Counter)
+    rises: int = 0
+    looks: int = 0
 
 
-class PhaseProbe:
-    def __init__(self) -> None:
-        self.phases: dict[Route, Phase] = {}
+class Phases(Probe):
+    part = "the walk"
+    answers = FindPhase
+
+    def __init__(self, clues: Clues) -> None:
+        self._phases = clues.phases
         self._open: dict[Route, _Record] = {}
         self._done: set[Route] = set()
 
-    @property
-    def is_watching(self) -> bool:
-        return bool(self._open)
+    def answer(self, request: Request, fit: Fit) -> bool:
+        assert isinstance(request, FindPhase)
+        new = [r for r in request.routes if r not in self._open and r not in self._done]
+        has_room = len(self._open) < thresholds.MOST_FINDINGS
+        if new and has_room and len(self._done) < thresholds.MOST_CLUES:
+            self._open |= {route: _Record() for route in new}
+            self._look(new, None, fit)
+        return False
 
-    def watch(self, routes: Iterable[Route]) -> bool:
-        """Returns whether any is new, and so needs a first look."""
-        new = [route for route in routes if route not in self._open and route not in self._done]
-        room = _MOST_ROUTES - len(self._open) if len(self._done) < _MOST_KNOWN else 0
-        self._open |= {route: _Record() for route in new[:room]}
-        return bool(new[:room])
+    def end_phase(self, ended: Phase | None, fit: Fit) -> None:
+        if self._open:
+            self._look(list(self._open), ended, fit)
 
-    def look(self, resolver: Resolver, ended: Phase | None) -> None:
-        """Credit each holder's rise to the phase that just ``ended``, or to none."""
-        for route, record in list(self._open.items()):
-            level = resolver.level(route)
+    def _look(self, routes: list[Route], ended: Phase | None, fit: Fit) -> None:
+        with resolving(fit.subject(), fit.thread) as resolver:
+            levels = list(map(resolver.level, routes))
+        for route, level in zip(routes, levels, strict=True):
+            record = self._open[route]
             if ended is not None and record.level is not None and level > record.level:
                 record.gains[ended] += level - record.level
                 record.rises += 1
-                self.phases[route] = record.gains.most_common(1)[0][0]
-            record.level = level
-            record.looks += 1
-            if record.rises >= _RISES_TO_BE_SURE or record.looks >= _MOST_LOOKS:
-                del self._open[route]
+                self._phases[route] = record.gains.most_common(1)[0][0]
+            record.level, record.looks = level, record.looks + 1
+            if record.rises >= thresholds.RISES_TO_BE_SURE:
                 self._done.add(route)
-
-
-class _Record:
-    def __init__(self) -> None:
-        self.level: int | None = None
-        self.gains: Counter[Phase] = Counter()
-        self.rises = self.looks = 0
+            if route in self._done or record.looks >= thresholds.MOST_LOOKS:
+                del self._open[route]

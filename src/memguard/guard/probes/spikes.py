@@ -2,56 +2,56 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
+
+from memguard.analysis import thresholds
+from memguard.guard.fit import Fit
+from memguard.guard.pacing.batches import Batches
+from memguard.guard.pacing.budget import Budget
+from memguard.guard.probes.base import Probe
+from memguard.guard.state.series import SeriesStore
 from memguard.measure.counters.peaks import PeakWatch
+from memguard.measure.counters.reader import Counters
 from memguard.observations import Batch, BatchPair
 from memguard.records import Phase
 
-_PASSES = 4
-_USUAL_BATCHES = 2  # the nearest ones, in case the data is sorted by length
 
+class Spikes(Probe):
+    part = "the batch survey"
 
-class SpikeSurvey:
-    """The survey of one phase."""
+    def __init__(self, series: SeriesStore, counters: Counters, budget: Budget) -> None:
+        self._series, self._counters, self._budget = series, counters, budget
+        self._passes: Counter[Phase] = Counter()
+        self._watch: tuple[PeakWatch, dict[str, Batch]] | None = None  # and where its result goes
+        self._usual: dict[Phase, dict[str, Batch]] = defaultdict(dict)
+        self._last: dict[Phase, dict[str, Batch]] = defaultdict(dict)
 
-    def __init__(self, phase: Phase) -> None:
-        self._phase = phase
-        self._passes = 0
-        self._watch: PeakWatch | None = None
-        self._watching_last = False
-        self._usual: dict[str, Batch] = {}
-        self._last: dict[str, Batch] = {}
-
-    def first_batch(self, length: int | None, batches_per_hook: int) -> int | None:
-        """The index from which batches of this pass are watched."""
-        if length is None or length <= batches_per_hook or self._passes >= _PASSES:
+    def first_batch(self, batches: Batches, fit: Fit) -> int | None:
+        length, hook = batches.length or 0, fit.batches_per_hook
+        if self._passes[batches.phase] >= thresholds.SURVEYED_PASSES:
             return None
-        return max(0, length - (_USUAL_BATCHES + 1) * batches_per_hook)
+        is_under_way = length > max(hook, batches.index)
+        return max(0, length - (thresholds.USUAL_BATCHES + 1) * hook) if is_under_way else None
 
-    def start(self, batch: object, *, last: bool, heap: bool) -> None:
-        self._watch, self._watching_last = PeakWatch(batch, heap=heap), last
+    def begin_batch(self, batches: Batches, batch: object, fit: Fit) -> None:
+        is_last = batches.index + fit.batches_per_hook >= (batches.length or 0)
+        results = (self._last if is_last else self._usual)[batches.phase]
+        self._watch = PeakWatch(batch, heap=self._counters.is_heap_quick), results
 
-    def stop(self) -> float:
-        """End the watch, if there is one. Returns the time that its thread took."""
-        if self._watch is None:
-            return 0.0
-        watch, self._watch = self._watch, None
-        batches = watch.stop()
-        if self._watching_last:
-            self._last = batches
-        else:
-            for device, batch in batches.items():
-                self._usual[device] = max(
-                    batch, self._usual.get(device, batch), key=lambda b: b.rise
-                )
-        return watch.seconds
+    def end_batch(self) -> None:
+        if self._watch is not None:
+            (watch, results), self._watch = self._watch, None
+            for device, batch in watch.stop().items():
+                results[device] = max(batch, results.get(device, batch), key=lambda b: b.rise)
+            self._budget.seconds += watch.seconds
 
-    def end_pass(self, *, first_of_fit: bool) -> list[BatchPair]:
-        last, self._last = self._last, {}
-        self._passes += bool(last)
-        pairs = [
-            BatchPair(self._phase, device, self._usual[device], last[device], first_of_fit)
-            for device in last.keys() & self._usual.keys()
+    def end_pass(self, batches: Batches) -> None:
+        phase, is_first = batches.phase, batches.passes == 1
+        last, usual = self._last.pop(phase, {}), self._usual[phase]
+        self._passes[phase] += bool(last)
+        self._series.pairs += [
+            BatchPair(phase, device, usual[device], last[device], is_first)
+            for device in last.keys() & usual.keys()
         ]
-        if first_of_fit:
-            self._usual = {}  # these may have traced or compiled, which no later batch does
-        return pairs
+        if is_first:
+            usual.clear()  # these may have traced or compiled, which no later batch does

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -15,12 +16,13 @@ from memguard.config import Config
 from memguard.guard.fit import Fit
 from memguard.guard.state.child_reports import ChildReports
 from memguard.observations import Reading
-from memguard.records import Sample, Summary
+from memguard.records import Phase, Sample, Summary
 from memguard.reporting.log.writer import LogWriter
 from memguard.reporting.series import SampleSeries
 
 DEFAULT_ROOT = "memguard_logs"
 RUN_DIR = "MEMGUARD_RUN_DIR"  # set by ``memguard run``: always write, and exactly there
+_SECONDS_BETWEEN_SAMPLES = 60  # inside a long phase in which nothing happens
 
 _single_runs, _distributed_runs = itertools.count(1), itertools.count(1)
 
@@ -35,19 +37,39 @@ class RunLog:
         self._rank = fit.rank
         self._writer: LogWriter | None = None
         self._unwritten: list[Sample] = []
+        self._pending: Sample | None = None
+        self._last_time = 0.0
         if RUN_DIR in os.environ:
             self.folder = Path(os.environ[RUN_DIR])
         elif config.log_dir is not None:
             root = Path(DEFAULT_ROOT if config.log_dir == "auto" else config.log_dir)
             self.folder = root.absolute() / _run_name(fit)
 
-    def add(self, sample: Sample) -> None:
+    def add(self, reading: Reading, phase: Phase, fit: int, epoch: int, step: int) -> None:
+        self._add_pending()
+        self._pending = Sample(
+            reading.time, phase, reading.memory, fit, epoch, step, rank=self._rank
+        )
+
+    def amend(self, reading: Reading, *, is_news: bool) -> bool:
+        """Complete the last sample from its observation. Returns whether this one wants its own."""
+        if self._pending and self._pending.time == reading.time:
+            self._pending = replace(self._pending, workers=reading.workers)
+            return False
+        return is_news or reading.time - self._last_time >= _SECONDS_BETWEEN_SAMPLES
+
+    def _add_pending(self) -> None:
+        sample, self._pending = self._pending, None
+        if sample is None:
+            return
+        self._last_time = sample.time
         self.samples.append(sample)
         if self._writer is not None:
             self._unwritten.append(sample)
 
     def flush(self, summary: Callable[[], Summary], *, eventful: bool) -> None:
         """Write, if the log has started or has reason to."""
+        self._add_pending()
         if self._writer is None:
             if self.folder is None or not (self._always or eventful):
                 return

@@ -26,6 +26,10 @@ _PATIENCE_WITH_SLOW_HEAP = 400  # times the last read's duration, until the next
 _WORKERS_BY_RESIDENT = (
     "the private memory of child processes cannot be read here, so their resident memory stands in"
 )
+_HEAP_UNCOUNTED = (
+    "malloc's counters do not work with this allocator, so resident memory stands in: "
+    "holders are still named, but small native leaks and fragmentation go unseen"
+)
 _WORKERS_UNREAD = "the memory of a child process cannot be read, so a leak in it would go unseen"
 
 
@@ -34,10 +38,10 @@ def anonymous_rss(process: psutil.Process) -> int:
     return int(info.rss - getattr(info, "shared", 0))
 
 
-def resident_and_shared(process: psutil.Process) -> tuple[int, int]:
-    """Anonymous pages, and those of shared memory. psutil lumps the latter with mapped files."""
-    found = process_counters("RssAnon", "RssShmem") if sys.platform == "linux" else None
-    return (found[0], found[1]) if found else (anonymous_rss(process), 0)
+def _host_counters(process: psutil.Process) -> tuple[int, int, int | None]:
+    """Anonymous pages, shared ones, which psutil lumps with mapped files, and private mappings."""
+    found = process_counters("RssAnon", "RssShmem", "VmData") if sys.platform == "linux" else None
+    return (found[0], found[1], found[2]) if found else (anonymous_rss(process), 0, None)
 
 
 def peak_rss() -> int:
@@ -67,43 +71,39 @@ class Counters:
         self._workers = 0
         self._workers_copied = 0
 
-    def read(
-        self, *, thorough: bool = False, insist: bool = False, workers: bool = False
-    ) -> Reading:
+    def read(self, *, thorough: bool = False, insist: bool = False) -> Reading:
         """``thorough`` recounts Python's small objects, which costs a millisecond for each GiB.
 
         ``insist`` reads malloc's counters even if that has been slow, short of a real stall.
         """
-        resident, shared = resident_and_shared(self._process)
+        resident, shared, mapped = _host_counters(self._process)
         if thorough or abs(resident - self._resident_at_blocks) > 2 * MIB:
             self._blocks, self._resident_at_blocks = sys.getallocatedblocks(), resident
         in_use, exact = self._host_in_use(resident, insist)
-        private = self._read_workers() if workers else None
         limit = self._limits.tightest(resident + self._workers, shared)
         memory = {HOST: Memory(in_use, resident, peak_rss(), limit)}
         for name, device in device_counters().items():
             memory[name] = Memory(
                 device.in_use, device.reserved, device.peak, _device_limit(device)
             )
-        return Reading(time.time(), memory, exact, private, self._blocks * _PYTHON_BLOCK, shared)
+        return Reading(
+            time.time(), memory, exact, None, self._blocks * _PYTHON_BLOCK, shared, mapped
+        )
 
     @property
     def is_heap_quick(self) -> bool:
         """Whether malloc's counters can be polled."""
         return self._heap_cost < _QUICK_HEAP_READ
 
-    @property
-    def is_backing_off(self) -> bool:
-        return bool(self._next_heap_read)
-
     def discount_workers(self) -> None:
         """Leave out what the workers gained since their last reading: our walk copied it."""
         before = self._workers
-        if self._read_workers() is not None:
+        if self.read_workers() is not None:
             self._workers_copied += max(0, self._workers - before)
 
     def _host_in_use(self, resident: int, insist: bool) -> tuple[int, bool]:
         if not heap_is_counted():
+            self.remarks.add(_HEAP_UNCOUNTED)
             return resident, False
         # Reading walks malloc's free lists while it holds their locks, so a long read backs off.
         exact = time.monotonic() >= self._next_heap_read or (insist and self._heap_cost < _STALL)
@@ -115,7 +115,7 @@ class Counters:
                 self._next_heap_read = time.monotonic() + self._heap_cost * _PATIENCE_WITH_SLOW_HEAP
         return self._heap + resident - self._resident_then + self._blocks * _PYTHON_BLOCK, exact
 
-    def _read_workers(self) -> int | None:
+    def read_workers(self) -> int | None:
         """Private memory only: a forked worker's resident memory is mostly the parent's."""
         children = multiprocessing.active_children()
         self._workers = sum(self._private_bytes(child.pid) for child in children)

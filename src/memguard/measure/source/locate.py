@@ -1,19 +1,25 @@
-"""The source line that stores into a holder."""
+"""From a live holder to a search of the source: where it is stored into, and what restrains it."""
 
 from __future__ import annotations
 
 import logging
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from types import FunctionType, GeneratorType
 from typing import Any
 
 from memguard import paths
 from memguard.introspect import class_name, is_a, mro
-from memguard.measure.source import Store, find_store
+from memguard.measure.source import find_store
+from memguard.measure.source.holder import Holder
+from memguard.measure.source.program import Program
+from memguard.measure.source.restraints import Container, find_usage
 from memguard.measure.user_code import is_user_class, is_user_file, methods
 from memguard.measure.walk.resolve import Resolver
+from memguard.observations import Release, Usage
 from memguard.paths import Route
 from memguard.records import Phase
 
@@ -30,12 +36,14 @@ _FILLED_BY = {
     "finalize": ("finalize",),
     "Gcf": ("figure", "subplots", "subplot_mosaic"),
 }
+_SETTINGS_READ = 32
+_MOST_OWNERS = 256
 _COMPILED = re.compile(r"torch\.compile\((\w+)\)")
 _LOGGING_CALLS = ("debug", "info", "warning", "error", "exception", "critical")
 
 
-def store_search(resolver: Resolver, route: Route, phase: Phase) -> Callable[[], Store | None]:
-    """A search of the user's files for the store, to be run once the live objects are let go.
+def usage_search(resolver: Resolver, route: Route, phase: Phase) -> Callable[[], Usage]:
+    """A search of the user's files, to be run once the live objects are let go.
 
     The files that define the objects on the route come first.
     """
@@ -59,6 +67,10 @@ def store_search(resolver: Resolver, route: Route, phase: Phase) -> Callable[[],
             elif classes := _user_classes(obj):
                 scope, owners = None, list(map(class_name, classes))
                 files[:0] = [m.__code__.co_filename for cls in classes for m in methods(cls)]
+    # A library's own buffer has its cap in the library, though the user cannot change that line.
+    library_files = [
+        file for file in (*files[:1], *_files_of_owner(trail)) if not is_user_file(file)
+    ]
     files = list(filter(is_user_file, dict.fromkeys([*files, *resolver.roots.files()])))
     words = {word for step in route for word in step.split(".")}
     calls = [call for name in words & _FILLED_BY.keys() for call in _FILLED_BY[name]]
@@ -69,9 +81,55 @@ def store_search(resolver: Resolver, route: Route, phase: Phase) -> Callable[[],
     names = [_as_written(name, owners) for name in paths.names(route[first_name:])]
     attributes = paths.names(tuple(step for step in route[first_name:] if step[:1] != "["))
     keys = [name for name in paths.names(route[first_name:]) if name not in attributes]
-    return partial(
-        find_store, files, names, owners=owners, scope=scope, phase=phase, calls=calls, keys=keys
+    last_named = max((n for n, step in enumerate(route) if paths.names((step,))), default=0)
+    live = Container(_numbers(resolver, trail), any(is_a(obj, list) for obj in trail[last_named]))
+    library_owners = [class_name(cls) for obj in _owner(trail) for cls in mro(type(obj))]
+
+    def search() -> Usage:
+        program = Program(files)
+        store = find_store(
+            program, names, owners=owners, scope=scope, phase=phase, calls=calls, keys=keys
+        )
+        usage = find_usage(program, Holder(names, owners, scope, keys), store, live)
+        if not library_files or not names or calls:
+            return usage
+        program, inner = Program(library_files), names[-1:]
+        inner_store = find_store(program, inner, owners=library_owners, scope=scope)
+        theirs = find_usage(program, Holder(inner, library_owners, scope), inner_store, live)
+        caps = (each for each in theirs.restraints if each.release is Release.CAPS)
+        return replace(usage, restraints=(*usage.restraints, *caps))
+
+    return search
+
+
+def _owner(trail: list[list[object]]) -> list[object]:
+    """The nearest object above the holder that is no plain container."""
+    above = (objects[0] for objects in reversed(trail[:-1]) if objects)
+    return [obj for obj in above if not any(is_a(obj, base) for base in (list, dict, tuple))][:1]
+
+
+def _files_of_owner(trail: list[list[object]]) -> list[str]:
+    classes = [cls for obj in _owner(trail) for cls in mro(type(obj))[:2]]
+    return list(dict.fromkeys(m.__code__.co_filename for cls in classes for m in methods(cls)))[:2]
+
+
+def _numbers(resolver: Resolver, trail: list[list[object]]) -> dict[str, float | None]:
+    """The numbers that the holder's source may name: those nearest to the holder win."""
+    near = [obj for objects in reversed(trail[:-1]) for obj in objects[:1]]
+    variables = [edge for tier in resolver.roots.tiers for edge in tier]
+    own = [edge for obj in near for edge in resolver.edges(obj, _SETTINGS_READ)]
+    settings = (  # in ``self.config`` or ``args``
+        edge
+        for _, obj in (*own, *variables)[:_MOST_OWNERS]
+        if not resolver.catalogue.of(obj).leaf
+        for edge in resolver.edges(obj, _SETTINGS_READ)
     )
+    numbers: dict[str, float | None] = {}
+    for step, value in chain(own, variables, settings):
+        if value is None or type(value) is float or (type(value) is int and abs(value) < 2**63):
+            for name in paths.names((step,)):
+                numbers.setdefault(name, value)
+    return numbers
 
 
 def _function_of(obj: Any) -> FunctionType | None:

@@ -154,6 +154,15 @@ class Names:
         """What the methods of a class assign to ``self.<attribute>``."""
         return [value for value, _ in self._attributes.get((cls, attribute), ())]
 
+    def values_of(self, node: ast.expr, scope: Scope) -> list[ast.expr]:
+        """What is assigned to a variable, or to an attribute of ``self``."""
+        if isinstance(node, ast.Name):
+            return [
+                value for value, _ in self._values.get((self.home(node.id, scope), node.id), ())
+            ]
+        is_own = isinstance(node, ast.Attribute) and last_name(node.value) == scope.receiver
+        return self.attribute_values(scope.cls or "", last_name(node)) if is_own else []
+
     def home(self, variable: str, scope: Scope) -> Scope:
         for each in scope.outward():
             if (each, variable) in self._bound and (each, variable) not in self._borrowed:

@@ -77,7 +77,7 @@ class Phases:
         self._callers: dict[str, set[Scope]] = defaultdict(set)
         self._roles: dict[str | ast.AST, set[str]] = defaultdict(set)
         self._blocks: list[tuple[range, Phase]] = []
-        self._loops: list[range] = []
+        self._statements: list[ast.If | ast.For | ast.While] = []
         for node, scope in names.nodes:
             if isinstance(node, ast.Call):
                 self._callers[last_name(node)].add(scope)
@@ -91,12 +91,27 @@ class Phases:
                     self._note_block(body, phase)
             elif isinstance(node, ast.With):
                 self._note_block(node.body, _declared_phase(node))
-            elif isinstance(node, ast.For | ast.While):
-                self._loops.append(range(node.lineno, (node.end_lineno or 0) + 1))
+            if isinstance(node, ast.If | ast.For | ast.While):
+                self._statements.append(node)
 
     def runs_once(self, scope: Scope, line: int) -> bool:
         """Whether a line is at the top level of its file, and in no loop."""
-        return scope.node is None and not any(line in lines for lines in self._loops)
+        return scope.node is None and self.innermost_loop(line) is None
+
+    def blocks_around(self, line: int) -> list[ast.If | ast.For | ast.While]:
+        """Outermost first."""
+        return [each for each in self._statements if each.lineno <= line <= (each.end_lineno or 0)]
+
+    def innermost_loop(self, line: int) -> ast.stmt | None:
+        return next(
+            (b for b in reversed(self.blocks_around(line)) if not isinstance(b, ast.If)), None
+        )
+
+    def own_phase(self, scope: Scope) -> Phase | None:
+        """That of the hook which a function is, or is given as."""
+        name = getattr(scope.node, "name", "")
+        roles = [name, *self._roles.get(name or scope.node or "", ())]
+        return next((phases[0] for phases in map(_hook_phases, roles) if phases), None)
 
     def fit(self, scope: Scope, line: int, measured: Phase | None) -> PhaseMatch:
         if measured is None:

@@ -6,12 +6,15 @@ import ast
 import linecache
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
 
 from memguard import turns
 from memguard.measure.source.names import Names, Reference, Scope
 from memguard.measure.source.phases import Phases
+from memguard.measure.source.uses import Use, find_uses
 from memguard.measure.source.writes import Handoff, Write, find_handoffs, find_writes
 
 _MAX_CALL_DEPTH = 3
@@ -25,6 +28,14 @@ class File:
     phases: Phases
     writes: list[Write]
     handoffs: list[Handoff]
+
+    @cached_property
+    def uses(self) -> list[Use]:
+        return list(find_uses(self.names))
+
+
+_Kind = TypeVar("_Kind", bound=Write)
+_Statements = Callable[[File], list[_Kind]]
 
 
 class Program:
@@ -41,20 +52,22 @@ class Program:
                 if file := self._files[path]:
                     yield file
 
-    def writes_through(self, name: str) -> Iterator[tuple[File, Write]]:
+    def writes_through(self, name: str, of: _Statements[_Kind]) -> Iterator[tuple[File, _Kind]]:
         """The writes whose target passes through a name, also in functions it is given to."""
         for file in self.mentioning(name):
-            yield from ((file, write) for write in file.writes if _passes(write.target, name))
+            yield from ((file, write) for write in of(file) if _passes(write.target, name))
             for handoff in dict.fromkeys(file.handoffs):
                 if _passes(handoff.argument, name):
-                    yield from self._follow(handoff, file, _MAX_CALL_DEPTH)
+                    yield from self._follow(handoff, file, _MAX_CALL_DEPTH, of)
 
-    def _follow(self, handoff: Handoff, origin: File, depth: int) -> Iterator[tuple[File, Write]]:
+    def _follow(
+        self, handoff: Handoff, origin: File, depth: int, of: _Statements[_Kind]
+    ) -> Iterator[tuple[File, _Kind]]:
         if not depth or not handoff.callee:
             return
         for file, function in self._definitions(handoff.callee, origin):
             parameter = (_parameter(function, handoff.parameter), function)
-            for write in file.writes:
+            for write in of(file):
                 target = write.target
                 if (target.variable, target.home) == parameter and (
                     target.steps or not write.rebinds
@@ -63,7 +76,7 @@ class Program:
             for onward in dict.fromkeys(file.handoffs):
                 if (onward.argument.variable, onward.argument.home) == parameter:
                     argument = handoff.argument.below(*onward.argument.steps)
-                    yield from self._follow(replace(onward, argument=argument), file, depth - 1)
+                    yield from self._follow(replace(onward, argument=argument), file, depth - 1, of)
 
     def _definitions(self, callee: str, origin: File) -> list[tuple[File, Scope]]:
         found = [

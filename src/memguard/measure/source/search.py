@@ -16,8 +16,18 @@ from memguard.records import Phase
 
 @dataclass(frozen=True)
 class Store:
-    location: str  # "path:line"
-    function: str | None
+    path: str
+    line: int
+    scope: Scope
+    force: Force
+
+    @property
+    def location(self) -> str:
+        return f"{self.path}:{self.line}"
+
+    @property
+    def function(self) -> str | None:
+        return self.scope.name
 
 
 @dataclass(frozen=True)
@@ -56,7 +66,7 @@ class _Candidate:
 
 
 def find_store(
-    files: Sequence[str],
+    files: Sequence[str] | Program,
     names: Sequence[str],
     *,
     owners: Sequence[str] = (),
@@ -77,7 +87,7 @@ def find_store(
         calls: Functions that store into a library's registry, to look for instead of the names.
         keys: Those of the names that are dict keys.
     """
-    program = Program(files)
+    program = files if isinstance(files, Program) else Program(files)
     if calls:
         return _choose(list(_registrations(program, calls, names, owners, phase)), owners)
     holder = Holder(names, owners, scope, keys)
@@ -101,7 +111,7 @@ def find_store(
 def _stores(
     program: Program, holder: Holder, level: int, phase: Phase | None
 ) -> Iterator[_Candidate]:
-    for file, write in program.writes_through(holder.names[level]):
+    for file, write in program.writes_through(holder.names[level], lambda file: file.writes):
         if match := holder.match(write, level, file.names):
             fit = file.phases.fit(write.scope, write.line, phase)
             # What fills a holder once, before the loop, is not what makes it grow.
@@ -145,7 +155,7 @@ def _choose(candidates: list[_Candidate], owners: Sequence[str]) -> Store | None
     first = min(tied, key=lambda candidate: candidate.line)
     if any(other.scope is not first.scope and other.line != first.line for other in tied):
         return None
-    return Store(f"{first.file.path}:{first.line}", first.scope.name)
+    return Store(first.file.path, first.line, first.scope, first.force)
 
 
 def _overrides(method: Scope, other: Scope, owners: Sequence[str]) -> bool:

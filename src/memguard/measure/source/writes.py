@@ -101,7 +101,7 @@ def find_writes(names: Names) -> Iterator[Write]:
         if isinstance(node, ast.Call):
             yield from _call_writes(names, node, scope)
         elif isinstance(node, ast.AugAssign):
-            force = Force.SETS_UP if _is_blank(node.value) else Force.ACCUMULATES
+            force = Force.SETS_UP if is_blank(node.value) else Force.ACCUMULATES
             if isinstance(node.value, ast.List) and node.value.elts:
                 force = Force.ADDS
             yield from _writes(names, node.target, scope, force)
@@ -165,13 +165,13 @@ def _assignment_writes(
 
 def _assignment_force(names: Names, place: ast.expr, value: ast.expr, scope: Scope) -> Force | None:
     if isinstance(place, ast.Subscript) and isinstance(place.slice, ast.Slice):
-        return None if _is_blank(value) or _is_trim(value) else Force.REBINDS
+        return None if is_blank(value) or is_trim(value) else Force.REBINDS
     if isinstance(place, ast.Subscript) and key_step(place.slice).name == ANY:
-        return Force.SETS_UP if _is_blank(value) else Force.ADDS
-    if _is_blank(value):
+        return Force.SETS_UP if is_blank(value) else Force.ADDS
+    if is_blank(value):
         return None
     if _reads(names, value, place, scope):
-        return None if _is_trim(value) else Force.ACCUMULATES
+        return None if is_trim(value) else Force.ACCUMULATES
     builds = isinstance(value, ast.Call) and last_name(value)[:1].isupper()
     return Force.SETS_UP if builds or scope.name in ("setup", "reset") else Force.REBINDS
 
@@ -188,42 +188,42 @@ def _reads(names: Names, value: ast.expr, place: ast.expr, scope: Scope) -> bool
     )
 
 
-def _is_blank(value: ast.expr) -> bool:
+def is_blank(value: ast.expr) -> bool:
     if isinstance(value, ast.List | ast.Tuple | ast.Set):
-        return all(map(_is_blank, value.elts))
+        return all(map(is_blank, value.elts))
     if isinstance(value, ast.Dict):
-        return all(map(_is_blank, value.values))
+        return all(map(is_blank, value.values))
     if isinstance(value, ast.ListComp):
-        return _is_blank(value.elt)
+        return is_blank(value.elt)
     if isinstance(value, ast.DictComp):
-        return _is_blank(value.value)
+        return is_blank(value.value)
     if isinstance(value, ast.UnaryOp):
-        return _is_blank(value.operand)
+        return is_blank(value.operand)
     if isinstance(value, ast.BinOp):  # [None] * size
         return (
             isinstance(value.op, ast.Mult)
             and isinstance(value.left, ast.List)
-            and _is_blank(value.left)
+            and is_blank(value.left)
         )
     if isinstance(value, ast.Call):
         name = last_name(value)
-        return name in _BLANKS or (name in _WRAPPERS and all(map(_is_blank, value.args)))
+        return name in _BLANKS or (name in _WRAPPERS and all(map(is_blank, value.args)))
     return isinstance(value, ast.Constant)
 
 
-def _is_trim(value: ast.expr) -> bool:
+def is_trim(value: ast.expr) -> bool:
     """Whether a value made from the old content can only be a part or a copy of it."""
     if isinstance(value, ast.List):
-        return len(value.elts) == 1 and _is_trim(value.elts[0])
+        return len(value.elts) == 1 and is_trim(value.elts[0])
     if isinstance(value, ast.Subscript):
         return bool(last_name(value.value)) and (
-            not isinstance(value.value, ast.Call) or _is_trim(value.value)
+            not isinstance(value.value, ast.Call) or is_trim(value.value)
         )
     if isinstance(value, ast.Call):
         joins = any(isinstance(part, ast.BinOp | ast.Starred) for part in ast.walk(value))
         joins |= last_name(value) in ("max", "min") and len(value.args) > 1
         inner = getattr(value.func, "value", None)
-        if isinstance(inner, ast.Call) and not _is_trim(inner):
+        if isinstance(inner, ast.Call) and not is_trim(inner):
             return False
         return last_name(value) in _TRIMS and not joins
     return isinstance(value, ast.ListComp | ast.DictComp | ast.SetComp) and any(
@@ -253,7 +253,7 @@ def _call_writes(names: Names, call: ast.Call, scope: Scope) -> Iterator[Write]:
 
 def _method_force(call: ast.Call) -> Force | None:
     name = last_name(call)
-    if name == "setdefault" and all(map(_is_blank, call.args[1:])):
+    if name == "setdefault" and all(map(is_blank, call.args[1:])):
         return Force.SETS_UP
     if name in _ADDING_METHODS:
         return Force.ADDS

@@ -8,15 +8,18 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any
 
-from memguard.introspect import derives
+from memguard.introspect import class_module, class_name, derives
 from memguard.paths import ANY_ITEM, UNNAMED
 from memguard.runtimes.base import Container, Edge, stride_for
 
 _MOST_NAMED_KEYS = 32
 _LONGEST_KEY = 40
+_FEWEST_INDICES = 8
+_INDICES_READ = 256
+_MOST_SAMPLES = 10**8
 _LONGEST_SEARCHED = 2**17
 
 
@@ -59,6 +62,32 @@ def _sample_dict(mapping: Any, most: int) -> tuple[list[Edge], int]:
     return edges + [(UNNAMED, key) for key, _ in pairs], len(pairs)
 
 
+def _index_range(mapping: Any) -> int | None:
+    """About how many samples a dataset has, if the keys are its indices in a sampler's order.
+
+    Step numbers come in order, and ids, hashes and seeds are far larger.
+    """
+    if dict.__len__(mapping) < _FEWEST_INDICES or not _is_index(*_first(1, dict.__iter__, mapping)):
+        return None
+    view = dict.keys(mapping)
+    keys = _both_ends(view, type(view), _INDICES_READ)
+    if not all(map(_is_index, keys)):
+        return None
+    numbers = list(map(int, keys))
+    descents = sum(a > b for a, b in pairwise(numbers))
+    if descents < len(numbers) // 4 or not 0 <= min(numbers) <= max(numbers) < _MOST_SAMPLES:
+        return None
+    half = len(numbers) // 2
+    if min(numbers[half:]) >= max(numbers[:half]):  # shuffled within each epoch, and still new
+        return None
+    return max(len(view), max(numbers) + 1)
+
+
+def _is_index(key: object = None) -> bool:
+    kind = type(key)
+    return kind is int or (class_module(kind) == "numpy" and "int" in class_name(kind))
+
+
 def _key_step(key: object) -> str:
     """Only keys that look like names are spelled out: the others may be data."""
     if type(key) is str and len(key) <= _LONGEST_KEY and key.isidentifier():
@@ -80,12 +109,12 @@ def _set(base: Any) -> Container:
 
 
 _maxlen = vars(deque)["maxlen"].__get__
-DICT = Container(dict.__len__, _sample_dict)
+DICT = Container(dict.__len__, _sample_dict, indices=_index_range)
 _CONTAINERS: tuple[tuple[type, Container], ...] = (
     (dict, DICT),
     (list, _sequence(list)),
     (tuple, _sequence(tuple)),
-    (deque, Container(deque.__len__, _sample_deque, lambda queue: _maxlen(queue) is not None)),
+    (deque, Container(deque.__len__, _sample_deque, _maxlen)),
     (set, _set(set)),
     (frozenset, _set(frozenset)),
 )

@@ -185,5 +185,5 @@ def _sample_cache(function: Any, most: int) -> tuple[list[Edge], int]:
 FUNCTION_CACHE = Container(
     length=lambda function: int(_cache_info(function).currsize),
     sample=_sample_cache,
-    bounded=lambda function: _cache_info(function).maxsize is not None,
+    capacity=lambda function: _cache_info(function).maxsize,
 )

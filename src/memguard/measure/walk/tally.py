@@ -18,13 +18,15 @@ class Tally:
 
     # Most tallies use few of these, and a walk makes thousands: defaults live on the class.
     type_name = ""
-    host = entries = tensors = tensor_size = visible = weight_size = 0.0
+    host = entries = containers = tensors = tensor_size = visible = weight_size = 0.0
     graph_size = models = traces = units = 0.0
     objects = stale = 0
     stale_device = HOST
     sized = True
-    sampled = bounded = buffer = metric = feeds = False
+    sampled = buffer = metric = feeds = False
     shapes: frozenset[tuple[int, ...]] = frozenset()  # those that it shares with the model
+    capacity: float | None = None
+    indices: int | None = None
     link: Route = ()  # at the head of a linked list, the steps from one link to the next
     devices: dict[str, float] | None = None  # bytes that are not on the host
 
@@ -105,7 +107,9 @@ class Tally:
             units=round(self.units),
             sized=self.sized,
             sampled=self.sampled,
-            bounded=self.bounded,
+            containers=round(self.containers),
+            capacity=None if self.capacity is None else round(self.capacity),
+            indices=self.indices,
             buffer=self.buffer,
             metric=self.metric,
             feeds=self.feeds,

@@ -187,6 +187,7 @@ class Walk:
             container = self._catalogue.of(obj).container
             length = container.length(obj) if container else 0
             tally.entries += length * weight
+            tally.containers += weight
             total += length
         alike = _ALIKE * self._sample
         most = self._sample if total <= alike else _SMALL_SAMPLE
@@ -203,7 +204,10 @@ class Walk:
                 if dict.__contains__(obj, "__builtins__"):
                     continue  # a module's globals, met through a frame
                 self._note_state_dict(tally, obj)
-            tally.bounded = tally.bounded or layout.container.bounded(obj)
+            if (capacity := layout.container.capacity(obj)) is not None:
+                tally.capacity = (tally.capacity or 0) + capacity * weight
+            if len(batch) == 1:
+                tally.indices = layout.container.indices(obj)
             self._offer(tally, edges, weight * length / max(1, read), tally.owner)
 
     def _offer(

@@ -1,0 +1,110 @@
+"""The way into the analysis: the series in; verdicts, and requests for more evidence, out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from memguard.analysis import thresholds
+from memguard.analysis.attribution import diagnose
+from memguard.analysis.bounds import find_bound
+from memguard.analysis.evidence import Cause, Source
+from memguard.analysis.forecast import forecast
+from memguard.analysis.requests import FindPhase, InspectLayers, ReadSource, Request, SearchHeap
+from memguard.analysis.static_waste import find_waste, is_room_short, unowned_gain
+from memguard.analysis.thresholds import Thresholds, explains
+from memguard.analysis.tracker import Entry
+from memguard.analysis.verdict import Verdict
+from memguard.analysis.views import Series, views_of
+from memguard.observations import Clues, Mark, Progress
+from memguard.records import Phase, Status
+
+
+@dataclass(frozen=True)
+class Assessment:
+    growth: list[tuple[Verdict, Status | None]]
+    waste: list[Cause]
+    requests: list[Request]
+
+
+def assess(
+    series: Series, progress: Progress, clues: Clues, entries: list[Entry], rules: Thresholds
+) -> Assessment:
+    growth, requests = [], list[Request]()
+    for verdict in _verdicts(series, progress, clues, rules):
+        cause, status = verdict.cause, verdict.status
+        if cause.is_unsearched and any(_accounts_for(entry, cause) for entry in entries):
+            continue
+        if cause.holdings:
+            requests.append(FindPhase(cause.routes[: thresholds.MOST_ROUTES]))
+        if status and cause.source is Source.NATIVE and cause.unit != "fit":
+            requests.append(InspectLayers(cause.phase is not Phase.VALIDATION, cause.searched > 0))
+        if status and _awaits_search(verdict, series, clues, entries):
+            requests.append(SearchHeap(libraries=True, since=cause.trend.start.serial))
+            can_wait = cause.unit == "fit" or Mark.FIT not in series[-1].at.marks
+            status = Status.SUSPECTED if can_wait and not verdict.is_urgent else status
+        growth.append((verdict, status))
+    waste = list(find_waste(series, rules, clues))
+    judged = [verdict.cause for verdict, status in growth if status]
+    requests += [ReadSource(c.largest.route, c.phase) for c in (*judged, *waste) if c.holdings]
+    if _may_hide_garbage(series, entries, rules):
+        requests.append(SearchHeap(libraries=False))
+    return Assessment(growth, waste, requests)
+
+
+def _verdicts(
+    series: Series, progress: Progress, clues: Clues, rules: Thresholds
+) -> Iterator[Verdict]:
+    now = series[-1].at
+    for view in views_of(series):
+        for cause in diagnose(view, series, rules, clues):
+            cause = replace(cause, bound=find_bound(cause, now, progress))
+            outlook = forecast(cause, view, progress, rules.patience)
+            yield Verdict(cause, now, progress, outlook, rules)
+
+
+def _accounts_for(entry: Entry, unexplained: Cause) -> bool:
+    """Whether growth that no owner walk explains is already put down to something."""
+    known = entry.cause
+    if known.device != unexplained.device or entry.status in (Status.SETTLED, Status.FIXED):
+        return False
+    if known.source is Source.GARBAGE:
+        return entry.is_leak or explains(known.retained, unexplained.trend.rise)
+    is_found = known.charged or known.source is Source.ORPHANS
+    return is_found and (entry.status is not Status.SUSPECTED or bool(known.levels))
+
+
+def _awaits_search(verdict: Verdict, series: Series, clues: Clues, entries: list[Entry]) -> bool:
+    cause = verdict.cause
+    if not cause.is_unsearched or cause.bound or not clues.can_search:
+        return False
+    if any(e.cause.is_same_as(cause) and (e.is_leak or e.ignored) for e in entries):
+        return False
+    since = cause.trend.start.serial
+    tries = [o.heap.has_libraries for o in series if o.heap and o.at.serial >= since]
+    is_hopeless = len(tries) >= thresholds.SEARCHES_TO_GIVE_UP and sum(tries) < 2
+    is_near = verdict.is_complete(thresholds.SEARCH_LEAD) or verdict.status is Status.CONFIRMED
+    return is_near and not is_hopeless
+
+
+def _may_hide_garbage(series: Series, entries: list[Entry], rules: Thresholds) -> bool:
+    """An owner walk sees only young garbage."""
+    last = series[-1]
+    if not (last.census and last.at.is_boundary):
+        return False
+    young = last.census.garbage.size if last.census.garbage else 0
+    searched = [o.reading.in_use for o in series if o.heap]
+    for entry in entries:
+        if entry.cause.source is Source.GARBAGE and entry.status is not Status.BOUNDED:
+            is_due = entry.cause.unit != "fit" or Mark.FIT in last.at.marks
+            is_old = not explains(young, entry.cause.retained)
+            has_risen = bool(searched) and last.reading.in_use > searched[-1]
+            return entry.status is Status.SUSPECTED and is_due and is_old and has_risen
+    # The model just before this one may be garbage in any program that never collects.
+    if Mark.FIT not in last.at.marks or last.census.stranded < 2:
+        return False
+    if any(entry.is_leak and entry.cause.unit == "fit" for entry in entries):
+        return False
+    gain = unowned_gain(series)
+    is_news = not searched or explains(2 * (last.reading.in_use - searched[-1]), gain)
+    return is_news and (gain >= rules.garbage_to_warn or is_room_short(last, gain))

@@ -1,0 +1,41 @@
+"""An entry of the tracker, in the words of the report."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from memguard.analysis import kinds
+from memguard.analysis.tracker import Entry
+from memguard.records import Finding, Status
+from memguard.units import format_bytes
+
+
+def finding_of(entry: Entry, rank: int = 0, fix_hints: tuple[str, ...] = ()) -> Finding:
+    cause, kind, forecast = entry.cause, kinds.of(entry.cause), entry.forecast
+    unit, rate, bound = cause.unit, cause.trend.rate, ""
+    if unit == "step" and entry.steps_per_epoch:
+        unit, rate = "epoch", rate * entry.steps_per_epoch
+        forecast = forecast and replace(forecast, left=forecast.left / entry.steps_per_epoch)
+    if cause.bound and entry.status is not Status.SETTLED:
+        size = "" if cause.bound.size is None else f", about {format_bytes(cause.bound.size)}"
+        bound = cause.bound.words + size + (", but the limit comes first" * entry.is_leak)
+    return Finding(
+        kind=kind.KIND,
+        status=entry.status,
+        phase=kinds.phase_of(cause),
+        holder=cause.holder,
+        location=cause.usage.location,
+        device=cause.device,
+        rank=rank,
+        retained_bytes=cause.retained,
+        growth_bytes=round(rate),
+        growth_per=unit,
+        help=kind.remedy(cause),
+        fixes=entry.fixes,
+        function=cause.usage.function,
+        evidence=kind.evidence(cause),
+        fix_hints=fix_hints,
+        forecast=forecast,
+        curve=entry.curve,
+        bound=bound,
+    )

@@ -1,0 +1,46 @@
+"""What may be asked of the probes. Asking spends nothing: the guard grants a request or not."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from memguard.paths import Route
+from memguard.records import Phase
+
+
+@dataclass(frozen=True)
+class Request:
+    optional: bool = field(default=False, kw_only=True)  # no verdict rests on it
+
+
+@dataclass(frozen=True)
+class WalkOwners(Request):
+    garbage: bool  # look for young garbage too
+
+
+@dataclass(frozen=True)
+class ReadWorkers(Request):
+    pass
+
+
+@dataclass(frozen=True)
+class SearchHeap(Request):
+    libraries: bool  # False: for garbage only
+    since: int = 0  # the observation at which the growth began
+
+
+@dataclass(frozen=True)
+class FindPhase(Request):
+    routes: tuple[Route, ...]
+
+
+@dataclass(frozen=True)
+class ReadSource(Request):
+    route: Route
+    phase: Phase
+
+
+@dataclass(frozen=True)
+class InspectLayers(Request):
+    training: bool
+    now: bool  # False: only get ready

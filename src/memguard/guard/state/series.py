@@ -1,0 +1,84 @@
+"""The one series of a history: every observation by step, thinned to a bounded number."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from memguard.analysis import thresholds
+from memguard.observations import BatchPair, Census, Mark, Moment, Observation, Reading
+from memguard.records import Phase
+
+_KEPT: tuple[tuple[Callable[[Observation], object], int], ...] = (
+    (lambda o: Mark.FIT in o.at.marks, thresholds.WINDOWS_KEPT),
+    (lambda o: Mark.EPOCH in o.at.marks, thresholds.WINDOWS_KEPT),
+    (lambda o: o.census, thresholds.WALKS_KEPT),
+    (lambda o: o.heap, thresholds.SEARCHES_TO_GIVE_UP),
+    (lambda o: o.reading.workers, thresholds.RECENT),
+    (lambda o: Mark.START in o.at.marks, 1),
+    (lambda o: True, thresholds.RECENT),
+)
+
+
+class SeriesStore:
+    def __init__(self, patience: int) -> None:
+        self.observations: list[Observation] = []
+        self.now = Moment(serial=-1)  # its counts run ahead of the latest observation's
+        self.pairs: list[BatchPair] = []  # for the next observation
+        self._fit_began = self.now
+        self._least = 2 * patience
+        self._thin_at = thresholds.WINDOWS_KEPT
+
+    def count(self, what: str) -> None:
+        """One more fit or epoch has begun, or validation has ended."""
+        counts: dict[str, Any] = {what: getattr(self.now, what) + 1}
+        self.now = replace(self.now, **counts)
+        if what == "fit":
+            self._fit_began = self.now
+
+    def moment(
+        self, marks: Mark, trained: int, validated: int, index: int, *, validating: bool
+    ) -> Moment:
+        """The next place in the series, from the batches that are done in this fit."""
+        at = replace(
+            self.now,
+            serial=self.now.serial + 1,
+            marks=marks,
+            step=self._fit_began.step + trained + validated,
+            trained=self._fit_began.trained + trained,
+            index=index,
+            validating=validating,
+        )
+        self.now = replace(at, boundaries=at.boundaries + 1) if at.is_boundary else at
+        return self.now
+
+    def add(self, at: Moment, reading: Reading, by_phase: Mapping[Phase, int]) -> None:
+        pairs, self.pairs = tuple(self.pairs), []
+        self.observations.append(Observation(at, reading, by_phase=dict(by_phase), batches=pairs))
+        if len(self.observations) > self._thin_at:
+            kept = {0}
+            for is_wanted, most in _KEPT:
+                wanted = [o.at.serial for o in self.observations if is_wanted(o)]
+                kept.update(
+                    wanted[-(most if most < thresholds.RECENT else max(most, self._least)) :]
+                )
+            self.observations = [o for o in self.observations if o.at.serial in kept]
+            self._thin_at = len(self.observations) + thresholds.RECENT
+
+    def amend(self, **fields: Any) -> None:
+        """Add what a probe found to the latest observation."""
+        self.observations[-1] = replace(self.observations[-1], **fields)
+        if "heap" in fields:
+            whole = [n for n, o in enumerate(self.observations) if o.heap and o.heap.has_libraries]
+            for number in whole[: -thresholds.HEAP_WALKS_KEPT]:
+                self.observations[number] = replace(self.observations[number], heap=None)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the latest fit has started a pass."""
+        return self.now.epoch > self._fit_began.epoch
+
+    @property
+    def latest_walk(self) -> tuple[Observation, Census] | None:
+        return next(((o, o.census) for o in reversed(self.observations) if o.census), None)

@@ -1,0 +1,165 @@
+"""The statements of one file that let go of a container's entries, limit them or draw from them."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from memguard.measure.source.names import Names, Scope, assignments, last_name
+from memguard.measure.source.writes import Force, Write, is_blank, is_constructor, is_trim, line_of
+
+_REMOVING_METHODS = frozenset(
+    "clear pop popleft popitem remove discard get_nowait reset cache_clear truncate".split()  # noqa: SIM905
+)
+_REMOVING_FUNCTIONS = frozenset(("heappop", "heappushpop", "heapreplace"))
+_DRAWING_FUNCTIONS = frozenset(
+    "choice choices sample shuffle DataLoader TensorDataset ConcatDataset".split()  # noqa: SIM905
+)
+_TAKING = frozenset(("pop", "popleft", "popitem", "get_nowait", "heappop"))
+
+
+class Act(Enum):
+    REMOVES = auto()
+    KEEPS = auto()  # only ``amount`` entries: a slice, or an index modulo that
+    OVERWRITES = auto()  # an entry, at an index that is computed
+    MEASURES = auto()  # compares its length with ``amount``, to decide on ``block``
+    INDEXES = auto()  # stores under the index that ``__getitem__`` was given
+    DRAWS = auto()
+    READS = auto()
+
+
+@dataclass(frozen=True)
+class Use(Write):
+    act: Act = Act.READS
+    amount: ast.expr | None = None
+    block: ast.If | ast.While | None = None
+
+
+def find_uses(names: Names) -> Iterator[Use]:
+    discarded = {id(node.value) for node, _ in names.nodes if isinstance(node, ast.Expr)}
+    for node, scope in names.nodes:
+        for subject, act, amount in _acts(node, scope, names, id(node) in discarded):
+            block = node if isinstance(node, ast.If | ast.While) else None
+            for target in names.resolve(subject, scope):
+                yield Use(target, Force.ADDS, line_of(subject), scope, False, act, amount, block)
+
+
+_Found = Iterator[tuple[ast.expr, Act, ast.expr | None]]
+
+
+def _acts(node: ast.AST, scope: Scope, names: Names, is_discarded: bool) -> _Found:
+    if isinstance(node, ast.Call):
+        yield from _call_acts(node, is_discarded)
+    elif isinstance(node, ast.Delete):
+        for target in node.targets:
+            if isinstance(target, ast.Subscript):
+                kept = _kept_by_deleting(target.slice)
+                yield target.value, Act.KEEPS if kept else Act.REMOVES, kept
+    elif isinstance(node, ast.If | ast.While):
+        for part in ast.walk(node.test):
+            if isinstance(part, ast.Compare) and len(part.comparators) == 1:
+                sides = part.left, part.comparators[0]
+                for one, other in (sides, sides[::-1]):
+                    if subject := _measured(one):
+                        yield subject, Act.MEASURES, other
+    elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
+        if not isinstance(node.slice, ast.Constant | ast.Slice | ast.UnaryOp):
+            yield node.value, Act.DRAWS, None
+    elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
+        yield node, Act.READS, None
+    elif not is_constructor(scope):
+        for place, value in assignments(node):
+            yield from _assignment_acts(place, value, scope, names)
+
+
+def _call_acts(call: ast.Call, is_discarded: bool) -> _Found:
+    name = last_name(call)
+    subjects: list[ast.expr] = call.args[:1] if name in _REMOVING_FUNCTIONS else []
+    if isinstance(call.func, ast.Attribute) and name in _REMOVING_METHODS:
+        subjects = [call.func.value]
+    for subject in subjects:
+        yield subject, Act.REMOVES, None
+        if name in _TAKING and not is_discarded:
+            yield subject, Act.DRAWS, None
+    if name in _DRAWING_FUNCTIONS and call.args:
+        yield call.args[0], Act.DRAWS, None
+
+
+def _assignment_acts(place: ast.expr, value: ast.expr, scope: Scope, names: Names) -> _Found:
+    if isinstance(place, ast.Subscript) and not isinstance(place.slice, ast.Slice):
+        keys = [place.slice, *names.values_of(place.slice, scope)]
+        modulus = next((key.right for key in keys if _is_modulo(key)), None)  # type: ignore[attr-defined]
+        if modulus is not None:
+            yield place.value, Act.KEEPS, modulus
+        elif any(_is_own_index(key, scope) for key in keys):
+            yield place.value, Act.INDEXES, None
+        elif isinstance(place.slice, ast.Constant):
+            yield from _rebinding_acts(place, value, scope, names)
+        elif not isinstance(place.slice, ast.UnaryOp):
+            yield place.value, Act.OVERWRITES, None
+    else:
+        whole = place.value if isinstance(place, ast.Subscript) else place
+        yield from _rebinding_acts(whole, value, scope, names)
+
+
+def _rebinding_acts(place: ast.expr, value: ast.expr, scope: Scope, names: Names) -> _Found:
+    while isinstance(value, ast.Call) and is_trim(value) and not value.args:
+        value = getattr(value.func, "value", ast.Constant(0))  # ``.clone()`` and the like
+    if isinstance(value, ast.Subscript) and (kept := _kept_by_slicing(value.slice)):
+        yield place, Act.KEEPS, kept
+    elif isinstance(value, ast.Call) and last_name(value) in ("nlargest", "nsmallest"):
+        yield place, Act.KEEPS, value.args[0] if value.args else None
+    elif is_blank(value) or is_trim(value):
+        yield place, Act.REMOVES, None
+
+
+def _measured(node: ast.expr) -> ast.expr | None:
+    if isinstance(node, ast.Call) and last_name(node) == "len" and node.args:
+        return node.args[0]
+    if isinstance(node, ast.Call) and last_name(node) in ("size", "qsize"):
+        return getattr(node.func, "value", None)
+    return None
+
+
+def _kept_by_slicing(part: ast.expr) -> ast.expr | None:
+    """``k`` for ``[-k:]`` and ``[:k]``."""
+    parts = part.elts if isinstance(part, ast.Tuple) else [part]
+    for each in (each for each in parts if isinstance(each, ast.Slice)):
+        if isinstance(each.lower, ast.UnaryOp) and each.upper is None:
+            return each.lower.operand
+        if each.lower is None and each.upper and not isinstance(each.upper, ast.UnaryOp):
+            return each.upper
+    return None
+
+
+def _kept_by_deleting(part: ast.expr) -> ast.expr | None:
+    """``k`` for ``[:-k]`` and ``[k:]``."""
+    return (
+        _kept_by_slicing(ast.Slice(part.upper, part.lower)) if isinstance(part, ast.Slice) else None
+    )
+
+
+def _is_modulo(node: ast.AST) -> bool:
+    is_text = isinstance(getattr(getattr(node, "left", None), "value", None), str)
+    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod) and not is_text
+
+
+def _is_own_index(key: ast.expr, scope: Scope) -> bool:
+    """``index``, ``int(index)`` or ``self.paths[index]``, in a dataset's ``__getitem__``."""
+    if scope.name != "__getitem__" or len(scope.positional) < 2:
+        return False
+    while isinstance(key, ast.Subscript) or (isinstance(key, ast.Call) and len(key.args) == 1):
+        if isinstance(key, ast.Call) and last_name(key) not in ("int", "str"):
+            return False
+        key = key.slice if isinstance(key, ast.Subscript) else key.args[0]
+    return isinstance(key, ast.Name) and key.id == scope.positional[1]
+
+
+def period_of(test: ast.expr) -> tuple[ast.expr, bool] | None:
+    """For ``step % n == 0``: ``n``, and whether it is epochs that are counted."""
+    for part in ast.walk(test):
+        if isinstance(part, ast.BinOp) and _is_modulo(part):
+            return part.right, "epoch" in ast.unparse(part.left).lower()
+    return None
