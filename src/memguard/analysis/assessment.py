@@ -31,10 +31,8 @@ def assess(
     series: Series, progress: Progress, clues: Clues, entries: list[Entry], rules: Thresholds
 ) -> Assessment:
     growth, requests = [], list[Request]()
-    for verdict in _verdicts(series, progress, clues, rules):
+    for verdict in _verdicts(series, progress, clues, entries, rules):
         cause, status = verdict.cause, verdict.status
-        if cause.is_unsearched and any(_accounts_for(entry, cause) for entry in entries):
-            continue
         if cause.holdings:
             requests.append(FindPhase(cause.routes[: thresholds.MOST_ROUTES]))
         if status and cause.source is Source.NATIVE and cause.unit != "fit":
@@ -53,11 +51,16 @@ def assess(
 
 
 def _verdicts(
-    series: Series, progress: Progress, clues: Clues, rules: Thresholds
+    series: Series, progress: Progress, clues: Clues, entries: list[Entry], rules: Thresholds
 ) -> Iterator[Verdict]:
     now = series[-1].at
     for view in views_of(series):
         for cause in diagnose(view, series, rules, clues):
+            if known := next((entry for entry in entries if _accounts_for(entry, cause)), None):
+                if not (cause.is_unsearched and known.is_leak and known.cause.is_beyond_walks):
+                    continue
+                retained = max(cause.retained, known.cause.retained)
+                cause = replace(known.cause, unit=cause.unit, trend=cause.trend, retained=retained)
             cause = replace(cause, bound=find_bound(cause, now, progress))
             outlook = forecast(cause, view, progress, rules.patience)
             yield Verdict(cause, now, progress, outlook, rules)
@@ -68,10 +71,13 @@ def _accounts_for(entry: Entry, unexplained: Cause) -> bool:
     known = entry.cause
     if known.device != unexplained.device or entry.status in (Status.SETTLED, Status.FIXED):
         return False
+    if unexplained.source is Source.SLACK:  # spilled pages come back when they are edited
+        return entry.is_being_fixed and known.source is Source.HOLDER
+    if not unexplained.is_unsearched:
+        return False
     if known.source is Source.GARBAGE:
         return entry.is_leak or explains(known.retained, unexplained.trend.rise)
-    is_found = known.charged or known.source is Source.ORPHANS
-    return is_found and (entry.status is not Status.SUSPECTED or bool(known.levels))
+    return entry.status is not Status.SUSPECTED if known.is_beyond_walks else known.charged
 
 
 def _awaits_search(verdict: Verdict, series: Series, clues: Clues, entries: list[Entry]) -> bool:

@@ -123,25 +123,27 @@ class _Attribution:
             cause = replace(cause, gaps=walks[-1][1].gaps)  # or garbage is reported by itself
             whole = [pair for pair in walks if pair[1].has_libraries]
             is_recent = whole and whole[-1][0].at.serial >= trend.highs[-2].at.serial
-            yield self._found_in_heap(cause, whole) if is_recent and len(whole) > 1 else cause
+            yield self._found_in_heap(cause, whole[-2:]) if is_recent and len(whole) > 1 else cause
 
     def _found_in_heap(self, unexplained: Cause, walks: Walked) -> Cause:
-        (then, before), (now, after) = walks[0], walks[-1]
+        (then, before), (now, after) = walks
+        so_far = _unowned(unexplained.device, then) - unexplained.trend.highs[0].level
         expected = _unowned(unexplained.device, now) - _unowned(unexplained.device, then)
-        view, known = View("step", [o for o, _ in walks]), self._growers
+        head_start = so_far / max(1, expected)
+        view = View("step", [o for o, _ in walks])
+        known = {holding.route for grower in self._growers for holding in grower.holdings}
         growers = [
             grower
             for grower in find_growers(view, walks, self._rules, self._clues.phases)
-            if not any(
-                a.route == b.route for g in known for a in g.holdings for b in grower.holdings
-            )
+            if known.isdisjoint(holding.route for holding in grower.holdings)
         ]
-        sized = [g for g in growers if explains(g.gain, max(expected, self._rules.named_floor))]
+        least = max(expected, self._rules.named_floor)
+        sized = [g for g in growers if explains(g.gain, least) and _in_step(g.sizes, head_start)]
         hiding = [
             g
             for g in growers
             if not g.sized
-            and g.units[-1].level > g.units[0].level
+            and _in_step(g.units, head_start)
             and (g.gain >= thresholds.VISIBLE_IN_LIBRARY or any(h.models for h in g.holdings))
         ]
         if sized or hiding:
@@ -255,6 +257,15 @@ class _Attribution:
             if active and (typical := median(active) * len(active) / len(changes)) > 0:
                 mismatch[phase] = max(typical / growth, growth / typical)
         return min(mismatch, key=mismatch.__getitem__, default=Phase.TRAIN)
+
+
+def _in_step(levels: Sequence[Point], head_start: float) -> bool:
+    """Whether it rose between two heap walks, and had its share of the leak before the first.
+
+    The walks differ in their roots, so what is shared may only have moved to another route.
+    """
+    first, gain = levels[0].level, levels[-1].level - levels[0].level
+    return gain > 0 and explains(first, gain * head_start)
 
 
 def _rise_at_most(before: Reading, after: Reading, device: str) -> int:

@@ -67,6 +67,11 @@ class Cause:
         return self.source is Source.NATIVE and not self.searched
 
     @property
+    def is_beyond_walks(self) -> bool:
+        """A search of the heap found it, so only the counters can follow it."""
+        return self.source is Source.ORPHANS or (self.charged and not self.levels)
+
+    @property
     def routes(self) -> tuple[Route, ...]:
         return tuple(holding.route for holding in self.holdings)
 

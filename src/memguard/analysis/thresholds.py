@@ -77,7 +77,6 @@ FIX_SHARE = 0.5  # the same for fixes, which the user has asked for
 # How much is remembered
 WINDOWS_KEPT = 64  # of each kind
 WALKS_KEPT = 48
-HEAP_WALKS_KEPT = 3  # each takes a megabyte
 MOST_FINDINGS = 64
 MOST_ROUTES = 8  # of one cause, to be probed
 MOST_CLUES = 1024

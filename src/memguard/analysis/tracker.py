@@ -193,6 +193,7 @@ class Tracker:
             for other in self.entries
             if other.serial != entry.serial
             and other.cause.grows
+            and other.cause.source is not Source.SLACK
             and other.status not in (Status.FIXED, Status.SETTLED)
         )
         unfixed = cause.growth_between(then, now)

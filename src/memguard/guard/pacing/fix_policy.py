@@ -26,6 +26,7 @@ def turn_for(entry: Entry, last: Observation, rules: Thresholds) -> Request | No
         return None
     is_needed = (
         latest.unfinished
+        or Mark.FIT in marks  # the last word on whether it is fixed
         or entry.turns < 2 * rules.patience
         or piled_up >= thresholds.WORTH_ANY_PAUSE
         or is_room_short(last, piled_up)

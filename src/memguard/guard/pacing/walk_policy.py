@@ -97,15 +97,16 @@ class WalkPolicy:
 
     @cached_property
     def _fresh_leads(self) -> list[Cause]:
-        """Those that rose at the last boundary that was walked, or since."""
-        since = max((o.at.serial for o in self._walked if o.at.is_boundary), default=0)
-        return [cause for cause in self.leads if cause.trend.highs[-1].at.serial >= since]
+        """Those that rose on the way to the last boundary that was walked, or since."""
+        since = [-1, -1, *(o.at.serial for o in self._walked if o.at.is_boundary)][-2]
+        return [cause for cause in self.leads if cause.trend.highs[-1].at.serial > since]
 
     def _is_known(self, cause: Cause) -> bool:
         """In this fit: each trial that leaks must hear of it."""
-        fit = self.series[-1].at.fit
-        return cause.trend.windows > 2 * self.rules.patience * fit or any(
-            (e.confirmed_in == fit or e.ignored) and e.cause.is_same_as(cause) for e in self.entries
+        now = self.series[-1].at
+        return now.epoch - cause.trend.start.epoch > 2 * self.rules.patience * now.fit or any(
+            (e.confirmed_in == now.fit or e.ignored) and e.cause.is_same_as(cause)
+            for e in self.entries
         )
 
     def _has_climbed(

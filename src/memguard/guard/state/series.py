@@ -71,7 +71,7 @@ class SeriesStore:
         self.observations[-1] = replace(self.observations[-1], **fields)
         if "heap" in fields:
             whole = [n for n, o in enumerate(self.observations) if o.heap and o.heap.has_libraries]
-            for number in whole[: -thresholds.HEAP_WALKS_KEPT]:
+            for number in whole[:-2]:  # each takes a megabyte, and two are compared
                 self.observations[number] = replace(self.observations[number], heap=None)
 
     @property
