@@ -1,46 +1,40 @@
-"""Runs the analysis over made-up measurements, one epoch at a time."""
+"""Runs the analysis alone, on a series with a walk at the end of each epoch or fit."""
 
-from memguard.analysis.attribution import diagnose
+from dataclasses import replace
+
+from memguard.analysis.assessment import assess
+from memguard.analysis.findings import finding_of
 from memguard.analysis.thresholds import Thresholds
 from memguard.analysis.tracker import Tracker
-from memguard.observations import Census, Holding, Observation, Progress, Reading, Series
-from memguard.records import Limit, Memory
-from memguard.units import GIB, MIB
-
-BASE = 500 * MIB
-OUTPUTS = ("model", ".outputs")
-
-
-def kept(size, route=OUTPUTS, **facts):
-    """A list of tensors, 64 KiB each."""
-    count = size // 2**16
-    return Holding(route, size, **{"entries": count, "tensors": count, "type_name": "list"} | facts)
+from memguard.observations import Clues, Mark, Moment, Observation, Progress
+from memguard.units import GIB
+from tests.simulated import Process, kept
 
 
 class Run:
-    def __init__(self, *, unit="epoch", limit=64 * GIB, within=None, planned=None, **rules):
-        self.tracker = Tracker(Thresholds(**rules))
-        self.phases = {}
+    def __init__(self, *, unit="epoch", limit=64 * GIB, planned=None, **rules):
+        self.rules, self.clues, self.series = Thresholds(**rules), Clues(), []
+        self.tracker = Tracker(self.rules)
         self.ever_confirmed = False
-        self._unit, self._limit, self._within, self._planned = unit, limit, within, planned
-        self._observations = []
+        self._unit, self._process, self._planned = unit, Process(limit), planned
 
-    def window(self, *holdings, native=0, slack=0, workers=None):
+    def window(self, *holdings, native=0, slack=0, workers=None, libraries=(), batches=(), **found):
         """End a window with these holders, and ``native`` bytes that no walk finds."""
-        index, held = len(self._observations), sum(holding.size for holding in holdings)
-        in_use = BASE + held + round(native)
-        limit = Limit("cgroup", self._limit, in_use + slack)
-        memory = {"cpu": Memory(in_use, in_use + slack, limit=limit)}
-        census = Census(
-            {h.route: h for h in holdings}, {"cpu": held}, objects=1000, has_libraries=True
-        )
-        reading = Reading(60.0 * index, memory, workers=workers)
-        heap = None if slack else census  # a heap walk leaves slack of its own
-        self._observations.append(Observation(index, index, reading, census, heap))
-        series = Series(self._unit, tuple(self._observations[-64:]), self._within)
-        causes = diagnose(series, self.tracker.rules, self.phases)
-        self.tracker.note_growth(causes, series, Progress(index + 1, self._planned))
-        self.ever_confirmed |= any(entry.is_leak for entry in self.tracker.entries)
+        process, count = self._process, len(self.series) + 1
+        process.holdings = {holding.route: holding for holding in holdings}
+        process.in_libraries = {holding.route: holding for holding in libraries}
+        process.native, process.slack, process.seconds = native, slack, 60.0 * count
+        marks, fit = (Mark.FIT, count) if self._unit == "fit" else (Mark.EPOCH, 1)
+        at = Moment(count - 1, marks, count, count, 1, count, fit, boundaries=count)
+        reading = replace(process.read(), workers=workers)
+        heap = None if slack else process.search()  # a heap walk leaves slack of its own
+        census = replace(process.walk(), **found)
+        heap = heap and replace(heap, garbage=census.garbage)
+        self.series.append(Observation(at, reading, census, heap, batches=batches))
+        progress = Progress(count, self._planned, steps_per_epoch=1)
+        judged = assess(self.series, progress, self.clues, self.tracker.entries, self.rules)
+        self.tracker.note(judged.growth, judged.waste, self.series[-1], progress)
+        self.ever_confirmed |= any(e.is_leak and not e.ignored for e in self.tracker.entries)
         return self
 
     def counters(self, levels):
@@ -55,13 +49,9 @@ class Run:
 
     @property
     def findings(self):
-        return [entry.finding() for entry in self.tracker.entries]
+        return [finding_of(entry) for entry in self.tracker.entries if not entry.ignored]
 
     @property
     def finding(self):
         (only,) = self.findings
         return only
-
-
-def ramp(windows, rate=4 * MIB):
-    return [rate * (number + 1) for number in range(windows)]

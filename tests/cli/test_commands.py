@@ -44,12 +44,19 @@ def test_json_and_html_go_together(capsys):
 
 
 @pytest.mark.parametrize(
-    ("status", "code"),
-    [(Status.CONFIRMED, 1), (Status.FIXED, 1), (Status.SUSPECTED, 0), (Status.SETTLED, 0)],
+    ("status", "on_leak", "on_suspect"),
+    [
+        (Status.CONFIRMED, 1, 1),
+        (Status.FIXED, 1, 1),
+        (Status.SUSPECTED, 0, 1),
+        (Status.BOUNDED, 0, 0),
+        (Status.SETTLED, 0, 0),
+    ],
 )
-def test_fail_on_leak(status, code):
+def test_which_findings_fail(status, on_leak, on_suspect):
     log(finding(status=status))
-    assert main(["report", "--fail-on-leak"]) == code
+    assert main(["report", "--fail-on-leak"]) == on_leak
+    assert main(["report", "--fail-on-suspect"]) == on_suspect
 
 
 def test_a_run_that_logged_no_fit_does_not_pass_on_an_older_log(capsys):

@@ -94,3 +94,40 @@ def test_an_error_filter_raises_through_an_open_bar():
         warnings.simplefilter("error", LeakWarning)
         with pytest.raises(LeakWarning):
             warn("memguard: leak", LeakWarning)
+
+
+@pytest.mark.parametrize(
+    ("filters", "is_heard"),
+    [
+        ([{"action": "ignore"}], True),
+        ([{"action": "ignore", "category": UserWarning}], True),
+        ([{"action": "error"}, {"action": "ignore"}], True),
+        ([{"action": "ignore", "category": LeakWarning}], False),
+        ([{"action": "ignore", "category": LeakWarning}, {"action": "ignore"}], False),
+        ([{"action": "ignore", "message": "memguard: .*"}], False),
+    ],
+)
+def test_only_a_filter_that_names_the_warning_silences_it(filters, is_heard):
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.resetwarnings()
+        for each in filters:
+            warnings.filterwarnings(**each)
+        warn("memguard: leak", LeakWarning)
+    assert [str(warning.message) for warning in heard] == ["memguard: leak"] * is_heard
+
+
+def test_a_filter_that_names_the_warning_raises_it_under_a_later_blanket_one():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", LeakWarning)
+        warnings.simplefilter("ignore")
+        with pytest.raises(LeakWarning):
+            warn("memguard: leak", LeakWarning)
+
+
+def test_no_line_of_source_follows_the_advice():
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.resetwarnings()
+        warn("memguard: leak", LeakWarning, f"{__file__}:1")
+    (warning,) = heard
+    shown = warnings.formatwarning(warning.message, LeakWarning, __file__, 1, warning.line)
+    assert shown == f"{__file__}:1: LeakWarning: memguard: leak\n"

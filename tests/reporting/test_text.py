@@ -46,17 +46,35 @@ def test_the_headline_fits_the_finding(changes, ending):
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({}, "near epoch 3,850 (the run ends at 100), in about 11 h"),
-        ({"epoch": 40, "before_end": True}, "near epoch 40 (before the run ends at 100)"),
+        ({"epoch": 40, "before_end": True}, "near epoch 40 (before the run ends at epoch 100)"),
         ({"epoch": None, "planned_epochs": None, "before_end": None}, "after 3,840 more epochs, "),
-        ({"planned_epochs": None}, "(the run ends first)"),
-        ({"seconds": 1e13}, " days"),
+        ({"planned_epochs": None, "before_end": None}, "near epoch 3,850, in about 11 h"),
+        ({"seconds": 1e13, "before_end": None}, " days"),
     ],
 )
 def test_the_forecast_is_given_in_epochs_and_clock_time(changes, expected):
     limit = row(format_finding(finding(forecast=replace(FORECAST, **changes))), "limit")
     assert limit.startswith("16.0 GiB (cgroup) is reached ")
     assert expected in limit
+
+
+@pytest.mark.parametrize(
+    ("planned", "end"), [(100, ", which ends at epoch 100"), (None, ""), (0.3, ""), (2.5, "")]
+)
+def test_a_limit_beyond_the_end_of_the_run_is_said_not_to_be_reached(planned, end):
+    text = format_finding(finding(forecast=replace(FORECAST, planned_epochs=planned)))
+    assert row(text, "limit") == (
+        f"16.0 GiB (cgroup) is not reached in this run{end}; "
+        "a longer one would reach it near epoch 3,850"
+    )
+
+
+def test_a_bounded_note_states_its_bound_and_gives_no_advice():
+    note = finding(status=Status.BOUNDED, bound="train.py:43 caps it at 100 entries")
+    assert format_finding(note).splitlines()[3:] == ["  bound   train.py:43 caps it at 100 entries"]
+    assert format_closing(summary(note), None) == (
+        "memguard: no leak found in 7 epochs; model.val_outputs grows 4.0 MiB per epoch (bounded)"
+    )
 
 
 def test_a_fixed_finding_shows_what_was_measured_and_keeps_the_remedy():
@@ -104,6 +122,20 @@ def test_a_suspicion_fits_in_the_closing_line():
         "memguard: no leak confirmed in 7 epochs over 3 fits; "
         "model.val_outputs grows 4.0 MiB per epoch (suspected)"
     )
+
+
+@pytest.mark.parametrize(
+    ("run", "verdict"),
+    [
+        (summary(finding(status=Status.SETTLED), warned=True), "no leak is still growing"),
+        (summary(warned=True), "no leak confirmed"),
+        (summary(outcome=Outcome.KILLED), "no leak confirmed"),
+        (summary(epochs=0, watched=False), "nothing was watched: there were no epochs and no"),
+    ],
+    ids=["a leak that stopped", "memory ran low", "it died", "an empty block"],
+)
+def test_there_is_no_all_clear_after_a_warning_or_without_watching(run, verdict):
+    assert format_closing(run, None).startswith(f"memguard: {verdict}")
 
 
 def test_a_stopped_run_closes_with_its_leaks_checkpoint_and_log():

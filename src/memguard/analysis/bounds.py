@@ -68,13 +68,12 @@ def _of_entries(cause: Cause, words: str, most: int) -> Bound:
 
 def _dying_away(cause: Cause) -> Bound | None:
     """As the gains of a cache do, under a sampler that draws with replacement."""
-    levels = [point for point in cause.levels if point.at.serial >= cause.trend.start.serial]
-    ends = [p for p in levels if (Mark.EPOCH | Mark.FIT) & p.at.marks or not p.at.serial]
-    gains = [(b.level - a.level) / max(1, b.position - a.position) for a, b in pairwise(ends)]
+    gains = [gain for _, _, gain in cause.gains]
     if len(gains) < 2 or min(gains) <= 0 or any(b > a for a, b in pairwise(gains)):
         return None
     ratio = gains[-1] / gains[-2]
     if ratio > thresholds.STILL_DYING or gains[-1] > thresholds.KEEPS_PACE * gains[0]:
         return None
-    to_come = (ends[-1].level - ends[-2].level) * ratio / (1 - ratio)
+    before, last, _ = cause.gains[-1]
+    to_come = (last.level - before.level) * ratio / (1 - ratio)
     return Bound("its gains are dying away", cause.retained + to_come)

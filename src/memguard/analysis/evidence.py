@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import pairwise
 
 from memguard import paths
-from memguard.analysis.trend import Point, Trend
+from memguard.analysis.trend import Point, Trend, slope
 from memguard.analysis.views import position
-from memguard.observations import BatchPair, Garbage, Holding, Moment, Orphans, Usage
+from memguard.observations import BatchPair, Garbage, Holding, Mark, Moment, Orphans, Usage
 from memguard.paths import Route
 from memguard.records import HOST, Phase, Unit
 
@@ -90,6 +91,13 @@ class Cause:
         """Whether autograd graphs are most of what it holds."""
         graphs = self.total("graph_size")
         return graphs > 0 and (self.charged or 2 * graphs >= self.total("size"))
+
+    @property
+    def gains(self) -> list[tuple[Point, Point, float]]:
+        """The holder's, per ``unit``, from each end of an epoch or fit to the next one walked."""
+        levels = [point for point in self.levels if point.at.serial >= self.trend.start.serial]
+        ends = [p for p in levels if (Mark.EPOCH | Mark.FIT) & p.at.marks or not p.at.serial]
+        return [(a, b, slope(a, b)) for a, b in pairwise(ends)]
 
     def total(self, measure: str) -> int:
         return sum(getattr(holding, measure) for holding in self.holdings)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import pairwise
 
 from memguard.analysis.evidence import Cause
+from memguard.analysis.trend import slope
 from memguard.analysis.views import View
 from memguard.observations import Progress
 from memguard.records import HOST, Forecast
@@ -18,7 +19,7 @@ def forecast(cause: Cause, view: View, progress: Progress, patience: int) -> For
     if memory.limit is None or cause.trend.rate <= 0 or len(levels) < 2:
         return None
     # The least that all causes together, and the allocator's slack, have lately added.
-    steady = min((b.level - a.level) / max(1, b.position - a.position) for a, b in pairwise(levels))
+    steady = min(slope(a, b) for a, b in pairwise(levels))
     left = memory.limit.headroom / max(cause.trend.rate, steady)
     elapsed = recent[-1].reading.time - recent[0].reading.time
     seconds = left * elapsed / max(1, levels[-1].position - levels[0].position)

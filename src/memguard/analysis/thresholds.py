@@ -10,7 +10,7 @@ from memguard.units import KIB, MIB
 SUSPICION = 2  # rises. One is any late allocation
 LONGEST_PERIOD = 10  # epochs between the strikes of a leak. More would outlast the series
 PERIODS_TO_TRUST = 3  # two rises of such lows happen by chance
-UNEVENNESS = 5  # how far below the typical rise a steady one may fall
+UNEVENNESS = 5  # how far from the typical rise a steady one may lie
 RECENT = 10  # rises that give the rate, so that it follows a change
 STANDS_OUT = 2  # a rise must be this many times what the series has shown that it can take back
 COUNT = 0.1  # the floor for a count: any rise at all

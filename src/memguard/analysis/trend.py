@@ -57,9 +57,9 @@ def climbing(points: Sequence[Point], floor: float) -> Trend:
     span = max(b.position - a.position for a, b in pairwise(highs[-len(recent) - 1 :]))
     if points[-1].position - highs[-1].position > span:
         return Trend()
-    rise, steps = recent[-1].level - recent[0].level, recent[-1].position - recent[0].position
-    per_window = rise / (len(recent) - 1)
-    return Trend(tuple(highs), len(highs) - 1, rise / max(1, steps), per_window, max(1, span))
+    per_window = (recent[-1].level - recent[0].level) / (len(recent) - 1)
+    rate = slope(recent[0], recent[-1])
+    return Trend(tuple(highs), len(highs) - 1, rate, per_window, max(1, span))
 
 
 def rising(points: Sequence[Point], floor: float, *, steady: bool = False) -> Trend:
@@ -86,19 +86,19 @@ def _rise(points: Sequence[Point], period: int, floor: float, steady: bool) -> T
     lows = points if period == 1 else _lows(points, period)
     steps: list[tuple[Point, Point]] = []
     for earlier, later in reversed(list(pairwise(lows))):
-        if _slope(earlier, later) < floor:
+        if slope(earlier, later) < floor:
             break
         steps.append((earlier, later))
     if steady and steps:
-        least = median(_slope(*step) for step in steps) / thresholds.UNEVENNESS
-        uneven = (n for n, step in enumerate(steps) if _slope(*step) < least)
+        least = median(slope(*step) for step in steps) / thresholds.UNEVENNESS
+        uneven = (n for n, step in enumerate(steps) if slope(*step) < least)
         del steps[next(uneven, len(steps)) :]
     if not steps:
         return Trend()
     first, last = steps[-1][0], steps[0][1]
     if not _stands_out(points, first, last):
         return Trend()
-    rate = median(_slope(*step) for step in steps[: thresholds.RECENT])
+    rate = median(slope(*step) for step in steps[: thresholds.RECENT])
     highs = (first, *(later for _, later in reversed(steps)))
     return Trend(highs, len(steps), rate, rate, period)
 
@@ -114,8 +114,8 @@ def _has_stalled(points: Sequence[Point], floor: float) -> bool:
     return wait > longest
 
 
-def _slope(earlier: Point, later: Point) -> float:
-    return (later.level - earlier.level) / (later.position - earlier.position)
+def slope(earlier: Point, later: Point) -> float:
+    return (later.level - earlier.level) / max(1, later.position - earlier.position)
 
 
 def _lows(points: Sequence[Point], period: int) -> list[Point]:

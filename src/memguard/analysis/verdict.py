@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
+import math
+from dataclasses import replace
+from itertools import pairwise, takewhile
+from statistics import fmean
 
 from memguard.analysis import thresholds
 from memguard.analysis.evidence import Cause, Source
 from memguard.analysis.thresholds import SUSPICION, Thresholds
+from memguard.analysis.trend import Trend
 from memguard.observations import Mark, Moment, Progress
 from memguard.records import Forecast, Phase, Status
 
@@ -21,8 +25,9 @@ class Verdict:
         rules: Thresholds,
     ) -> None:
         self.cause, self.forecast = cause, forecast
-        self._trend, self._now, self._progress, self._rules = cause.trend, now, progress, rules
-        self._room = forecast.limit.headroom if forecast else float("inf")
+        self._trend, self._now = _at_its_present_pace(cause), now
+        self._progress, self._rules = progress, rules
+        self._room = forecast.limit.headroom if forecast else math.inf
 
     @property
     def status(self) -> Status | None:
@@ -57,7 +62,7 @@ class Verdict:
         )
 
     def _is_suspect(self) -> bool:
-        cause, trend, rules = self.cause, self._trend, self._rules
+        cause, trend, rules = self.cause, self.cause.trend, self._rules
         if trend.windows >= SUSPICION:
             epochs = self._now.epoch - trend.highs[1].at.epoch + 1
             is_slow = cause.unit == "step" and trend.rise < epochs * rules.named_floor
@@ -85,12 +90,12 @@ class Verdict:
         return self.forecast is not None and self.forecast.before_end is not False
 
     def _gains_on_in_the_next_pass(self) -> bool:
-        """Batch after batch, and at the pace of the pass before."""
+        """Batch after batch, and at the pace of the pass before, which is not a cache's tail."""
         now, start = self._now, self._trend.start
         levels = [point for point in self.cause.levels if point.at.serial >= start.serial]
         earlier = [point for point in levels if point.at.epoch < now.epoch]
         inside = [p for p in levels[len(earlier) :] if not p.at.is_boundary and p.at.index]
-        if len(earlier) < 2 or len(inside) < SUSPICION:
+        if len(earlier) < 2 or len(inside) < SUSPICION or start != self.cause.trend.start:
             return False
         end = earlier[-1]
         begin = [earlier[0], *(p for p in earlier if p.at.epoch < end.at.epoch)][-1]
@@ -140,6 +145,16 @@ class Verdict:
         total = self._trend.rise + lead * self._trend.per_window
         if self._progress.endless and self.cause.phase is Phase.TRAIN:
             return total >= rules.patience * rules.substantial
-        later = {high.at.epoch for high in highs[2:]} - {highs[1].at.epoch}
+        later = {high.at.epoch for high in highs[2:] if high.at.epoch != highs[1].at.epoch}
         is_long = len(later) + lead >= (rules.patience if self.cause.holdings else SUSPICION) - 1
         return total >= rules.substantial and bool(later) and is_long
+
+
+def _at_its_present_pace(cause: Cause) -> Trend:
+    """The steep start of a filling cache is no evidence for its tail."""
+    trend, gains = cause.trend, cause.gains
+    pace = fmean([gain for _, _, gain in gains[-thresholds.PERIODS_TO_TRUST :]] or [0])
+    steep = list(takewhile(lambda each: each[2] > thresholds.UNEVENNESS * pace, gains))
+    past = sum(high.at.serial <= steep[-1][1].at.serial for high in trend.highs[1:]) if steep else 0
+    highs = trend.highs[past:]
+    return replace(trend, highs=highs, windows=len(highs) - 1) if past else trend

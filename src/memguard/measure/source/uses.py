@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from memguard.measure.source.names import Names, Scope, assignments, last_name
-from memguard.measure.source.writes import Force, Write, is_blank, is_constructor, is_trim, line_of
+from memguard.measure.source.writes import Force, Write, is_blank, is_constructor, is_trim, line_of, rebound
 
 _REMOVING_METHODS = frozenset(
     "clear pop popleft popitem remove discard get_nowait reset cache_clear truncate".split()  # noqa: SIM905
@@ -42,7 +42,9 @@ def find_uses(names: Names) -> Iterator[Use]:
     for node, scope in names.nodes:
         for subject, act, amount in _acts(node, scope, names, id(node) in discarded):
             block = node if isinstance(node, ast.If | ast.While) else None
-            for target in names.resolve(subject, scope):
+            targets = names.resolve(subject, scope)
+            is_rebound = isinstance(getattr(subject, "ctx", None), ast.Store)
+            for target in rebound(targets) if is_rebound else targets:
                 yield Use(target, Force.ADDS, line_of(subject), scope, False, act, amount, block)
 
 

@@ -130,15 +130,17 @@ def find_handoffs(names: Names) -> Iterator[Handoff]:
                 yield Handoff(argument, callee, parameter)
 
 
+def rebound(targets: list[Reference]) -> list[Reference]:
+    """Rebinding a name leaves alone whatever that name used to stand for."""
+    literal = targets[0].steps[-1:] if targets else ()
+    return [t for t in targets if t.steps[-1:] == literal] if literal else targets[:1]
+
+
 def _writes(
     names: Names, place: ast.expr, scope: Scope, force: Force, *, rebinds: bool = False
 ) -> Iterator[Write]:
     targets = names.resolve(place, scope)
-    if rebinds:
-        # Rebinding a name leaves alone whatever that name used to stand for.
-        literal = targets[0].steps[-1:] if targets else ()
-        targets = [t for t in targets if t.steps[-1:] == literal] if literal else targets[:1]
-    for target in targets:
+    for target in rebound(targets) if rebinds else targets:
         if not (is_constructor(scope) and target.cls):
             yield Write(target, force, line_of(place), scope, rebinds)
         elif force is Force.ADDS and _is_class_attribute(names, target):

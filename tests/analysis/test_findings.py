@@ -2,10 +2,11 @@
 
 import pytest
 
-from memguard.observations import Pass
+from memguard.observations import Holding, Round
 from memguard.records import FixResult, Phase
 from memguard.units import KIB, MIB
-from tests.analysis.simulated import BASE, OUTPUTS, Run, kept, ramp
+from tests.analysis.simulated import Run
+from tests.simulated import BASE, OUTPUTS, kept, ramp
 
 
 def test_growth_is_suspected_after_two_windows_and_confirmed_after_five():
@@ -23,11 +24,28 @@ def test_growth_that_stops_is_settled_and_may_come_back():
     assert run.holder(32 * MIB + size for size in ramp(5)).finding.status == "confirmed"
 
 
+def spill(run, after):
+    """A round that moves all there is, and leaves the process at ``after``."""
+    (entry, *_), last = run.tracker.entries, run.series[-1]
+    result = FixResult("spill", True, "", freed_bytes=192 * MIB)
+    before = last.reading.total
+    run.tracker.note_round(entry.serial, Round(last.at, (result,), before, after, after))
+    return run.findings[0].status
+
+
 def test_a_fix_is_proven_though_each_window_leaves_a_different_remainder():
     run = Run().holder(ramp(6, 32 * MIB))
-    run.tracker.entries[0].fixes["spill"] = FixResult("spill", True, "", freed_bytes=192 * MIB)
-    assert run.holder([2 * MIB]).finding.status == "confirmed"
-    assert run.holder([15 * MIB]).finding.status == "fixed"
+    assert spill(run, BASE) == "confirmed"
+    assert spill(run.holder([32 * MIB]), BASE + 2 * MIB) == "confirmed"
+    assert spill(run.holder([34 * MIB]), BASE + 15 * MIB) == "fixed"
+    assert run.finding.growth_bytes == 32 * MIB
+
+
+def test_memory_that_comes_back_between_rounds_is_not_fixed():
+    run = Run().holder(ramp(6, 32 * MIB))
+    spill(run, BASE)
+    for size in ramp(14, 32 * MIB)[6:]:
+        assert spill(run.window(kept(32 * MIB), slack=size), BASE + size) != "fixed"
 
 
 def test_growth_below_min_growth_is_not_reported():
@@ -36,7 +54,8 @@ def test_growth_below_min_growth_is_not_reported():
 
 
 def test_a_bounded_container_is_no_leak_while_it_fills():
-    assert Run().holder(ramp(20), bounded=True).findings == []
+    finding = Run().holder(ramp(20), capacity=2000).finding
+    assert (finding.status, finding.bound) == ("bounded", "it keeps 2,000 entries, about 125.0 MiB")
 
 
 @pytest.mark.parametrize("pattern", ["model.outputs", "model", "*outputs", "holder-growth"])
@@ -64,7 +83,7 @@ def test_a_pattern_does_not_cover_a_longer_name():
 )
 def test_a_cause_gets_the_first_kind_that_fits(phase, facts, unit, kind):
     run = Run(unit=unit)
-    run.phases[OUTPUTS] = phase
+    run.clues.phases[OUTPUTS] = phase
     finding = run.holder(ramp(6), **facts).finding
     assert (finding.kind, finding.phase, finding.growth_per) == (kind, phase, unit)
     assert finding.help
@@ -140,6 +159,24 @@ def test_unsized_memory_is_charged_to_the_holder_whose_count_rises_with_it():
     assert run.finding.growth_bytes == pytest.approx(3 * MIB, rel=0.01)
 
 
+REGISTRY = ("library.registry",)
+
+
+def test_a_holder_in_a_library_is_named_and_stays_confirmed_while_the_counters_rise():
+    run = Run()
+    for size in ramp(20):
+        run.window(libraries=[kept(size, REGISTRY)])
+    assert (run.finding.holder, run.finding.status) == ("library.registry", "confirmed")
+
+
+def test_what_only_moves_between_two_routes_of_a_heap_walk_takes_no_blame():
+    run = Run()
+    for epoch, size in enumerate(ramp(6)):
+        shared = Holding(REGISTRY, 40 * KIB, entries=48, units=48, sized=False)
+        run.window(native=size, libraries=[shared] if epoch == 5 else [])
+    assert (run.finding.kind, run.finding.holder) == ("native-growth", None)
+
+
 def test_workers_are_judged_apart_from_the_main_process():
     run = Run()
     for size in ramp(6):
@@ -157,20 +194,6 @@ def test_fragmentation_is_a_note_unless_it_threatens_the_limit(room, status):
 
 def test_a_near_limit_confirms_sooner():
     assert Run(limit=BASE + 24 * MIB).holder(ramp(3)).finding.status == "confirmed"
-
-
-@pytest.mark.parametrize(
-    ("within", "status"),
-    [
-        (Pass(steps_left=10), "suspected"),
-        (Pass(steps_left=1000), "confirmed"),
-        (Pass(endless=True), "confirmed"),
-    ],
-    ids=["the pass ends first", "the limit comes first", "no batch comes round again"],
-)
-def test_growth_in_a_first_pass_may_be_a_cache_filling(within, status):
-    run = Run(unit="step", within=within, limit=BASE + 400 * MIB)
-    assert run.holder(ramp(10)).finding.status == status
 
 
 @pytest.mark.parametrize(("planned", "before_end"), [(50, False), (200, True), (None, None)])

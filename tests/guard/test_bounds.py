@@ -1,0 +1,99 @@
+"""Growth with a visible bound is a note, for as long as the bound holds and fits."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from memguard.observations import Release, Restraint, Usage
+from memguard.records import Phase
+from memguard.units import MIB
+from tests.guard.simulated import Run
+from tests.simulated import BASE, OUTPUTS
+
+
+def source(release, **facts):
+    return Usage("train.py:7", restraints=(Restraint(release, "train.py:9", **facts),))
+
+
+def keep(run):
+    run.add(MIB)
+
+
+def keeping_at_most(entries):
+    return lambda run: run.step < entries and run.add(MIB)
+
+
+def test_a_ring_buffer_that_takes_many_epochs_to_fill_is_a_note_with_its_bound():
+    run = Run(usage=source(Release.CAPS, entries=1000)).fit(8, 100, keep)
+    assert (run.finding.status, run.warned_at) == ("bounded", [])
+    assert run.finding.bound == "train.py:9 caps it at 1,000 entries, about 1,000.0 MiB"
+    assert run.closing_line.startswith("memguard: no leak found")
+
+
+def test_a_full_ring_buffer_settles():
+    run = Run(usage=source(Release.CAPS, entries=500)).fit(12, 100, keeping_at_most(500))
+    assert (run.finding.status, run.warned_at) == ("settled", [])
+
+
+def test_a_bound_that_will_not_fit_is_a_leak():
+    run = Run(usage=source(Release.CAPS, entries=9000), limit=BASE + 2000 * MIB, on_leak="stop")
+    run.fit(90, 100, keep)
+    assert run.warned_at[0] < 500
+    assert run.finding.bound.endswith("about 8.8 GiB, but the limit comes first")
+
+
+def test_a_holder_that_outgrows_its_cap_is_a_leak():
+    run = Run(usage=source(Release.CAPS, entries=300)).fit(10, 100, keep)
+    assert run.finding.status == "confirmed"
+    assert run.warned_at[0] > 300
+
+
+def test_a_list_that_each_epoch_clears_is_no_leak():
+    run = Run(usage=source(Release.CLEARS, phase=Phase.EPOCH_END))
+    run.fit(6, 200, keep, end_epoch=lambda run: run.holdings.clear())
+    assert run.warned_at == []
+    assert run.closing_line.startswith("memguard: no leak found")
+
+
+def test_a_clearing_line_no_longer_counts_once_its_moment_has_passed():
+    run = Run(usage=source(Release.CLEARS, phase=Phase.EPOCH_END)).fit(4, 200, keep)
+    assert run.finding.status == "confirmed"
+    assert 200 < run.warned_at[0] <= 400
+
+
+def test_a_list_that_is_cleared_every_few_epochs_is_no_leak():
+    def clear(run):
+        if run.epoch % 4 == 3:
+            run.holdings.clear()
+
+    usage = source(Release.CLEARS, phase=Phase.EPOCH_END, every=4)
+    assert Run(usage=usage).fit(14, 100, keep, end_epoch=clear).warned_at == []
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("samples", [150, 300])
+def test_a_cache_under_a_sampler_with_replacement_is_no_leak(samples, seed):
+    sampler, seen = random.Random(seed), set()
+
+    def load(run):
+        if (index := sampler.randrange(samples)) not in seen:
+            seen.add(index)
+            run.add(MIB)
+
+    assert Run().fit(12, 300, load).warned_at == []
+
+
+def test_a_leak_in_a_holder_that_also_filled_at_first_is_confirmed():
+    run = Run(phase=Phase.EPOCH_END).fit(8, 100, keeping_at_most(100), end_epoch=keep)
+    assert (run.finding.status, run.finding.growth_bytes) == ("confirmed", MIB)
+
+
+def test_a_cache_keyed_by_index_is_bounded_by_the_dataset_however_little_a_pass_takes():
+    def load(run):
+        run.add(MIB)
+        run.holdings[OUTPUTS] = replace(run.holdings[OUTPUTS], indices=5000)
+
+    run = Run().fit(10, 100, load)
+    assert (run.finding.status, run.warned_at) == ("bounded", [])
+    assert "5,000 entries" in run.finding.bound
