@@ -34,11 +34,13 @@ class Reading:
         memory = self.memory.get(device)
         return (memory.in_use if memory else 0) + (self.shared if device == HOST else 0)
 
+    def slack(self, device: str) -> int:
+        """What the allocator keeps unused."""
+        return self.memory[device].resident - self.memory[device].in_use
+
     def occupied(self, device: str) -> int:
         """What counts towards a limit. A device's allocator gives up its cache before it fails."""
-        host = self.memory[HOST]
-        unused = max(0, host.resident - host.in_use) if device == HOST else 0
-        return self.allocated(device) + unused
+        return self.allocated(device) + (max(0, self.slack(HOST)) if device == HOST else 0)
 
     @property
     def total(self) -> int:
@@ -166,6 +168,14 @@ class Observation:
     heap: Census | None = None  # a heap walk
     by_phase: Mapping[Phase, int] = field(default_factory=dict)  # running net change of in_use
     batches: tuple[BatchPair, ...] = ()  # of the passes that have ended since the one before
+
+    def unowned(self, *devices: str) -> int:
+        """Bytes in use that the owner walk did not size: on these devices, or else on all."""
+        memory, sized = self.reading.memory, self.census.totals if self.census else {}
+        return sum(
+            (memory[device].in_use if device in memory else 0) - sized.get(device, 0)
+            for device in devices or memory.keys() | sized.keys()
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 from statistics import median
 
@@ -18,17 +17,15 @@ from memguard.analysis.growing_holders import Grower, find_growers
 from memguard.analysis.thresholds import COUNT, SUSPICION, Thresholds, explains
 from memguard.analysis.trend import Point, Trend
 from memguard.analysis.views import Series, View, Walked
-from memguard.observations import Clues, Mark, Observation, Reading, Usage
+from memguard.observations import Clues, Mark, Reading, Usage
 from memguard.records import HOST, Phase
 
 _TOUCHING = "its pages belong to blocks that were allocated earlier"
 
 
 def counter_trends(view: View, rules: Thresholds) -> dict[str, Trend]:
-    return {
-        device: view.counted(partial(_allocated, device), rules.named_floor / 2)
-        for device in view.last.reading.memory
-    }
+    devices, floor = view.last.reading.memory, rules.named_floor / 2
+    return {device: view.of_device(device, Reading.allocated, floor) for device in devices}
 
 
 def diagnose(view: View, series: Series, rules: Thresholds, clues: Clues) -> list[Cause]:
@@ -45,17 +42,15 @@ class _Attribution:
         self._growers: list[Grower] = []
 
     def run(self) -> Iterator[Cause]:
-        if self._view.last.census:
-            self._growers = find_growers(
-                self._view, self._view.walked, self._rules, self._clues.phases
-            )
+        if (view := self._view).last.census:
+            self._growers = find_growers(view, view.walked, self._rules, self._clues.phases)
             yield from self._walked_causes()
         yield from self._counter_causes()
 
     def _walked_causes(self) -> Iterator[Cause]:
         causes = {id(grower): self._sized(grower) for grower in self._growers}
         for device in self._counters:
-            rest = [self._view.point(o, _unowned(device, o)) for o, _ in self._view.walked]
+            rest = [self._view.point(o, o.unowned(device)) for o, _ in self._view.walked]
             claims = self._charge(rest, device)
             causes |= claims
             if not claims:
@@ -104,9 +99,8 @@ class _Attribution:
     def _unexplained(self, rest: Sequence[Point], device: str, sized: float) -> Iterator[Cause]:
         view, rules = self._view, self._rules
         if view.unit == "step":  # a fit's first step traces, compiles and fills buffers
-            rest = [
-                p for p in rest if p.at.fit == view.last.at.fit and Mark.START not in p.at.marks
-            ]
+            fit = view.last.at.fit
+            rest = [p for p in rest if p.at.fit == fit and Mark.START not in p.at.marks]
         floor = rules.unnamed_floor if self._exact else rules.resident_floor
         estimated = view.counted(lambda o: o.reading.estimated, 1).per_window
         error = thresholds.SIZING_ERROR * sized + min(sized, thresholds.ESTIMATE_ERROR * estimated)
@@ -127,8 +121,8 @@ class _Attribution:
 
     def _found_in_heap(self, unexplained: Cause, walks: Walked) -> Cause:
         (then, before), (now, after) = walks
-        so_far = _unowned(unexplained.device, then) - unexplained.trend.highs[0].level
-        expected = _unowned(unexplained.device, now) - _unowned(unexplained.device, then)
+        so_far = then.unowned(unexplained.device) - unexplained.trend.highs[0].level
+        expected = now.unowned(unexplained.device) - then.unowned(unexplained.device)
         head_start = so_far / max(1, expected)
         view = View("step", [o for o, _ in walks])
         known = {holding.route for grower in self._growers for holding in grower.holdings}
@@ -153,10 +147,8 @@ class _Attribution:
             return replace(
                 cause, charged=True, levels=(), retained=retained, device=unexplained.device
             )
-        orphaned = (
-            after.orphans.size - before.orphans.size if before.orphans and after.orphans else 0
-        )
-        if orphaned > 0 and explains(orphaned, expected):
+        orphaned = before.orphans and after.orphans and after.orphans.size - before.orphans.size
+        if orphaned and explains(orphaned, max(1, expected)):
             unexplained = replace(unexplained, source=Source.ORPHANS, orphans=after.orphans)
         elif self._clues.layer and unexplained.unit != "fit":
             layer, note = self._clues.layer
@@ -169,9 +161,9 @@ class _Attribution:
         if workers.windows:
             yield replace(self._cause(Source.WORKERS, workers, HOST), phase=Phase.TRAIN)
         for device, in_use in self._counters.items():
-            slack = view.counted(partial(_slack, device), rules.resident_floor * self._noise)
+            slack = view.of_device(device, Reading.slack, rules.resident_floor * self._noise)
             if slack.windows and not explains(in_use.rate, slack.rate):
-                is_taken = view.counted(partial(_resident, device), 1).windows > 0
+                is_taken = view.of_device(device, lambda r, d: r.memory[d].resident, 1).windows > 0
                 is_ours = any(o.heap and o.at.serial >= slack.start.serial for o in self._series)
                 if is_taken and not is_ours:
                     cause = self._if_touching(self._cause(Source.SLACK, slack, device))
@@ -275,25 +267,3 @@ def _rise_at_most(before: Reading, after: Reading, device: str) -> int:
         after.allocated(device) - before.allocated(device) + unsure,
         after.memory[device].resident - before.memory[device].resident,
     )
-
-
-def _unowned(device: str, walked: Observation) -> int:
-    memory, totals = (
-        walked.reading.memory.get(device),
-        walked.census.totals if walked.census else {},
-    )
-    return (memory.in_use if memory else 0) - totals.get(device, 0)
-
-
-def _allocated(device: str, observation: Observation) -> int | None:
-    return observation.reading.allocated(device) if device in observation.reading.memory else None
-
-
-def _resident(device: str, observation: Observation) -> int | None:
-    memory = observation.reading.memory.get(device)
-    return memory.resident if memory else None
-
-
-def _slack(device: str, observation: Observation) -> int | None:
-    memory = observation.reading.memory.get(device)
-    return memory.resident - memory.in_use if memory else None

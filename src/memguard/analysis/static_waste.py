@@ -46,7 +46,7 @@ def stale_state(census: Census) -> Iterator[Cause]:
 
 def unowned_gain(series: Series) -> int:
     """What the run has added that no variable holds, as of the latest walk."""
-    levels = [_unsized(o) for o in series if o.census]
+    levels = [o.unowned() for o in series if o.census]
     return levels[-1] - min(levels) if levels else 0
 
 
@@ -111,14 +111,9 @@ def graphs_kept_for_an_epoch(series: Series, rules: Thresholds) -> Iterator[Caus
                 gatherers.add(route)
     for route in deepest(dict.fromkeys(refilled, 1), gatherers):
         holding = refilled[route]
-        hidden = 0 if holding.sized else max(0, _unsized(late) - _unsized(early))
+        hidden = 0 if holding.sized else max(0, late.unowned() - early.unowned())
         if (size := holding.graph_size + hidden) >= rules.notable and holding.capacity is None:
             yield Cause(Source.HOLDER, size, device=holding.device, holdings=(holding,))
-
-
-def _unsized(observation: Observation) -> int:
-    assert observation.census is not None
-    return observation.reading.in_use - sum(observation.census.totals.values())
 
 
 def spike(pair: BatchPair, rules: Thresholds) -> Iterator[Cause]:

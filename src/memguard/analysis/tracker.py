@@ -135,12 +135,9 @@ class Tracker:
 
     def _note_no_growth(self, entry: Entry, last: Observation) -> None:
         cause, now = entry.cause, last.at
+        has_looked = bool(last.census) or (cause.source is Source.SLACK and now.is_boundary)
         if cause.source is Source.WORKERS:
             has_looked = last.reading.workers is not None or Mark.FIT in now.marks
-        else:
-            has_looked = last.census is not None or (
-                cause.source is Source.SLACK and now.is_boundary
-            )
         if not (cause.grows and has_looked) or entry.is_being_fixed:
             return
         is_comparable = _MARKS[cause.unit] in now.marks
@@ -183,10 +180,9 @@ class Tracker:
             if _MARKS[cause.unit] in this.at.marks:
                 # What comes back whole between two rounds has not left.
                 window = cause.trend.per_window or cause.retained
-                pile = thresholds.PILE_SPREAD * max(
-                    window, cause.growth_between(before.at, this.at)
-                )
-                levels.append((this.at, max(this.after, this.before - pile)))
+                pile = max(window, cause.growth_between(before.at, this.at))
+                left = max(this.after, this.before - thresholds.PILE_SPREAD * pile)
+                levels.append((this.at, left))
         (then, first), (now, last) = levels[-self._rules.patience - 1 :][0], levels[-1]
         others = sum(
             other.cause.growth_between(then, now)

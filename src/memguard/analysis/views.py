@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from memguard.analysis.trend import Point, Trend, climbing, rising
-from memguard.observations import Census, Mark, Moment, Observation
+from memguard.observations import Census, Mark, Moment, Observation, Reading
 from memguard.records import Unit
 
 Series = Sequence[Observation]
@@ -47,6 +47,11 @@ class View:
         levels = ((o, level(o)) for o in self.in_fit(self.observations))
         points = [self.point(o, value) for o, value in levels if value is not None]
         return self.trend(points, floor, steady=True)
+
+    def of_device(self, device: str, level: Callable[[Reading, str], int], floor: float) -> Trend:
+        return self.counted(
+            lambda o: level(o.reading, device) if device in o.reading.memory else None, floor
+        )
 
     def in_fit(self, observations: Iterable[Observation]) -> list[Observation]:
         """Unnamed memory compares within one fit, or between the ends of fits."""

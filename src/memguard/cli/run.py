@@ -15,10 +15,10 @@ from memguard.cli import supervisor
 from memguard.cli.common import SETTINGS_FILE, CommandError, log_root, writing
 from memguard.config import Config, resolve_config
 from memguard.errors import LogError
-from memguard.guard.state.run_log import RUN_DIR
 from memguard.records import Outcome
 from memguard.reporting.console import say
 from memguard.reporting.log.reader import load_report
+from memguard.reporting.log.run_log import RUN_DIR
 from memguard.reporting.text import format_block
 
 _OPTIONS_WITH_A_VALUE = ("--config", "--fix")

@@ -65,11 +65,11 @@ class Config(BaseModel):
     )
     patience: Annotated[int, BeforeValidator(values.patience)] = Field(
         default=5,
-        description="Growing windows (epochs, or fits) that confirm a leak; 2 or more.",
+        description="Rises that confirm a leak which grows once per epoch or fit; 2 or more.",
     )
     min_growth: Annotated[int, BeforeValidator(values.size)] = Field(
         default=256 * KIB,
-        description="Growth per window that counts for a named holder; unnamed growth needs more.",
+        description="The rise that counts for a named holder; unnamed growth needs more.",
     )
     overhead: Annotated[float, BeforeValidator(values.share)] = Field(
         default=0.01,

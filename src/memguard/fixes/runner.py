@@ -38,12 +38,8 @@ class FixRunner:
         read: Callable[[], Reading],
         contain: Callable[[str], AbstractContextManager[None]],
     ) -> None:
-        self._config, self._has_session, self._read, self._contain = (
-            config,
-            has_session,
-            read,
-            contain,
-        )
+        self._config, self._has_session = config, has_session
+        self._read, self._contain = read, contain
         self._holders = HolderFixes(
             lambda task: resolving(subject(), thread, task),
             spill_dir=None if config.spill_dir == "auto" else Path(config.spill_dir),

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from memguard.analysis.thresholds import BATCHES_BETWEEN_AGREEMENTS
-from memguard.errors import LeakError
 from memguard.measure.walk.roots import Subject
 from memguard.records import Finding
 
@@ -39,17 +38,3 @@ class Halt:
     save: bool = False  # memory is running out: write a checkpoint first
     leaks: tuple[Finding, ...] = ()  # those to raise an error for
     message: str = ""
-
-    @staticmethod
-    def among_ranks(own: Halt | None, on_any_rank: Callable[[bool], bool]) -> Halt | None:
-        """What all ranks do, given what each wants. All make the same calls of the collective."""
-        if not on_any_rank(own is not None):
-            return None
-        own = own or Halt()
-        save, fail = on_any_rank(own.save), on_any_rank(bool(own.message))
-        elsewhere = "memguard: a leak was confirmed on another rank" if fail else ""
-        return Halt(save, own.leaks, own.message or elsewhere)
-
-    def raise_if_asked(self) -> None:
-        if self.message:
-            raise LeakError(self.message, self.leaks)

@@ -12,8 +12,8 @@ from typing import Concatenate, ParamSpec
 from memguard import signals
 from memguard.analysis.limit_risk import LimitRisk, Stopping, save_size
 from memguard.analysis.requests import WalkOwners
+from memguard.deaths import is_out_of_memory
 from memguard.guard.diagnoser import Diagnoser
-from memguard.guard.faults import is_out_of_memory
 from memguard.guard.fit import Fit, Halt
 from memguard.guard.notifier import Notifier
 from memguard.guard.pacing.batches import Batches
@@ -202,9 +202,8 @@ class Monitor:
             if any(e.rounds and e.rounds[-1].unfinished for e in history.entries):
                 batches.due = batches.index + 1
         for probe in history.probes:
-            if (
-                first := probe.first_batch(batches, self._fit)
-            ) is not None and first <= batches.index:
+            first = probe.first_batch(batches, self._fit)
+            if first is not None and first <= batches.index:
                 self._is_watching = True
                 with history.faults.contain(probe.part):
                     probe.begin_batch(batches, batch, self._fit)
@@ -252,10 +251,9 @@ class Monitor:
         # With no batch hooks, or no known length, this is the only chance.
         if ended is Phase.TRAIN and phase is not ended and self._last_look == _NEVER:
             self._observe_end_of_pass()
-        is_open = (
-            history.series.now.boundaries <= 2 * history.rules.patience or history.tracker.leads
-        )
-        history.readings.take(thorough=thorough, insist=thorough and bool(is_open))
+        is_early = history.series.now.boundaries <= 2 * history.rules.patience
+        insist = thorough and (is_early or bool(history.tracker.leads))
+        history.readings.take(thorough=thorough, insist=insist)
         self._record()
         history.readings.phase = phase
         self._diagnoser.tell_probes(lambda probe: probe.end_phase(ended, self._fit))

@@ -5,20 +5,16 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from memguard import signals
 from memguard.config import Config
-from memguard.errors import LogError
 from memguard.guard.faults import Faults
 from memguard.guard.fit import Fit
 from memguard.guard.monitor import Monitor
 from memguard.guard.state.call_sites import history_for
-from memguard.guard.state.child_reports import ChildReports
 from memguard.guard.state.history import History
-from memguard.records import Sample, Summary
-from memguard.reporting.log.reader import read_run
+from memguard.reporting.log.child_reports import ChildReports
 from memguard.reporting.report import Report
 
 _MOST_HISTORIES = 32
@@ -59,24 +55,10 @@ class Session:
 
     def report(self) -> Report:
         with signals.deferred():
-            return self._report()
-
-    def _report(self) -> Report:
-        summaries, samples, log_dir = self._child_reports.collect()
-        for history in list(self._histories):
-            others = _other_ranks(history)
-            summaries += [history.summary(), *others[0]]
-            samples += [*history.run_log.samples, *others[1]]
-            log_dir = history.run_log.folder if history.run_log.written or others[0] else log_dir
-        return Report.merge(summaries, samples, log_dir)
-
-
-def _other_ranks(history: History) -> tuple[list[Summary], list[Sample]]:
-    if history.ranks > 1 and history.run_log.folder is not None:
-        with suppress(LogError):  # none has had reason to write
-            summaries, samples = read_run(history.run_log.folder)
-            return (
-                [summary for summary in summaries if summary.rank != history.rank],
-                [sample for sample in samples if sample.rank != history.rank],
-            )
-    return [], []
+            summaries, samples, log_dir = self._child_reports.collect()
+            for history in list(self._histories):
+                log, others = history.run_log, history.run_log.read_other_ranks()
+                summaries += [history.summary(), *others[0]]
+                samples += [*log.samples, *others[1]]
+                log_dir = log.folder if log.written or others[0] else log_dir
+            return Report.merge(summaries, samples, log_dir)

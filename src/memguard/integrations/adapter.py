@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from memguard.analysis.thresholds import BATCHES_BETWEEN_AGREEMENTS
+from memguard.errors import LeakError
 from memguard.guard.fit import Fit, Halt
 from memguard.guard.monitor import Monitor
 from memguard.integrations.options import Configured
@@ -70,7 +71,7 @@ class Adapter(Configured):
         if halt.save and not self._has_saved:
             self._has_saved = True
             self._save(controls)
-        halt.raise_if_asked()
+        _raise_for(halt)
         self._has_stopped = True
         controls.stop(at_once=halt.save)
         return True
@@ -83,7 +84,7 @@ class Adapter(Configured):
 
     def _raise_if_asked(self, controls: Controls) -> None:
         if self.config.on_leak == "raise" and (halt := self._agreed_halt(controls)):
-            halt.raise_if_asked()
+            _raise_for(halt)
 
     def _agreed_halt(self, controls: Controls) -> Halt | None:
         """If the ranks cannot agree, none may leave the others waiting."""
@@ -92,7 +93,7 @@ class Adapter(Configured):
             return own
         if _AGREEING not in faults.failed:
             with faults.contain(_AGREEING, may_block=True):
-                return Halt.among_ranks(own, controls.on_any_rank)
+                return _among_ranks(own, controls.on_any_rank)
         return None
 
     def _save(self, controls: Controls) -> None:
@@ -104,3 +105,18 @@ class Adapter(Configured):
             remark = controls.save(self._monitor)
         if remark and self._monitor:
             self._monitor.history.remark(remark)
+
+
+def _among_ranks(own: Halt | None, on_any_rank: Callable[[bool], bool]) -> Halt | None:
+    """What all ranks do, given what each wants. All make the same calls of the collective."""
+    if not on_any_rank(own is not None):
+        return None
+    own = own or Halt()
+    save, fail = on_any_rank(own.save), on_any_rank(bool(own.message))
+    elsewhere = "memguard: a leak was confirmed on another rank" if fail else ""
+    return Halt(save, own.leaks, own.message or elsewhere)
+
+
+def _raise_for(halt: Halt) -> None:
+    if halt.message:
+        raise LeakError(halt.message, halt.leaks)

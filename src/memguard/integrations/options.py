@@ -29,9 +29,8 @@ class Configured:
         on_leak: ``warn``, ``stop`` or ``raise``.
         on_limit: ``warn``, or ``stop`` to save a checkpoint and end before memory runs out.
         memory_limit: The host limit, or ``auto``.
-        patience: Growing windows that confirm a leak. A window is an epoch, a fit among repeated
-            fits, or a slice of a long phase; the first is warm-up and does not count.
-        min_growth: Growth per window that counts, for a named holder.
+        patience: Rises that confirm a leak which grows once per epoch, save or fit.
+        min_growth: The rise that counts, for a named holder.
         overhead: Share of the run's time for measuring.
         inspect_layers: Search the layers for a native leak.
         log_dir: Where to write logs: a path, ``auto``, or None for never.

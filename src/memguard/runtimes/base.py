@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
+from memguard.units import KIB
+
 Block = tuple[int, str, int]  # address (or another identity), device, bytes
 Storages = dict[str, dict[int, int]]  # bytes, by device and address
 Edge = tuple[str, object]  # a step of a route, and the object it leads to
 
 SCALARS = frozenset(id(cls) for cls in (bool, int, float, type(None)))
+_TABLES = frozenset(id(cls) for cls in (dict, OrderedDict, set))
+_MOST_NUMBERS = 8  # in a setting such as a kernel's size
 
 
 class Role(Enum):
@@ -127,6 +131,24 @@ class Runtime(Protocol):
     def release_cache(self) -> None:
         """Return a caching allocator's free blocks to the device."""
         return
+
+
+def holds_nothing(member: Any) -> bool:
+    """Whether this is a setting or an empty table, as most attributes of a layer are."""
+    kind = type(member)
+    if id(kind) in SCALARS:
+        return True
+    if kind is str:
+        return len(member) < KIB
+    if kind is tuple or kind is list:
+        return len(member) <= _MOST_NUMBERS and SCALARS.issuperset(map(id, map(type, member)))
+    return id(kind) in _TABLES and not member
+
+
+def count_holding(members: list[Any]) -> int | None:
+    """The same for thousands in one sweep. None unless all are numbers and plain tables."""
+    tables = [member for member in members if id(type(member)) not in SCALARS]
+    return sum(map(bool, tables)) if _TABLES.issuperset(map(id, map(type, tables))) else None
 
 
 def by_device(blocks: Iterable[Block]) -> Storages:

@@ -5,7 +5,6 @@ Types are recognised by name, so that looking at one Keras never imports the oth
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import repeat
@@ -22,7 +21,7 @@ from memguard.introspect import (
     own_attributes,
 )
 from memguard.paths import UNNAMED
-from memguard.runtimes.base import INERT, Edge, Part, Reader, Role, Runtime
+from memguard.runtimes.base import INERT, Edge, Part, Reader, Role, Runtime, holds_nothing
 
 # Keras' own bookkeeping: second routes to layers and variables, and the symbolic graph.
 _BOOKKEEPING = frozenset(
@@ -85,13 +84,9 @@ def _members(owner: Any) -> list[Edge]:
     edges: list[Edge] = []
     for name, member in attributes.items():
         kind = type(member)
-        # Most of a layer's sixty attributes are flags, bookkeeping and empty tables.
-        if kind is bool or member is None or type(name) is not str or not (step := _step(name)):
+        if type(name) is not str or not (step := _step(name)) or holds_nothing(member):
             continue
-        if kind is list or kind is OrderedDict or kind is set:
-            if member:
-                edges.append((step, member))
-        elif (type_name := class_name(kind)) == "TrackedList" and _is_keras(kind):
+        if (type_name := class_name(kind)) == "TrackedList" and _is_keras(kind):
             if list.__len__(member):
                 edges.append((step, member))
         else:

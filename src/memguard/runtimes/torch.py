@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -26,25 +25,30 @@ from memguard.introspect import (
 )
 from memguard.paths import UNNAMED
 from memguard.runtimes import torch_tensors
-from memguard.runtimes.base import INERT, SCALARS, DeviceCounters, Edge, Part, Reader, Role, Runtime
+from memguard.runtimes.base import (
+    INERT,
+    DeviceCounters,
+    Edge,
+    Part,
+    Reader,
+    Role,
+    Runtime,
+    count_holding,
+    holds_nothing,
+)
 
 _REGISTRIES = {"_parameters": Role.PARAMETER, "_buffers": Role.BUFFER, "_modules": Role.MODULE}
-_TABLES = {id(cls) for cls in (dict, OrderedDict, set)}
 
 
 def _module_members(module: Any) -> list[Edge]:
     edges: list[Edge] = []
     for name, member in own_attributes(module).items():
-        kind = type(member)
-        # Most of what any module has is a few settings and a dozen empty tables.
-        if (kind is OrderedDict or kind is dict or kind is set) and not member:
-            continue
-        if kind is bool or kind is int or member is None or type(name) is not str:
+        if holds_nothing(member) or type(name) is not str:
             continue
         if name not in _REGISTRIES:
             edges.append(("." + name, member))
             continue
-        for key, entry in list(dict.items(member if kind is dict else _table(member))):
+        for key, entry in list(dict.items(_table(member))):
             if type(key) is str:
                 edges.append((f"[{key}]" if key.isdigit() else "." + key, entry))
     return edges
@@ -57,18 +61,11 @@ def _module_state(modules: list[Any]) -> Iterator[Part]:
         tables = [each if type(each) is dict else _table(each) for each in registries]
         entries = list(chain.from_iterable(map(dict.items, tables)))
         names = [key for key, entry in entries if type(key) is str and entry is not None]
-        is_all = role is Role.PARAMETER and _have_nothing_but(tables, attributes)
+        # ``tables`` are among the attributes, so equal counts leave no other with an entry.
+        filled = sum(map(bool, map(dict.__len__, tables)))
+        is_all = role is Role.PARAMETER and count_holding(values_of(attributes)) == filled
         yield Part(role, values_of(tables), names, shells=modules if is_all else ())
     yield Part(Role.MODULE, list(map(dict.get, attributes, repeat("_actual_script_module"))))
-
-
-def _have_nothing_but(tables: list[dict[Any, Any]], attributes: list[dict[Any, Any]]) -> bool:
-    """Whether all else in these modules is a number or empty. One sweep spares thousands a look."""
-    others = [each for each in values_of(attributes) if id(type(each)) not in SCALARS]
-    if not _TABLES.issuperset(map(id, map(type, others))):
-        return False
-    # ``tables`` are among the others, so equal counts leave no other table with an entry.
-    return sum(map(bool, others)) == sum(map(bool, map(dict.__len__, tables)))
 
 
 def _optimizer_state(optimizers: list[Any]) -> Iterator[Part]:

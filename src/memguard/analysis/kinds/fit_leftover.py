@@ -5,7 +5,6 @@ from __future__ import annotations
 from memguard.analysis.evidence import Cause, Source
 from memguard.analysis.kinds import phrases
 from memguard.records import Kind
-from memguard.units import counted
 
 KIND = Kind.FIT_LEFTOVER
 
@@ -16,11 +15,10 @@ def fits(cause: Cause) -> bool:
 
 def evidence(cause: Cause) -> str:
     if cause.orphans:
-        what = f"around {counted(cause.orphans.tensors, 'tensor')} that only native code holds"
-    elif is_gradient_registry(cause):
+        return phrases.orphans(cause)
+    what = "in models, optimizers or graphs of earlier fits, which this variable holds"
+    if is_gradient_registry(cause):
         what = "in graphs of earlier fits, which TensorFlow's gradient registry holds"
-    else:
-        what = "in models, optimizers or graphs of earlier fits, which this variable holds"
     return phrases.with_duration(what, cause)
 
 

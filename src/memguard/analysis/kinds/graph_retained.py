@@ -18,8 +18,7 @@ def fits(cause: Cause) -> bool:
 
 def evidence(cause: Cause) -> str:
     if cause.orphans:
-        tensors = counted(cause.orphans.tensors, "tensor")
-        return phrases.with_duration(f"around {tensors} that only their own gradients hold", cause)
+        return phrases.orphans(cause, "their own gradients hold")
     what = f"in the autograd graph behind {counted(cause.total('tensors'), 'tensor')}"
     return phrases.with_duration(what, cause) if cause.grows else f"{what}, until the epoch ends"
 

@@ -16,8 +16,7 @@ def fits(cause: Cause) -> bool:
 
 def evidence(cause: Cause) -> str:
     if cause.orphans:
-        what = f"around {counted(cause.orphans.tensors, 'tensor')} that only native code holds"
-        return phrases.with_duration(what, cause)
+        return phrases.orphans(cause)
     looked = "the model, optimizers, callbacks, data, your frames and your modules"
     if cause.searched:
         looked += f", all other modules and the garbage ({counted(cause.searched, 'object')})"
@@ -25,12 +24,8 @@ def evidence(cause: Cause) -> str:
         looked += f"; to keep its pauses short, the search read {' and '.join(cause.gaps)}"
     elif not cause.searched:
         looked += "; there was no room or no time yet to search other modules and the garbage"
-    parts = (
-        phrases.with_duration("in native code", cause),
-        f"looked in {looked}",
-        cause.layer_note,
-    )
-    return "; ".join(filter(None, parts))
+    what = phrases.with_duration("in native code", cause)
+    return "; ".join(filter(None, (what, f"looked in {looked}", cause.layer_note)))
 
 
 def remedy(cause: Cause) -> str:

@@ -17,6 +17,11 @@ def contents(cause: Cause) -> str:
     return with_duration(f"in {counted(entries, 'entry')}" if entries else "", cause)
 
 
+def orphans(cause: Cause, held_by: str = "native code holds") -> str:
+    tensors = counted(cause.orphans.tensors if cause.orphans else 0, "tensor")
+    return with_duration(f"around {tensors} that only {held_by}", cause)
+
+
 def with_duration(what: str, cause: Cause) -> str:
     if not cause.grows:
         return what
@@ -49,7 +54,5 @@ def holder_remedy(cause: Cause, when: str) -> str:
         return "a default argument is made once and shared by all calls; default to None"
     if not cause.total("entries"):
         return f"keep a bounded part of it, or reset it {when}"
-    noun = next(
-        (n for n in ("list", "dict", "deque", "set") if n in type_name.lower()), "container"
-    )
-    return f"clear the {noun} {when}, or bound its size"
+    nouns = (noun for noun in ("list", "dict", "deque", "set") if noun in type_name.lower())
+    return f"clear the {next(nouns, 'container')} {when}, or bound its size"

@@ -104,10 +104,9 @@ class WalkPolicy:
     def _is_known(self, cause: Cause) -> bool:
         """In this fit: each trial that leaks must hear of it."""
         now = self.series[-1].at
-        return now.epoch - cause.trend.start.epoch > 2 * self.rules.patience * now.fit or any(
-            (e.confirmed_in == now.fit or e.ignored) and e.cause.is_same_as(cause)
-            for e in self.entries
-        )
+        is_stale = now.epoch - cause.trend.start.epoch > 2 * self.rules.patience * now.fit
+        closed = (e for e in self.entries if e.confirmed_in == now.fit or e.ignored)
+        return is_stale or any(entry.cause.is_same_as(cause) for entry in closed)
 
     def _has_climbed(
         self, like: list[Observation], least: int, level: Callable[[Reading], int]

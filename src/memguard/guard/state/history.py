@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from memguard.analysis import overview
 from memguard.analysis.findings import finding_of
 from memguard.analysis.thresholds import Thresholds
 from memguard.analysis.tracker import Entry, Tracker
@@ -17,13 +16,14 @@ from memguard.guard.fit import Fit
 from memguard.guard.pacing.budget import Budget
 from memguard.guard.probes import standard_probes
 from memguard.guard.state.readings import Readings
-from memguard.guard.state.run_log import RunLog, is_half_full
 from memguard.guard.state.series import SeriesStore
 from memguard.measure.counters.reader import Counters
 from memguard.measure.walk.frame_locals import locals_readable
 from memguard.observations import Clues
-from memguard.records import HOST, Finding, Outcome, Status, Summary
-from memguard.units import MIB
+from memguard.records import Finding, Outcome, Status, Summary
+from memguard.reporting.log.run_log import RunLog
+from memguard.reporting.metrics import metrics_of
+from memguard.reporting.overview import Overview
 
 _MOST_REMARKS = 16
 
@@ -63,12 +63,12 @@ class History:
         )
         self.tracker = Tracker(self.rules)
         self.told = Told()
-        self.run_log = RunLog(config, fit)
+        self.run_log = RunLog(config, fit.rank, fit.ranks)
         self.owner: object = None  # the monitor whose events count
         self.outcome = Outcome.RUNNING
         self.epochs = 0  # that have ended
         self._remarks: deque[str] = deque(maxlen=_MOST_REMARKS)
-        self._overview = overview.Overview()
+        self._overview = Overview()
         if not locals_readable():
             self.remark("local variables cannot be read on this interpreter, so none is named")
 
@@ -84,22 +84,11 @@ class History:
     def finding(self, entry: Entry) -> Finding:
         tried = {result.name for result in entry.fixes}
         offers = {} if entry.is_being_fixed else self.told.offers.get(entry.serial, {})
-        return finding_of(
-            entry, self.rank, tuple(offers[fix] for fix in offers if fix not in tried)
-        )
+        return finding_of(entry, self.rank, tuple(offers[f] for f in offers if f not in tried))
 
     def metrics(self) -> dict[str, float]:
-        """The same keys in every epoch, since some loggers fix their columns at the first."""
-        reading = self.readings.latest
-        host = reading.memory[HOST]
-        leaks = [entry for entry in self.entries if entry.status is Status.CONFIRMED]
-        return {
-            "memguard/host_in_use_mib": host.in_use / MIB,
-            "memguard/host_resident_mib": host.resident / MIB,
-            "memguard/device_in_use_mib": (reading.in_use - host.in_use) / MIB,
-            "memguard/leaks": float(len(leaks)),
-            "memguard/leaked_mib": sum(entry.cause.retained for entry in leaks) / MIB,
-        }
+        leaks = [e.cause.retained for e in self.entries if e.status is Status.CONFIRMED]
+        return metrics_of(self.readings.latest, leaks)
 
     def summary(self) -> Summary:
         now, faults = self.series.now, self.faults.failed
@@ -124,6 +113,4 @@ class History:
         is_open = any(entry.status is not Status.BOUNDED for entry in self.entries)
         eventful = is_open or self.outcome is Outcome.OUT_OF_MEMORY
         with self.faults.contain("writing the log"):
-            self.run_log.flush(
-                self.summary, eventful=eventful or is_half_full(self.readings.latest)
-            )
+            self.run_log.flush(self.summary, self.readings.latest, eventful=eventful)

@@ -10,14 +10,15 @@ from memguard.analysis import thresholds
 from memguard.observations import BatchPair, Census, Mark, Moment, Observation, Reading
 from memguard.records import Phase
 
-_KEPT: tuple[tuple[Callable[[Observation], object], int], ...] = (
-    (lambda o: Mark.FIT in o.at.marks, thresholds.WINDOWS_KEPT),
-    (lambda o: Mark.EPOCH in o.at.marks, thresholds.WINDOWS_KEPT),
-    (lambda o: o.census, thresholds.WALKS_KEPT),
-    (lambda o: o.heap, thresholds.SEARCHES_TO_GIVE_UP),
-    (lambda o: o.reading.workers, thresholds.RECENT),
-    (lambda o: Mark.START in o.at.marks, 1),
-    (lambda o: True, thresholds.RECENT),
+# Which observations, how many of them, and whether a large ``patience`` needs more.
+_KEPT: tuple[tuple[Callable[[Observation], object], int, bool], ...] = (
+    (lambda o: Mark.FIT in o.at.marks, thresholds.WINDOWS_KEPT, True),
+    (lambda o: Mark.EPOCH in o.at.marks, thresholds.WINDOWS_KEPT, True),
+    (lambda o: o.census, thresholds.WALKS_KEPT, True),
+    (lambda o: o.heap, thresholds.SEARCHES_TO_GIVE_UP, False),
+    (lambda o: o.reading.workers, thresholds.RECENT, True),
+    (lambda o: Mark.START in o.at.marks, 1, False),
+    (lambda o: True, thresholds.RECENT, False),
 )
 
 
@@ -58,11 +59,9 @@ class SeriesStore:
         self.observations.append(Observation(at, reading, by_phase=dict(by_phase), batches=pairs))
         if len(self.observations) > self._thin_at:
             kept = {0}
-            for is_wanted, most in _KEPT:
+            for is_wanted, most, follows_patience in _KEPT:
                 wanted = [o.at.serial for o in self.observations if is_wanted(o)]
-                kept.update(
-                    wanted[-(most if most < thresholds.RECENT else max(most, self._least)) :]
-                )
+                kept.update(wanted[-max(most, self._least if follows_patience else 0) :])
             self.observations = [o for o in self.observations if o.at.serial in kept]
             self._thin_at = len(self.observations) + thresholds.RECENT
 

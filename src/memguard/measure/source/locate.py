@@ -12,7 +12,7 @@ from types import FunctionType, GeneratorType
 from typing import Any
 
 from memguard import paths
-from memguard.introspect import class_name, is_a, mro
+from memguard.introspect import class_name, is_a, mro, own_attributes
 from memguard.measure.source import find_store
 from memguard.measure.source.holder import Holder
 from memguard.measure.source.program import Program
@@ -22,6 +22,7 @@ from memguard.measure.walk.resolve import Resolver
 from memguard.observations import Release, Usage
 from memguard.paths import Route
 from memguard.records import Phase
+from memguard.runtimes.base import Edge, named
 
 # Registries inside libraries, and the calls by which a program adds to them.
 _FILLED_BY = {
@@ -117,12 +118,17 @@ def _numbers(resolver: Resolver, trail: list[list[object]]) -> dict[str, float |
     """The numbers that the holder's source may name: those nearest to the holder win."""
     near = [obj for objects in reversed(trail[:-1]) for obj in objects[:1]]
     variables = [edge for tier in resolver.roots.tiers for edge in tier]
-    own = [edge for obj in near for edge in resolver.edges(obj, _SETTINGS_READ)]
+
+    def attributes(obj: object) -> list[Edge]:
+        """A walk passes over a layer's settings."""
+        return [*resolver.edges(obj, _SETTINGS_READ), *named(own_attributes(obj))]
+
+    own = [edge for obj in near for edge in attributes(obj)]
     settings = (  # in ``self.config`` or ``args``
         edge
         for _, obj in (*own, *variables)[:_MOST_OWNERS]
         if not resolver.catalogue.of(obj).leaf
-        for edge in resolver.edges(obj, _SETTINGS_READ)
+        for edge in attributes(obj)
     )
     numbers: dict[str, float | None] = {}
     for step, value in chain(own, variables, settings):

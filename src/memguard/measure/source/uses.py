@@ -8,7 +8,15 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from memguard.measure.source.names import Names, Scope, assignments, last_name
-from memguard.measure.source.writes import Force, Write, is_blank, is_constructor, is_trim, line_of, rebound
+from memguard.measure.source.writes import (
+    Force,
+    Write,
+    is_blank,
+    is_constructor,
+    is_trim,
+    line_of,
+    rebound,
+)
 
 _REMOVING_METHODS = frozenset(
     "clear pop popleft popitem remove discard get_nowait reset cache_clear truncate".split()  # noqa: SIM905

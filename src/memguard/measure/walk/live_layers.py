@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from typing import Any
 
 from memguard.measure.walk.catalogue import Catalogue, Layout
 from memguard.measure.walk.live import LiveState
 from memguard.measure.walk.members import Members
-from memguard.runtimes.base import SCALARS, Edge
-from memguard.units import KIB
-
-_MOST_NUMBERS = 8  # in a setting such as a kernel's size
+from memguard.runtimes.base import Edge
 
 
 class LiveLayers:
@@ -38,18 +34,5 @@ class LiveLayers:
         return [
             (step, obj)
             for step, obj in members(layer)
-            if (
-                id(obj) in unplaced
-                if id(obj) in seen
-                else not (_is_setting(obj) or layout_of(obj).leaf)
-            )
+            if (id(obj) in unplaced if id(obj) in seen else not layout_of(obj).leaf)
         ]
-
-
-def _is_setting(obj: Any) -> bool:
-    kind = type(obj)
-    if kind is str:
-        return len(obj) < KIB
-    if kind is tuple or kind is list:
-        return len(obj) <= _MOST_NUMBERS and SCALARS.issuperset(map(id, map(type, obj)))
-    return id(kind) in SCALARS

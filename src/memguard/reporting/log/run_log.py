@@ -7,16 +7,18 @@ import multiprocessing
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from memguard.config import Config
-from memguard.guard.fit import Fit
-from memguard.guard.state.child_reports import ChildReports
+from memguard.errors import LogError
 from memguard.observations import Reading
 from memguard.records import Phase, Sample, Summary
+from memguard.reporting.log.child_reports import ChildReports
+from memguard.reporting.log.reader import read_run
 from memguard.reporting.log.writer import LogWriter
 from memguard.reporting.series import SampleSeries
 
@@ -28,13 +30,13 @@ _single_runs, _distributed_runs = itertools.count(1), itertools.count(1)
 
 
 class RunLog:
-    def __init__(self, config: Config, fit: Fit) -> None:
+    def __init__(self, config: Config, rank: int, ranks: int) -> None:
         self.samples = SampleSeries()
         self.folder: Path | None = None
         self.written = False
         self.child_reports: ChildReports | None = None
         self._always = config.log_dir != "auto" or RUN_DIR in os.environ
-        self._rank = fit.rank
+        self._rank, self._ranks = rank, ranks
         self._writer: LogWriter | None = None
         self._unwritten: list[Sample] = []
         self._pending: Sample | None = None
@@ -43,7 +45,7 @@ class RunLog:
             self.folder = Path(os.environ[RUN_DIR])
         elif config.log_dir is not None:
             root = Path(DEFAULT_ROOT if config.log_dir == "auto" else config.log_dir)
-            self.folder = root.absolute() / _run_name(fit)
+            self.folder = root.absolute() / _run_name(rank, ranks)
 
     def add(self, reading: Reading, phase: Phase, fit: int, epoch: int, step: int) -> None:
         self._add_pending()
@@ -67,11 +69,11 @@ class RunLog:
         if self._writer is not None:
             self._unwritten.append(sample)
 
-    def flush(self, summary: Callable[[], Summary], *, eventful: bool) -> None:
+    def flush(self, summary: Callable[[], Summary], latest: Reading, *, eventful: bool) -> None:
         """Write, if the log has started or has reason to."""
         self._add_pending()
         if self._writer is None:
-            if self.folder is None or not (self._always or eventful):
+            if self.folder is None or not (self._always or eventful or _is_half_full(latest)):
                 return
             self._writer = LogWriter(self.folder.parent, self.folder.name, self._rank)
             self._unwritten = list(self.samples)
@@ -86,8 +88,18 @@ class RunLog:
         if self.child_reports is not None:
             self.child_reports.post(summary, self.samples, self.folder if self.written else None)
 
+    def read_other_ranks(self) -> tuple[list[Summary], list[Sample]]:
+        if self._ranks > 1 and self.folder is not None:
+            with suppress(LogError):  # none has had reason to write
+                summaries, samples = read_run(self.folder)
+                return (
+                    [summary for summary in summaries if summary.rank != self._rank],
+                    [sample for sample in samples if sample.rank != self._rank],
+                )
+        return [], []
 
-def is_half_full(reading: Reading) -> bool:
+
+def _is_half_full(reading: Reading) -> bool:
     """By this process's own use, where the limit is the machine that it shares with others."""
     return any(
         2 * (memory.resident if limit.source == "machine" else limit.used) >= limit.total
@@ -96,16 +108,16 @@ def is_half_full(reading: Reading) -> bool:
     )
 
 
-def _run_name(fit: Fit) -> str:
+def _run_name(rank: int, ranks: int) -> str:
     """A folder name on which all ranks agree without talking to each other."""
-    if fit.ranks == 1:
+    if ranks == 1:
         name, number = _stamp(time.time(), os.getpid()), next(_single_runs)
     elif "SLURM_STEP_ID" in os.environ:
         job = os.environ.get("SLURM_JOB_ID", "")
         name, number = f"slurm-{job}-{os.environ['SLURM_STEP_ID']}", next(_distributed_runs)
     else:
         is_launched = "TORCHELASTIC_RUN_ID" in os.environ or multiprocessing.parent_process()
-        launcher = psutil.Process(os.getppid() if is_launched or fit.rank else os.getpid())
+        launcher = psutil.Process(os.getppid() if is_launched or rank else os.getpid())
         name, number = _stamp(launcher.create_time(), launcher.pid), next(_distributed_runs)
     return name if number == 1 else f"{name}-{number}"
 
