@@ -9,7 +9,7 @@ PINS := requirements-dev.txt
 INSTALL := $(BIN)/python -m pip install --no-compile --constraint $(PINS)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-slow test-all lint bench
 .NOTPARALLEL:
 
 demo: $(VENV)/demo.stamp
@@ -18,8 +18,10 @@ demo: $(VENV)/demo.stamp
 test: $(VENV)/dev.stamp
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
-test-all: $(VENV)/dev.stamp
-	$(BIN)/pytest -n 2 --dist loadfile
+test-slow: $(VENV)/dev.stamp
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
+
+test-all: test test-slow
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

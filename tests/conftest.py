@@ -1,5 +1,6 @@
 import gc
 import os
+import threading
 
 import pytest
 
@@ -21,6 +22,24 @@ def _own_working_directory(tmp_path_factory, monkeypatch):
 def _no_young_garbage():
     """Or an earlier test's model is freed during this one, and the drop hides a rise."""
     gc.collect(1)
+
+
+@pytest.fixture
+def wait_for_poll(monkeypatch):
+    """Holds a batch at its peak until the polling thread has seen it, however busy the machine."""
+    from memguard.measure.counters.peaks import PeakWatch
+
+    polled, read = threading.Semaphore(0), PeakWatch._levels
+    monkeypatch.setattr(PeakWatch, "_levels", lambda self: (read(self), polled.release())[0])
+
+    def wait():
+        if any(thread.name == "memguard-peak" for thread in threading.enumerate()):
+            while polled.acquire(blocking=False):
+                pass
+            for _ in range(2):  # the first may have begun before the peak
+                assert polled.acquire(timeout=30)
+
+    return wait
 
 
 def pytest_runtest_setup(item):

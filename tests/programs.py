@@ -5,23 +5,66 @@ import os
 import subprocess
 import sys
 import textwrap
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
 
 
-def run_python(*arguments, **variables):
-    """The finished process, whatever its exit status. It can import ``tests``."""
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+# What each takes seconds to import, the parts that it imports late included.
+TORCH = ("torch", "torch._dynamo", "lightning.pytorch")
+KERAS = ("keras",)
+_SECONDS = 400
+
+
+def run_python(*arguments, preload=(), **variables):
+    """The finished process, whatever its exit status. It can import ``tests``.
+
+    With ``preload`` it is forked from a process that has imported those modules, and no more.
+    """
+    arguments = list(map(str, arguments))
+    if preload and sys.platform == "linux" and all(find_spec(n.split(".")[0]) for n in preload):
+        return _run_forked(arguments, preload, variables)
     return subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": path, **variables},
+        [sys.executable, *arguments],
+        env=_environment(variables),
         capture_output=True,
         text=True,
-        timeout=400,
+        timeout=_SECONDS,
     )
+
+
+def _environment(variables):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, **variables}
+
+
+def _run_forked(arguments, preload, variables):
+    changed = {name: value for name, value in variables.items() if os.environ.get(name) != value}
+    server = _server(preload, **changed)
+    with NamedTemporaryFile("r") as stdout, NamedTemporaryFile("r") as stderr:
+        job = {
+            "arguments": arguments,
+            "folder": os.getcwd(),
+            "variables": _environment(variables),
+            "outputs": [stdout.name, stderr.name],
+            "seconds": _SECONDS,
+        }
+        print(json.dumps(job), file=server.stdin, flush=True)
+        status = int(server.stdout.readline())
+        return subprocess.CompletedProcess(arguments, status, stdout.read(), stderr.read())
+
+
+@cache
+def _server(preload, **variables):
+    """It ends as its input closes, with this process."""
+    command = [sys.executable, Path(__file__).with_name("preloaded.py"), *preload]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    return subprocess.Popen(command, env=_environment(variables), text=True, **pipes)
 
 
 def first_only(first, *others):
@@ -36,8 +79,8 @@ def write_program(source, name="program.py"):
     return path
 
 
-def result_of(*arguments, **variables):
+def result_of(*arguments, **options):
     """The JSON on the last line that a successful program printed."""
-    done = run_python(*arguments, **variables)
+    done = run_python(*arguments, **options)
     assert done.returncode == 0, done.stderr[-4000:]
     return json.loads(done.stdout.splitlines()[-1])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.programs import ROOT, run_python
+from tests.programs import KERAS, ROOT, TORCH, run_python
 
 EXAMPLES = ROOT / "examples"
 
@@ -21,8 +21,8 @@ def needs(*libraries):
 needs_keras = needs("keras", os.environ["KERAS_BACKEND"])
 
 
-def run_example(name, **variables):
-    done = run_python(EXAMPLES / name, **variables)
+def run_example(name, preload=TORCH, **variables):
+    done = run_python(EXAMPLES / name, preload=preload, **variables)
     assert done.returncode == 0, done.stderr[-4000:]
     return done
 
@@ -111,7 +111,7 @@ def test_lightning_fit_names_the_validation_outputs():
 
 @needs_keras
 def test_keras_fit_names_the_other_callback():
-    done = run_example("keras_fit.py")
+    done = run_example("keras_fit.py", KERAS)
 
     line = leaking_line("keras_fit.py")
     assert diagnoses(done.stderr) == [("holder-growth", "Preview.predictions", line)]
@@ -138,7 +138,7 @@ def test_plain_loop_names_the_losses_that_keep_their_graphs():
 
 @needs("keras", "jax")
 def test_fresh_process_gives_each_fit_a_process_and_keeps_the_parent_flat():
-    done = run_example("fresh_process.py", KERAS_BACKEND="jax")  # the quickest to import
+    done = run_example("fresh_process.py", (), KERAS_BACKEND="jax")  # the quickest to import
 
     size = r"process (\d+) holds ([\d.]+) MiB"
     children, child_sizes, parents, parent_sizes = table(done.stdout, f"fit {size}, parent {size}")
@@ -150,7 +150,8 @@ def test_fresh_process_gives_each_fit_a_process_and_keeps_the_parent_flat():
 
 @needs("lightning")
 def test_a_users_leaking_test_does_not_fail_their_next_one():
-    done = run_python("-m", "pytest", "-v", "-p", "no:cacheprovider", EXAMPLES / "test_no_leak.py")
+    arguments = "-v", "-p", "no:cacheprovider", EXAMPLES / "test_no_leak.py"
+    done = run_python("-m", "pytest", *arguments, preload=TORCH)
 
     assert re.findall(r"::(\w+) ([A-Z]+)", done.stdout) == [
         ("test_the_old_model_is_caught", "PASSED"),
@@ -181,7 +182,7 @@ class TestOptunaSearch:
 @needs_keras
 @needs("keras_tuner")
 def test_keras_tuner_search_is_reported_by_the_users_own_callback():
-    done = run_example("keras_tuner_search.py")
+    done = run_example("keras_tuner_search.py", KERAS)
 
     [(kind, holder, line)] = diagnoses(done.stdout)
     assert (kind, line) == ("fit-leftover", leaking_line("keras_tuner_search.py"))

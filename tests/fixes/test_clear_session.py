@@ -1,8 +1,5 @@
 """Clearing the session as each fit ends stops the growth and keeps the program working."""
 
-import json
-import os
-import subprocess
 import sys
 from importlib.util import find_spec
 
@@ -11,7 +8,7 @@ import pytest
 
 from memguard.fixes.clear_session import clear_session
 from memguard.units import KIB
-from tests.programs import first_only
+from tests.programs import KERAS, first_only, result_of
 
 LOOP = """
 import importlib, json, sys
@@ -52,15 +49,13 @@ print(json.dumps({
     scope="module",
     params=first_only("keras tensorflow", "keras torch", "keras jax", "tf_keras tensorflow"),
 )
-def loop(request):
+def loop(request, tmp_path_factory):
     package, backend = request.param.split()
     if not all(map(find_spec, (package, backend))) or not hasattr(psutil, "heap_info"):
         pytest.skip(f"needs {package}, {backend} and heap counters")
-    environment = {**os.environ, "KERAS_BACKEND": backend}
-    command = [sys.executable, "-c", LOOP, package]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout.splitlines()[-1])
+    program = tmp_path_factory.mktemp("loop") / "loop.py"
+    program.write_text(LOOP)
+    return result_of(program, package, preload=KERAS, KERAS_BACKEND=backend)
 
 
 def test_the_heap_goes_flat(loop):

@@ -1,7 +1,6 @@
 """Weakening the gradient registry frees dead graphs and changes nothing for live ones."""
 
 import gc
-import subprocess
 import sys
 import weakref
 
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 
 from memguard.fixes.weaken import weaken
+from tests.programs import KERAS, run_python, write_program
 
 tf = pytest.importorskip("tensorflow")
 keras = pytest.importorskip("keras")
@@ -163,7 +163,7 @@ def train(between):
 
 print(np.array_equal(train(lambda: None), train(lambda: print(weaken().applied))))
 """
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    result = run_python(write_program(program), preload=KERAS)
 
     assert result.stdout.split() == ["True", "True"], result.stderr
 

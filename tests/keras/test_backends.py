@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 
 from memguard.units import MIB
-from tests.programs import result_of
+from tests.programs import KERAS, first_only, result_of
 
 KEEPERS_LINE = 'self.kept.append(np.full(2**18, len(self.kept), "float32"))'
 
 
 @pytest.fixture(
-    scope="module", params=["keras tensorflow", "keras torch", "keras jax", "tf_keras tensorflow"]
+    scope="module",
+    params=first_only("keras tensorflow", "keras torch", "keras jax", "tf_keras tensorflow"),
 )
 def scenario(request, tmp_path_factory):
     package, backend = request.param.split()
@@ -21,7 +22,7 @@ def scenario(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("keras"))
         program = Path(__file__).with_name("scenarios.py")
-        outcomes = result_of(program, package, KERAS_BACKEND=backend)
+        outcomes = result_of(program, package, preload=KERAS, KERAS_BACKEND=backend)
 
     def result(name):
         if "must be 1 with the PyTorch backend" in outcomes[name].get("error", ""):

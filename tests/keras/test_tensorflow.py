@@ -2,7 +2,6 @@
 
 import gc
 import inspect
-import time
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,7 @@ import memguard
 from memguard.units import MIB
 from tests.findings import the_finding, what
 from tests.limits import limit_above_now
-from tests.programs import result_of, write_program
+from tests.programs import KERAS, result_of, write_program
 
 np = pytest.importorskip("numpy")
 tf = pytest.importorskip("tensorflow")
@@ -40,14 +39,13 @@ class Calls(keras.layers.Layer):
             return tf.identity(x)
 
 
-def hungry_for_odd_batches(rows):
-    scratch = np.ones(100 * MIB if rows < 8 else MIB, "uint8")
-    time.sleep(0.05)
-    return scratch.any()
-
-
 @pytest.mark.parametrize(("rows", "validation_rows"), [(27, 24), (24, 27)])
-def test_an_odd_last_batch_of_training_or_of_validation(rows, validation_rows):
+def test_an_odd_last_batch_of_training_or_of_validation(rows, validation_rows, wait_for_poll):
+    def hungry_for_odd_batches(rows):
+        scratch = np.ones(100 * MIB if rows < 8 else MIB, "uint8")
+        wait_for_poll()
+        return scratch.any()
+
     guard, validation = MemGuard(), (X[:validation_rows], X[:validation_rows])
     build(Calls(hungry_for_odd_batches)).fit(
         X[:rows], X[:rows], 8, 4, callbacks=[guard], validation_data=validation, verbose=0
@@ -140,7 +138,9 @@ REPEATED_FITS = """
 
 
 def test_the_gradient_registry_is_named_and_weakened():
-    kind, holder, status, rate, heap = result_of(write_program(REPEATED_FITS), "safe")
+    kind, holder, status, rate, heap = result_of(
+        write_program(REPEATED_FITS), "safe", preload=KERAS
+    )
     assert (kind, status) == ("fit-leftover", "fixed")
     assert "_gradient_registry" in holder
     assert rate == pytest.approx(heap[3] - heap[2], rel=0.25)
@@ -172,5 +172,5 @@ MIRRORED = """
 
 
 def test_mirrored_strategy_counts_each_replica():
-    holder, status, parameters = result_of(write_program(MIRRORED))
+    holder, status, parameters = result_of(write_program(MIRRORED), preload=KERAS)
     assert (holder, status, parameters) == ("kept", "fixed", 2 * 4 * (8 * 8 + 8))

@@ -8,14 +8,14 @@ import pytest
 
 import memguard
 from tests.lightning.tiny import torch
-from tests.programs import result_of, run_python
+from tests.programs import TORCH, result_of, run_python
 
 PROGRAM = Path(__file__).with_name("two_ranks.py")
 STEPS = 20 * 4
 
 
 def run(strategy="ddp", **job):
-    return result_of(PROGRAM, json.dumps({"strategy": strategy, **job}))
+    return result_of(PROGRAM, json.dumps({"strategy": strategy, **job}), preload=TORCH)
 
 
 def notes():
@@ -50,7 +50,7 @@ def test_under_torchrun_one_ranks_leak_stops_both():
 @pytest.mark.slow
 def test_one_ranks_leak_raises_on_both_even_if_the_others_guard_has_failed():
     job = {"strategy": "ddp", "leaking": [1], "broken": [0], "options": {"on_leak": "raise"}}
-    assert "watching failed" in run_python(PROGRAM, json.dumps(job)).stderr
+    assert "watching failed" in run_python(PROGRAM, json.dumps(job), preload=TORCH).stderr
     assert [(note["ending"], note["steps"]) for note in notes()] == [("raised", 25)] * 2
 
 

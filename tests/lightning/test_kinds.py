@@ -3,7 +3,6 @@
 import copy
 import gc
 import mmap
-import time
 
 import pytest
 
@@ -202,11 +201,11 @@ def test_batches_that_a_worker_sent_through_shared_memory():
     assert finding.growth_bytes == pytest.approx(4 * MIB, rel=0.01)
 
 
-def test_an_odd_last_batch():
+def test_an_odd_last_batch(wait_for_poll):
     class Spikes(Model):
         def training_step(self, batch, batch_idx):
             scratch = mebibytes(1 if len(batch[0]) == 16 else 80)
-            time.sleep(0.05)
+            wait_for_poll()
             del scratch
             return super().training_step(batch, batch_idx)
 

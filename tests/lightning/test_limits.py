@@ -8,7 +8,7 @@ import pytest
 
 from memguard.units import MIB
 from tests.lightning.tiny import Model, fit, loader, torch
-from tests.programs import result_of, run_python
+from tests.programs import TORCH, result_of, run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -18,7 +18,7 @@ MALLOC = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
 
 def run(**job):
-    return result_of(PROGRAM, json.dumps(job), **(MALLOC if "rlimit" in job else {}))
+    return result_of(PROGRAM, json.dumps(job), preload=TORCH, **(MALLOC if "rlimit" in job else {}))
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,7 @@ def test_safe_fixes_hold_the_peak_under_a_third_with_the_same_results(bare):
 
 @pytest.mark.slow
 def test_under_a_real_limit_the_bare_run_dies():
-    done = run_python(PROGRAM, json.dumps({"rlimit": 200}), **MALLOC)
+    done = run_python(PROGRAM, json.dumps({"rlimit": 200}), preload=TORCH, **MALLOC)
     assert done.returncode != 0
     assert "allocate" in done.stderr or "MemoryError" in done.stderr
 

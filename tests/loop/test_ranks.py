@@ -6,7 +6,7 @@ import pytest
 
 import memguard
 from memguard.integrations.ranks import voting_device
-from tests.programs import result_of, write_program
+from tests.programs import TORCH, result_of, write_program
 
 torch = pytest.importorskip("torch")
 
@@ -30,7 +30,7 @@ TWO_RANKS = """
 
 
 def test_a_group_with_no_backend_named_stops_together():
-    first, second = result_of(write_program(TWO_RANKS))
+    first, second = result_of(write_program(TWO_RANKS), preload=TORCH)
     assert first == second < 50
 
 

@@ -12,7 +12,7 @@ import pytest
 from memguard import turns
 from memguard.measure.walk.tracked import list_tracked
 from tests.measure.walking import MIB, census_of
-from tests.programs import first_only, result_of
+from tests.programs import TORCH, first_only, result_of
 
 needs_gil = pytest.mark.skipif(
     not getattr(sys, "_is_gil_enabled", lambda: True)(), reason="nothing holds threads up"
@@ -21,7 +21,7 @@ needs_gil = pytest.mark.skipif(
 
 @pytest.mark.parametrize("seed", first_only(0, 1, 2))
 def test_busy_threads_with_a_very_short_switch_interval(seed):
-    result = result_of(Path(__file__).with_name("busy_threads.py"), seed, 3)
+    result = result_of(Path(__file__).with_name("busy_threads.py"), seed, 3, preload=TORCH)
     assert result["errors"] == []
     assert "kept" in result["holders"]
     assert result["switch_interval"] == 1e-6

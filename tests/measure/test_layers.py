@@ -1,10 +1,7 @@
 import ctypes
 import gc
-import json
-import os
 import pickle
 import random
-import subprocess
 import sys
 import threading
 import weakref
@@ -17,7 +14,7 @@ import torch
 from torch import nn
 
 from memguard.measure.layers import InputRecorder, find_leaking_layer, replica
-from tests.programs import first_only
+from tests.programs import KERAS, first_only, result_of
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not hasattr(psutil, "heap_info"), reason="leaks through glibc"
@@ -268,14 +265,8 @@ def test_a_recorded_model_pickles_without_memguard_and_closes_clean():
 )
 def keras_fits(request):
     package, backend = request.param.split()
-    run = subprocess.run(
-        [sys.executable, Path(__file__).with_name("native_layers.py"), package],
-        env={**os.environ, "KERAS_BACKEND": backend},
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0, run.stderr
-    return json.loads(run.stdout.splitlines()[-1])
+    program = Path(__file__).with_name("native_layers.py")
+    return result_of(program, package, preload=KERAS, KERAS_BACKEND=backend)
 
 
 @pytest.mark.parametrize(
