@@ -9,19 +9,22 @@ PINS := requirements-dev.txt
 INSTALL := $(BIN)/python -m pip install --no-compile --constraint $(PINS)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all lint bench
+.PHONY: demo test test-slow test-gpu test-all lint bench
 .NOTPARALLEL:
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/dev.stamp
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not gpu"
 
 test-slow: $(VENV)/dev.stamp
-	$(BIN)/pytest -n 2 --dist loadfile -m slow
+	$(BIN)/pytest -n 2 --dist loadfile -m "slow and not gpu"
 
-test-all: test test-slow
+test-gpu: $(VENV)/dev.stamp
+	$(BIN)/pytest --gpu
+
+test-all: test test-slow test-gpu
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

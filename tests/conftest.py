@@ -4,6 +4,8 @@ import threading
 
 import pytest
 
+from tests.gpu.cuda import describe_cuda, has_cuda, provide_cuda, why_no_cuda
+
 # Set before any framework is imported, and inherited by the programs that tests start.
 os.environ["MEMGUARD_STRICT"] = "1"  # an error inside memguard raises instead of warning
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
@@ -42,9 +44,37 @@ def wait_for_poll(monkeypatch):
     return wait
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpu",
+        action="store_true",
+        help="run only the gpu tests, on a simulated CUDA device if there is no real one",
+    )
+
+
+def pytest_configure(config):
+    """The simulated device changes torch for the whole process, so no other test may share it."""
+    if config.getoption("gpu"):
+        chosen = config.option.markexpr
+        config.option.markexpr = f"gpu and ({chosen})" if chosen else "gpu"
+        provide_cuda()
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Collecting the other files would import every framework."""
+    if config.getoption("gpu") and collection_path.match("test_*.py"):
+        return b"mark.gpu" not in collection_path.read_bytes() or None
+    return None
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("gpu"):
+        terminalreporter.write_line(f"gpu tests: {describe_cuda()}")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu") and not has_cuda():
+        pytest.skip(why_no_cuda())
     if item.get_closest_marker("recent_torch"):
         torch = pytest.importorskip("torch")
         spills = hasattr(torch.UntypedStorage, "_swap_data_ptr_")

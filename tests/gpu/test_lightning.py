@@ -1,4 +1,4 @@
-"""On a real CUDA device. These skip without one."""
+"""Lightning fits on a CUDA device."""
 
 import pytest
 
@@ -9,7 +9,7 @@ from tests.programs import result_of, write_program
 
 MemGuard = pytest.importorskip("memguard.lightning").MemGuard
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("card")]
 ON_GPU = {"accelerator": "gpu", "devices": 1}
 
 
@@ -55,7 +55,6 @@ def test_a_last_batch_spike_is_found_and_the_users_peak_is_left_alone():
             return super().training_step(batch, batch_idx)
 
     guard = MemGuard()
-    torch.cuda.reset_peak_memory_stats()
     fit(Spikes(), guard, data=loader(extra_rows=3), max_epochs=4, **ON_GPU)
     assert (the_finding(guard).kind, the_finding(guard).device) == ("batch-spike", "cuda:0")
     assert torch.cuda.max_memory_allocated() >= 1024 * MIB
@@ -76,9 +75,11 @@ def test_running_out_of_device_memory(capsys):
 
 def test_watching_a_cpu_loop_does_not_initialise_cuda():
     program = """
+        from tests.gpu.cuda import provide_cuda
+        provide_cuda()
         import json, memguard, torch
         with memguard.watch(torch.nn.Linear(2, 2), fix="aggressive") as guard:
             list(guard.epochs(range(3)))
-        print(json.dumps(torch.cuda.is_initialized()))
+        print(json.dumps([torch.cuda.is_initialized(), torch.cuda.is_available()]))
     """
-    assert result_of(write_program(program)) is False
+    assert result_of(write_program(program)) == [False, True]
