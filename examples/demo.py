@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 import memguard
 from memguard.lightning import MemGuard
 
-EPOCHS = 14
+EPOCHS = 12
 BAR_WIDTH = 24
 MIB = 2**20
 

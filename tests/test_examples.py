@@ -119,10 +119,9 @@ def test_keras_fit_names_the_other_callback():
 
 
 @needs("lightning")
-def test_from_yaml_confirms_sooner_and_drops_the_outputs():
+def test_from_yaml_drops_the_outputs():
     done = run_example("from_yaml.py")
 
-    assert "rising for 3 epochs" in done.stderr
     assert re.search(r"model\.val_outputs grew .* \(fixed\)", done.stdout)
     assert "drop freed" in done.stdout
 

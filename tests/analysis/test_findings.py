@@ -177,6 +177,16 @@ def test_what_only_moves_between_two_routes_of_a_heap_walk_takes_no_blame():
     assert (run.finding.kind, run.finding.holder) == ("native-growth", None)
 
 
+def test_a_count_that_moves_with_a_sample_takes_no_blame():
+    run = Run()
+    for epoch, size in enumerate(ramp(6)):
+        units = 1000 + 100 * epoch
+        table = Holding(REGISTRY, 99 * units, entries=5000, units=units, sized=False, sampled=True)
+        below = Holding((*REGISTRY, "[*]"), 72 * units, units=units, sized=False)
+        run.window(native=size, libraries=[table, below])
+    assert (run.finding.kind, run.finding.holder) == ("native-growth", None)
+
+
 def test_workers_are_judged_apart_from_the_main_process():
     run = Run()
     for size in ramp(6):

@@ -81,7 +81,7 @@ def test_drop_reaches_a_tracked_list(scenario):
 
 
 def test_on_leak_stop(scenario):
-    assert scenario("stopped") == {"epochs": 7, "outcome": "stopped"}
+    assert scenario("stopped") == {"epochs": 4, "outcome": "stopped"}
 
 
 def test_on_limit_stop_saves_the_final_weights_while_there_is_room(scenario):

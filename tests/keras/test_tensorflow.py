@@ -159,7 +159,7 @@ MIRRORED = """
     guard, kept, x = MemGuard(fix="aggressive"), [], np.ones((16, 8), "float32")
 
     def keep(epoch, logs):
-        kept.append(np.ones(2**20, "uint8"))
+        kept.append(np.ones(2**23, "uint8"))  # the strategy itself keeps 1 MiB an epoch
 
     with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
         model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(8)])

@@ -142,7 +142,7 @@ def test_on_leak_raise_when_only_the_last_epoch_confirms():
 def test_on_leak_stop():
     guard = MemGuard(on_leak="stop")
     trainer = fit(KeepsValidationOutputs(), guard, max_epochs=50)
-    assert trainer.global_step == 6 * BATCHES + 1
+    assert trainer.global_step == 3 * BATCHES + 1
     assert guard.report.outcome == "stopped"
 
 
@@ -243,7 +243,7 @@ def test_metrics_reach_tensorboard():
     logger = L.loggers.TensorBoardLogger(".")
     fit(KeepsValidationOutputs(), MemGuard(metrics=True), logger=logger)
     leaks = events.EventAccumulator(logger.log_dir).Reload().Scalars("memguard/leaks")
-    assert [event.value for event in leaks] == [0] * 6 + [1] * 2
+    assert [event.value for event in leaks] == [0] * 3 + [1] * 5
 
 
 class WithData(KeepsValidationOutputs):

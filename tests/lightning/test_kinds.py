@@ -217,8 +217,11 @@ def test_an_odd_last_batch(wait_for_poll):
 
 @pytest.mark.parametrize("endless", [True, False])
 def test_a_run_with_only_max_steps(endless):
-    data = stream() if endless else loader(1000)
-    finding = diagnose(KeepsTrainingOutputs(), data=data, max_epochs=-1, max_steps=200)
+    """On data with a length it may be a cache, which only a second pass would show."""
+    guard, data = MemGuard(), stream() if endless else loader(1000)
+    fit(KeepsTrainingOutputs(), guard, data=data, max_epochs=-1, max_steps=200)
+    (finding,) = guard.report.findings + guard.report.notes
+    assert finding.status == ("confirmed" if endless else "suspected")
     assert what(finding) == ("holder-growth", "model.kept", "train")
     assert (finding.growth_bytes, finding.growth_per) == (pytest.approx(MIB, rel=0.05), "step")
 
@@ -243,7 +246,9 @@ def test_repeated_standalone_evaluation(entry):
 def test_one_standalone_evaluation_over_a_stream():
     guard = MemGuard()
     make_trainer(guard).validate(KeepsValidationOutputs(), stream(200))
-    assert what(the_finding(guard)) == ("validation-leak", "model.kept", "validation")
+    (suspect,) = guard.report.notes  # gathering one pass's outputs is what an evaluation is for
+    assert suspect.status == "suspected"
+    assert what(suspect) == ("validation-leak", "model.kept", "validation")
 
 
 class Heavy(Model):
@@ -273,4 +278,5 @@ def test_earlier_fits_that_only_wait_for_the_collector():
             fit(Heavy(), guard, max_epochs=1)
     finally:
         gc.enable()
-    assert what(the_finding(guard)) == ("cycle-garbage", None, "between_fits")
+    (note,) = guard.report.notes
+    assert (*what(note), note.status) == ("cycle-garbage", None, "between_fits", "bounded")

@@ -118,7 +118,11 @@ def test_an_exception_that_another_thread_sends(monkeypatch):
     assert gc.isenabled()
 
 
-def test_a_second_ctrl_c_does_not_wait():
+def test_a_second_ctrl_c_does_not_wait(request):
+    inherited = signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # a background job's is off
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     steps = []
     with pytest.raises(KeyboardInterrupt), signals.deferred():  # noqa: PT012
         for step in range(3):

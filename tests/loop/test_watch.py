@@ -113,7 +113,7 @@ def test_garbage_that_has_grown_too_old_for_the_frequent_collections():
     gc.collect()
     with memguard.watch(None) as guard:
         for _ in guard.epochs(range(9)):
-            record = {"payload": torch.ones(2**20)}
+            record = {"payload": torch.ones(2**22)}
             record["self"] = record
             gc.collect(1)
     assert the_finding(guard).kind == "cycle-garbage"

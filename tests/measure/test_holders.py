@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.measure.leaking import Leak, assert_named, cases, small_heap  # noqa: F401
+from tests.measure.leaking import Leak, assert_named, cases, small_heap, watch  # noqa: F401
 
 pytest.importorskip("numpy")
 pytestmark = pytest.mark.usefixtures("small_heap")
@@ -65,9 +65,6 @@ IN_OBJECTS = {
         tracker = LossTracker()
         """,
         "tracker.note(chunk())",
-    ),
-    "preallocated list": Leak(
-        "ring[*]", "ring = [None] * 100_000", "ring[epoch] = chunk()  # here"
     ),
     "one of many lists": Leak(
         "bins[*]", "bins = [[0] * 3 for _ in range(3000)]", "bins[7].append(chunk())  # here"
@@ -457,3 +454,9 @@ def test_a_holder_in_the_standard_library_is_named(leak):
 @cases(OF_PLAIN_DATA)
 def test_plain_data_is_sized(leak):
     assert_named(leak)
+
+
+def test_a_preallocated_list_is_named_and_its_length_is_a_bound():
+    leak = Leak("ring[*]", "ring = [None] * 100_000", "ring[epoch] = chunk()")
+    (note,) = watch(leak).report.notes
+    assert (note.holder, note.status) == ("ring[*]", "bounded")

@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 
-from memguard.measure.source import Store, find_store
+from memguard.measure.source import find_store
 from memguard.records import Phase
 
 
@@ -378,7 +378,8 @@ def test_a_registration_may_be_a_decorator(check):
 def test_a_notebook_cell_is_read_from_the_line_cache(monkeypatch):
     lines = ["def step(x):\n", "    LOG.append(x)\n"]
     monkeypatch.setitem(linecache.cache, "<cell-3>", (0, None, lines, "<cell-3>"))
-    assert find_store(["<cell-3>"], ["LOG"]) == Store("<cell-3>:2", "step")
+    store = find_store(["<cell-3>"], ["LOG"])
+    assert (store.location, store.function) == ("<cell-3>:2", "step")
     assert "<cell-3>" in linecache.cache
 
 
@@ -394,7 +395,7 @@ def test_bad_files_are_passed_over_and_nothing_is_left_behind(tmp_path):
     files = [str(tmp_path / name) for name in ["missing.py", *contents]]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert find_store(files, ["LOG"]) == Store(f"{files[-1]}:2", None)
+        assert find_store(files, ["LOG"]).location == f"{files[-1]}:2"
     assert not caught
     assert not set(files) & set(linecache.cache)
 

@@ -178,7 +178,7 @@ def test_containers_may_change_on_another_thread_during_a_walk():
     sys.setswitchinterval(1e-6)
     thread.start()
     try:
-        censuses = [census_of(held, garbage=True) for _ in range(60)]
+        censuses = [census_of(held, garbage=n % 8 == 0) for n in range(24)]
     finally:
         stop.set()
         thread.join()

@@ -20,7 +20,7 @@ def test_no_summaries_give_an_empty_report():
 def test_confirmed_and_fixed_are_findings_and_the_rest_notes():
     report = Report.merge([summary(*(finding(holder=str(s), status=s) for s in Status))])
     assert [each.status for each in report.findings] == ["confirmed", "fixed"]
-    assert [each.status for each in report.notes] == ["suspected", "settled"]
+    assert [each.status for each in report.notes] == ["suspected", "bounded", "settled"]
 
 
 def test_a_cause_shared_by_ranks_is_said_once():

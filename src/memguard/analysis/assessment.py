@@ -106,6 +106,10 @@ def _may_hide_garbage(series: Series, entries: list[Entry], rules: Thresholds) -
             is_old = not explains(young, entry.cause.retained)
             has_risen = bool(searched) and last.reading.in_use > searched[-1]
             return entry.status is Status.SUSPECTED and is_due and is_old and has_risen
+        if entry.cause.source is Source.GARBAGE and searched:  # a note, which may have outgrown it
+            since = min(last.reading.in_use - searched[-1], unowned_gain(series))
+            if entry.cause.retained + since >= rules.garbage_to_warn and since > young:
+                return True
     # The model just before this one may be garbage in any program that never collects.
     if Mark.FIT not in last.at.marks or last.census.stranded < 2:
         return False

@@ -17,7 +17,7 @@ from memguard.analysis.growing_holders import Grower, find_growers
 from memguard.analysis.thresholds import COUNT, SUSPICION, Thresholds, explains
 from memguard.analysis.trend import Point, Trend
 from memguard.analysis.views import Series, View, Walked
-from memguard.observations import Clues, Mark, Reading, Usage
+from memguard.observations import Census, Clues, Holding, Mark, Reading, Usage
 from memguard.records import HOST, Phase
 
 _TOUCHING = "its pages belong to blocks that were allocated earlier"
@@ -138,6 +138,7 @@ class _Attribution:
             for g in growers
             if not g.sized
             and _in_step(g.units, head_start)
+            and not any(_is_extrapolated(h, before, after) for h in g.holdings)
             and (g.gain >= thresholds.VISIBLE_IN_LIBRARY or any(h.models for h in g.holdings))
         ]
         if sized or hiding:
@@ -258,6 +259,13 @@ def _in_step(levels: Sequence[Point], head_start: float) -> bool:
     """
     first, gain = levels[0].level, levels[-1].level - levels[0].level
     return gain > 0 and explains(first, gain * head_start)
+
+
+def _is_extrapolated(holding: Holding, before: Census, after: Census) -> bool:
+    """Below a sampled container that has gained nothing, a count moves with the sample."""
+    above = (holding.route[:depth] for depth in range(1, len(holding.route)))
+    pairs = ((before.holdings.get(route), after.holdings.get(route)) for route in above)
+    return any(then and now and now.sampled and now.entries <= then.entries for then, now in pairs)
 
 
 def _rise_at_most(before: Reading, after: Reading, device: str) -> int:

@@ -193,7 +193,11 @@ class Tracker:
             and other.status not in (Status.FIXED, Status.SETTLED)
         )
         unfixed = cause.growth_between(then, now)
-        if last - first - others <= thresholds.FIX_RESIDUE * unfixed:
+        residue = thresholds.FIX_RESIDUE * unfixed
+        allocated = {each.at: each.allocated for each in entry.rounds}
+        if allocated[now] - allocated[then] - others <= residue and cause.source is Source.HOLDER:
+            residue = max(residue, self._rules.resident_floor)  # the rest may be creep
+        if last - first - others <= residue:
             return Status.FIXED if len(levels) > thresholds.ROUNDS_TO_PROVE else entry.status
         has_lapsed = unfixed >= thresholds.WINDOWS_TO_LAPSE * cause.trend.per_window
         return Status.CONFIRMED if has_lapsed and entry.is_leak else entry.status

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from itertools import pairwise, takewhile
-from statistics import fmean
+from statistics import median
 
 from memguard.analysis import thresholds
 from memguard.analysis.evidence import Cause, Source
@@ -153,7 +153,7 @@ class Verdict:
 def _at_its_present_pace(cause: Cause) -> Trend:
     """The steep start of a filling cache is no evidence for its tail."""
     trend, gains = cause.trend, cause.gains
-    pace = fmean([gain for _, _, gain in gains[-thresholds.PERIODS_TO_TRUST :]] or [0])
+    pace = median([gain for _, _, gain in gains[-thresholds.PERIODS_TO_TRUST :]] or [0])
     steep = list(takewhile(lambda each: each[2] > thresholds.UNEVENNESS * pace, gains))
     past = sum(high.at.serial <= steep[-1][1].at.serial for high in trend.highs[1:]) if steep else 0
     highs = trend.highs[past:]

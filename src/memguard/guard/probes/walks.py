@@ -77,18 +77,13 @@ class HeapWalks(Probe):
         if not any(o.heap and o.at.serial >= request.since for o in self._series.observations):
             self._search = HeapSearch()  # what was empty for an earlier suspicion need not be now
         limit = last.reading.memory[HOST].limit
-        self._counters.read_workers()
-        heap = self._search.walk(
-            fit.subject(),
-            fit.thread,
-            limit.headroom if limit else None,
-            libraries=request.libraries,
-        )
-        self._counters.discount_workers()
+        room = limit.headroom if limit else None
+        with self._counters.discounting():
+            heap = self._search.walk(fit.subject(), fit.thread, room, libraries=request.libraries)
+            if heap:
+                heap = heap if heap.has_libraries else replace(heap, holdings={})
+                self._series.amend(heap=self._owners.completed(heap))
         self._clues.can_search = heap is not None
-        if heap:
-            kept = heap if heap.has_libraries else replace(heap, holdings={})
-            self._series.amend(heap=self._owners.completed(kept))
         return True
 
     def end_phase(self, ended: Phase | None, fit: Fit) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import multiprocessing
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 
@@ -68,7 +70,7 @@ class Counters:
         self._heap = self._resident_then = 0
         self._next_heap_read = self._heap_cost = 0.0
         self._blocks = self._resident_at_blocks = 0
-        self._workers = 0
+        self._ours = self._workers = 0
         self._workers_copied = 0
 
     def read(self, *, thorough: bool = False, insist: bool = False) -> Reading:
@@ -81,7 +83,7 @@ class Counters:
             self._blocks, self._resident_at_blocks = sys.getallocatedblocks(), resident
         in_use, exact = self._host_in_use(resident, insist)
         limit = self._limits.tightest(resident + self._workers, shared)
-        memory = {HOST: Memory(in_use, resident, peak_rss(), limit)}
+        memory = {HOST: Memory(in_use - self._ours, resident, peak_rss(), limit)}
         for name, device in device_counters().items():
             memory[name] = Memory(
                 device.in_use, device.reserved, device.peak, _device_limit(device)
@@ -95,11 +97,17 @@ class Counters:
         """Whether malloc's counters can be polled."""
         return self._heap_cost < _QUICK_HEAP_READ
 
-    def discount_workers(self) -> None:
-        """Leave out what the workers gained since their last reading: our walk copied it."""
-        before = self._workers
+    @contextmanager
+    def discounting(self) -> Iterator[None]:
+        """Leave out what a heap walk keeps, and the pages that it makes forked workers copy."""
+        self.read_workers()
+        before, workers = self.read(thorough=True, insist=True), self._workers
+        yield
+        after = self.read(thorough=True, insist=True)
+        if before.exact and after.exact:
+            self._ours += max(0, after.memory[HOST].in_use - before.memory[HOST].in_use)
         if self.read_workers() is not None:
-            self._workers_copied += max(0, self._workers - before)
+            self._workers_copied += max(0, self._workers - workers)
 
     def _host_in_use(self, resident: int, insist: bool) -> tuple[int, bool]:
         if not heap_is_counted():
