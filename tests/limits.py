@@ -2,7 +2,7 @@
 
 import psutil
 
-from memguard.measure.counters.reader import anonymous_rss
+from memguard.measure.counters.process import anonymous_rss
 
 
 def limit_above_now(room):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from memguard.observations import Census, Holding, Reading
+from memguard.observations import Census, Gauge, Holding, Reading
 from memguard.records import Limit, Memory
 from memguard.units import GIB, KIB, MIB
 
@@ -31,6 +31,7 @@ class Process:
         self.holdings = {}
         self.in_libraries = {}  # which only a heap walk finds
         self.native = self.slack = 0
+        self.transient = self._peak = 0  # what each step needs for a moment
         self.workers = None
 
     def add(self, size, route=OUTPUTS, entries=1, **facts):
@@ -41,7 +42,10 @@ class Process:
     def read(self, **_):
         in_use = BASE + _total(self.holdings) + _total(self.in_libraries) + round(self.native)
         limit = Limit("cgroup", self.limit, in_use + self.slack)
-        return Reading(self.seconds, {"cpu": Memory(in_use, in_use + self.slack, limit=limit)})
+        self._peak = max(self._peak, limit.used + self.transient)
+        gauge = Gauge("cgroup", "cpu", limit, self._peak, self._peak - limit.used)
+        memory = Memory(in_use, in_use + self.slack, limit=limit)
+        return Reading(self.seconds, {"cpu": memory}, gauges=(gauge,))
 
     def read_workers(self):
         return self.workers

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from operator import length_hint
 from types import TracebackType
 from typing import Any, TypeVar
@@ -15,7 +16,8 @@ from memguard.guard.fit import Fit
 from memguard.guard.monitor import Monitor
 from memguard.integrations.adapter import Adapter
 from memguard.integrations.checkpoints import save_loop_state
-from memguard.integrations.ranks import on_any_rank, torch_ranks
+from memguard.integrations.ranks import from_first_rank, on_any_rank, torch_ranks
+from memguard.integrations.restart.loops import ResumableLoop
 from memguard.introspect import instance_dict, is_a
 from memguard.measure.walk.roots import Subject, find_variable, variable_of
 from memguard.records import Phase
@@ -29,6 +31,7 @@ def watch(
     optimizer: object = None,
     *,
     save: Callable[[], object] | None = None,
+    state: Iterable[object] = (),
     **options: Any,
 ) -> Watch:
     """Watch the loop inside a ``with`` block.
@@ -47,10 +50,12 @@ def watch(
         model: A torch module, a Keras or TensorFlow model, or a pytree of JAX arrays.
         optimizer: An optimizer, a list of them, or a pytree of optimizer state.
         save: Writes your own checkpoint when ``on_limit="stop"`` ends the loop.
+        state: What else ``on_limit="restart"`` must put back, such as a scheduler or a scaler:
+            objects with ``state_dict`` and ``load_state_dict``.
         **options: ``config`` and the options, as for the callbacks.
     """
     guard = Watch(**options)
-    guard._follow(model, optimizer, save)
+    guard._follow(_LoopControls(model, optimizer, save, state))
     return guard
 
 
@@ -59,9 +64,22 @@ class _Stop(BaseException):
 
 
 class _LoopControls:
-    def __init__(self, model: object, optimizer: object, save: Callable[[], object] | None) -> None:
-        self.own_save = save
-        self.ranks = 1
+    def __init__(
+        self,
+        model: object,
+        optimizer: object,
+        save: Callable[[], object] | None,
+        state: Iterable[object],
+    ) -> None:
+        self.own_save, self.state = save, list(state)
+        for each in self.state:
+            if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
+                kind = type(each).__name__
+                raise TypeError(
+                    f"state cannot hold a {kind}: it needs state_dict and load_state_dict"
+                )
+        self.ranks, self.epoch = 1, 0
+        self.first_epoch: int | None = None
         self._model = _reference(model)
         self._optimizers = [_reference(each) for each in _listed(optimizer)]
 
@@ -88,6 +106,13 @@ class _LoopControls:
     def stop(self, *, at_once: bool) -> None:
         """The loop's own methods end it."""
 
+    def resumable(self, *, between_epochs: bool) -> ResumableLoop:
+        subject = self.subject()
+        others = [*subject.optimizers, *self.state]
+        return ResumableLoop(
+            subject.model, others, self.own_save, self.epoch, self.first_epoch, between_epochs
+        )
+
 
 class Watch(Adapter):
     """What ``memguard.watch`` gives. ``on_leak="stop"`` and ``on_limit="stop"`` end its loop."""
@@ -95,8 +120,8 @@ class Watch(Adapter):
     stopped = False
     """Whether memguard ended the loop."""
 
-    def _follow(self, model: object, optimizer: object, save: Callable[[], object] | None) -> None:
-        self._controls = _LoopControls(model, optimizer, save)
+    def _follow(self, controls: _LoopControls) -> None:
+        self._controls = controls
         self._started = self._entered = False
         self._phase = Phase.TRAIN
         self._batches = dict.fromkeys(_PHASES, 0)
@@ -104,9 +129,12 @@ class Watch(Adapter):
 
     def __enter__(self) -> Watch:
         self._started = self.stopped = False
+        self._controls.first_epoch = None
         self._entered = True
         rank, ranks = torch_ranks()
         subject, has_session = self._controls.subject, "keras" in sys.modules
+        if restarter := self._prepare_restart(rank, ranks):
+            restarter.find_point(partial(from_first_rank, model=subject().model))
         self._begin_fit(lambda: Fit(subject, rank=rank, ranks=ranks, has_session=has_session))
         return self
 
@@ -114,7 +142,7 @@ class Watch(Adapter):
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> bool:
         self._hooks.close()
-        self._controls.own_save, self._entered = None, False
+        self._controls.own_save, self._controls.state, self._entered = None, [], False
         if error is not None and not isinstance(error, _Stop):
             self._fail(error)
             return False
@@ -128,7 +156,13 @@ class Watch(Adapter):
         with suppress(OverflowError):
             if self._monitor and (planned := length_hint(epochs)):
                 self._monitor.planned_epochs = first + planned
+        controls, resumes_at = self._controls, self._resume(first)
         for number, epoch in enumerate(epochs, first):
+            if number < resumes_at:
+                continue
+            controls.epoch = number
+            if self._started and self._wants_restart_now(self._current_controls()):
+                self._restart(controls, between_epochs=True)
             self._begin_epoch(number, endless=False)
             if self._must_end():
                 return
@@ -144,6 +178,8 @@ class Watch(Adapter):
         if self._monitor and phase in (Phase.TRAIN, Phase.VALIDATION):
             self._monitor.between_batches(done, phase)
         can_agree = self._may_halt and (phase is Phase.TRAIN or self._controls.ranks == 1)
+        if can_agree and self._restarter and self._can_wait_for_the_epochs_end(phase, done):
+            return
         if can_agree and self._is_time_to_agree(done, self._controls) and self._must_end():
             raise _Stop
 
@@ -175,13 +211,34 @@ class Watch(Adapter):
             is_over = outer is Phase.TRAIN and (has_steps or inner is Phase.TRAIN)
             monitor.enter(Phase.EPOCH_END if is_over else outer)
 
+    def _resume(self, first: int) -> int:
+        """Put back what a restart saved, and return the first epoch that is yet to be run."""
+        restarter, controls = self._restarter, self._controls
+        if controls.first_epoch is not None:  # a second loop over epochs would be repeated whole
+            controls.first_epoch = sys.maxsize
+            return first
+        controls.first_epoch = first
+        if restarter is None or restarter.point is None:
+            return first
+        controls.first_epoch = max(first, restarter.point.epoch)
+        if (resumable := controls.resumable(between_epochs=True)).is_restorable:
+            resumable.load(restarter.folder)
+            first = controls.first_epoch
+        restarter.load()[1]()
+        return first
+
+    def _can_wait_for_the_epochs_end(self, phase: Phase, done: int) -> bool:
+        if phase is Phase.VALIDATION and self._monitor:
+            return not self._monitor.must_cut_validation(is_saved=False)
+        return phase is Phase.TRAIN and done == self._length
+
     def _check_entered(self) -> None:
         if not self._entered:
             raise RuntimeError("use the guard inside its block: with memguard.watch(...) as guard:")
 
     def _begin_epoch(self, number: int, *, endless: bool) -> None:
         batches, self._batches[Phase.TRAIN] = self._batches[Phase.TRAIN], 0
-        self._started = True
+        self._started, self._length = True, batches
         self._current_controls()
         self._hooks.close()
         if self._monitor:

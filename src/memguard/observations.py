@@ -7,8 +7,26 @@ from dataclasses import dataclass, field
 from enum import Enum, Flag, auto
 
 from memguard.paths import Route
-from memguard.records import HOST, Breakdown, FixResult, Memory, Phase
+from memguard.records import HOST, Breakdown, FixResult, Limit, Memory, Phase
 from memguard.units import KIB
+
+SHARED_MEMORY = "/dev/shm"
+
+
+@dataclass(frozen=True, slots=True)
+class Gauge:
+    """One limit, with the high-water mark of the counter that is most like its own."""
+
+    name: str  # the same from reading to reading
+    device: str
+    limit: Limit
+    peak: int = 0  # it changes when a step sets a record. 0: there is no such counter
+    below_peak: int = 0  # how far usage is below it now
+
+    @property
+    def is_general(self) -> bool:
+        """Whether all that is allocated on the device counts towards it."""
+        return self.limit.source != SHARED_MEMORY
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +42,8 @@ class Reading:
     # rises as this process reads what another one owns.
     shared: int = 0
     mapped: int | None = None  # the host's private address space, touched or not
+    gauges: tuple[Gauge, ...] = ()
+    pinned: Mapping[str, int] = field(default_factory=dict)  # by device: free parts of used blocks
 
     @property
     def in_use(self) -> int:
@@ -35,12 +55,12 @@ class Reading:
         return (memory.in_use if memory else 0) + (self.shared if device == HOST else 0)
 
     def slack(self, device: str) -> int:
-        """What the allocator keeps unused."""
-        return self.memory[device].resident - self.memory[device].in_use
+        """What the allocator keeps unused and would not give back. A device's cache is room."""
+        memory = self.memory[device]
+        return memory.resident - memory.in_use if device == HOST else self.pinned.get(device, 0)
 
     def occupied(self, device: str) -> int:
-        """What counts towards a limit. A device's allocator gives up its cache before it fails."""
-        return self.allocated(device) + (max(0, self.slack(HOST)) if device == HOST else 0)
+        return self.allocated(device) + max(0, self.slack(device))
 
     @property
     def total(self) -> int:
@@ -185,6 +205,7 @@ class Batch:
     rise: int
     shapes: tuple[tuple[int, ...], ...] = ()  # empty where the framework does not show batches
     record: bool = False  # it at least doubled the allocator's own all-time peak
+    kept: int = 0  # the part of the rise that was still there at its end
 
 
 @dataclass(frozen=True, slots=True)
@@ -247,6 +268,7 @@ class Clues:
     usages: dict[tuple[Route, Phase], Usage] = field(default_factory=dict)
     layer: tuple[str | None, str] | None = None  # the one that leaks, and a note on the search
     can_search: bool = True  # False: there was no room for a heap walk
+    transients: dict[str, int] = field(default_factory=dict)  # by gauge: a step's passing need
 
 
 @dataclass(frozen=True, slots=True)

@@ -61,6 +61,7 @@ class Outcome(Label):
     RUNNING = "running"
     FINISHED = "finished"
     STOPPED = "stopped"  # by on_leak or on_limit
+    RESTARTED = "restarted"  # saved for lack of room, to go on in a new process
     FAILED = "failed"
     OUT_OF_MEMORY = "out of memory"
     KILLED = "killed"  # a log says "running" and its process is gone
@@ -70,7 +71,7 @@ class Outcome(Label):
 class Limit:
     """A ceiling on memory, and how much of it is used by the ceiling's own way of counting."""
 
-    source: str  # "memory_limit", "cgroup", "rlimit", "machine" or "device"
+    source: str  # "memory_limit", "cgroup", "rlimit", "machine", "/dev/shm" or "device"
     total: int
     used: int
 
@@ -124,7 +125,7 @@ class Breakdown:
 class Forecast:
     """When growth at the present rate reaches the tightest limit."""
 
-    limit: Limit
+    limit: Limit  # ``used`` includes what a step needs for a moment
     left: float  # in the finding's ``growth_per`` unit
     seconds: float  # from ``made_at``
     made_at: float  # seconds since the Unix epoch
@@ -190,3 +191,4 @@ class Summary:
     overhead_seconds: float = 0.0  # spent inside memguard's hooks and threads
     warned: bool = False  # of a leak, of a limit, or that memguard could not look
     watched: bool = True  # False: it saw no epoch, no step and no second fit
+    resumed_at: float | None = None  # when it took up a run that was restarted

@@ -5,7 +5,7 @@ import copy
 import psutil
 import pytest
 
-from memguard.measure.counters.reader import anonymous_rss
+from memguard.measure.counters.process import anonymous_rss
 from memguard.units import GIB, MIB
 from tests import simulated_cuda
 from tests.programs import result_of, write_program

@@ -12,7 +12,7 @@ from memguard.guard.probes.workers import Workers
 from memguard.guard.state.history import History
 from memguard.measure.walk.roots import Subject
 from memguard.observations import Usage
-from memguard.records import Phase
+from memguard.records import Outcome, Phase
 from memguard.reporting import text
 from memguard.units import GIB
 from tests.simulated import Process
@@ -75,7 +75,7 @@ class Run(Process):
                     monitor.begin_batch(index)
                     self._listen()
                     if monitor.halt:
-                        monitor.end_fit(stopped=True)
+                        monitor.end_fit(Outcome.STOPPED)
                         return self
                     train(self)
                     self.step, self.seconds = self.step + 1, self.seconds + seconds

@@ -59,7 +59,7 @@ def strides(process, step, steps=4000):
     batches.begin_pass(process.read(), steps, endless=False)
     for batches.index in range(steps):
         if batches.index >= batches.due:
-            batches.pace(process.read(), 0.0, 8 * MIB)
+            batches.pace(process.read(), {}, 0.0, 8 * MIB)
             taken.append(batches.due - batches.index)
         process.seconds += 0.01
         process.native += step
@@ -68,7 +68,7 @@ def strides(process, step, steps=4000):
 
 @pytest.mark.parametrize(
     ("step", "room", "stride"),
-    [(0, 64_000, 100), (MIB, 64_000, 8), (0, 100, thresholds.TIGHT_STRIDE)],
+    [(0, 64_000, 100), (MIB, 64_000, 8), (0, 100, thresholds.CALM_STRIDE)],
     ids=["calm: once a second", "climbing", "little room"],
 )
 def test_the_counters_are_read_sooner_as_memory_climbs_or_room_runs_out(step, room, stride):

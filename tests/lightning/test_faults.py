@@ -15,7 +15,7 @@ MemGuard = pytest.importorskip("memguard.lightning").MemGuard
 
 PARTS = [
     "measure.counters.reader:Counters.read",
-    "measure.counters.limits:HostLimits.tightest",
+    "measure.counters.limits:HostLimits.read",
     "measure.counters.peaks:PeakWatch.__init__",
     "measure.walk.walker:Walk.run",
     "measure.walk.resolve:Resolver.level",

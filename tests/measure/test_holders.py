@@ -339,9 +339,11 @@ IN_THE_STANDARD_LIBRARY = {
         import weakref
         class Owner: ...
         owner = Owner()
+        aside = [iter(weakref.finalize._registry.copy().items())]  # those of earlier imports
+        weakref.finalize._registry.clear()
         """,
         "weakref.finalize(owner, len, chunk())  # here",
-        "del owner",
+        "del owner; weakref.finalize._registry.update(aside[0])",
     ),
     "atexit": Leak(
         "<registered Writer.close>.__self__.buffer",

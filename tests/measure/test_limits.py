@@ -9,6 +9,7 @@ import pytest
 from memguard.measure.counters import limits
 from memguard.measure.counters.cgroup import find_groups
 from memguard.measure.counters.limits import HostLimits
+from memguard.measure.counters.process import OwnUse
 from memguard.records import Limit
 from memguard.units import GIB, MIB
 
@@ -67,7 +68,11 @@ def v2_host(host):
 
 
 def tightest(memory_limit=None, anonymous_rss=0):
-    return HostLimits(memory_limit).tightest(anonymous_rss)
+    return tightest_of(HostLimits(memory_limit), anonymous_rss)
+
+
+def tightest_of(watched, *use):
+    return limits.tightest(watched.read(OwnUse(*use)))
 
 
 def test_without_cgroups_the_machine_is_the_limit(host):
@@ -102,7 +107,7 @@ def test_a_resized_group_is_followed(v2_host):
     v2_host.v2("pod/job", "max", 100)
     watched = HostLimits(None)
     v2_host.v2("pod/job", 700, 200)
-    assert watched.tightest(0) == Limit("cgroup", 700, 200)
+    assert tightest_of(watched, 0) == Limit("cgroup", 700, 200)
 
 
 @pytest.mark.parametrize(
@@ -125,19 +130,19 @@ def test_a_group_is_read_less_often_only_while_it_is_far_off(
     monkeypatch.setattr(psutil, "virtual_memory", lambda: machine)
     v2_host.v2("pod/job", total, int(used * total))
     watched = HostLimits(None)
-    watched.tightest(0)
+    tightest_of(watched, 0)
 
     v2_host.v2("pod/job", total, total)
     clock.monotonic = lambda: 1000.0 + seconds
 
-    assert (watched.tightest(*growth).headroom == 0) is is_read_again
+    assert (tightest_of(watched, *growth).headroom == 0) is is_read_again
 
 
 def test_a_group_that_can_no_longer_be_read_is_skipped(v2_host):
     v2_host.v2("pod/job", 1000, 100)
     watched = HostLimits(None)
     (v2_host.top / "pod/job/memory.current").unlink()
-    assert watched.tightest(0) == MACHINE
+    assert tightest_of(watched, 0) == MACHINE
 
 
 def test_a_container_sees_its_own_group_as_the_root(host):
@@ -189,13 +194,14 @@ def run_child(code, *arguments):
 
 RLIMITED = """
 import json, mmap, resource, sys, psutil
-from memguard.measure.counters.limits import HostLimits
+from memguard.measure.counters.limits import HostLimits, tightest
+from memguard.measure.counters.process import own_use
 
 watched = HostLimits(None)
 which = getattr(resource, sys.argv[1])
 used = getattr(psutil.Process().memory_info(), sys.argv[2])
 resource.setrlimit(which, (used + (64 << 20), resource.getrlimit(which)[1]))
-limit = watched.tightest(0)
+limit = tightest(watched.read(own_use(psutil.Process())))
 
 def fits(size):
     try:

@@ -62,7 +62,7 @@ def _verdicts(
                 retained = max(cause.retained, known.cause.retained)
                 cause = replace(known.cause, unit=cause.unit, trend=cause.trend, retained=retained)
             cause = replace(cause, bound=find_bound(cause, now, progress))
-            outlook = forecast(cause, view, progress, rules.patience)
+            outlook = forecast(cause, view, progress, clues.transients, rules.patience)
             yield Verdict(cause, now, progress, outlook, rules)
 
 

@@ -1,89 +1,184 @@
-"""Whether a run is about to hit its limit."""
+"""The one model of the limit: a run dies when what is kept and what a step needs reach it.
+
+Each limit is followed by its own way of counting, so workers and sibling ranks are included, and
+a fix that does not lower that count cannot hide it.
+"""
 
 from __future__ import annotations
 
 import heapq
+import math
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median_low
 
 from memguard.analysis import thresholds
-from memguard.observations import Census, Reading
-from memguard.records import HOST, Limit
+from memguard.observations import Gauge, Reading
 
 
 @dataclass(frozen=True)
-class Stopping:
-    """What lies between deciding to stop and being done."""
+class Outlook:
+    """What the run has yet to do, and what lies between deciding to stop and being done."""
 
-    save_size: int = 0  # host memory
-    steps: int = 1  # until every rank has heard of it
+    steps_left: int | None = None
+    leaking: Collection[str] = ()  # the devices with a confirmed leak
+    save: Mapping[str, int] = field(default_factory=dict)  # by device: the checkpoint's copy
+    steps_to_halt: int = 1  # until every rank has heard of it
     # By device, what a validation pass leaves behind. One may come before the next chance to stop,
     # and the frameworks run another after it.
     validation: Mapping[str, int] = field(default_factory=dict)
+    whole_epoch: bool = False  # the next chance to stop is an epoch away
+    saves_at_the_end: bool = False  # of ``steps_left``, whatever happens
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How one limit stood at the latest reading."""
+
+    gauge: Gauge
+    transient: int
+    gained: int  # since the first steps
+
+    @property
+    def room(self) -> int:
+        return self.gauge.limit.headroom - self.transient
 
 
 class LimitRisk:
-    """Follows each device's high-water mark. A run that is full but flat is in no danger."""
+    """Follows one fit. A run that is full but flat is in no danger."""
 
     def __init__(self) -> None:
         self._climbs: dict[str, _Climb] = defaultdict(_Climb)
+        self._transients: dict[str, _Matched] = defaultdict(_Matched)
+        self._gauges: dict[str, Gauge] = {}
 
-    def check(
-        self, reading: Reading, step: int, steps_left: int | None, stopping: Stopping
-    ) -> tuple[str, Limit] | None:
-        """The device that may not last until the next chance to stop, with room left to save."""
-        for device, memory in reading.memory.items():
-            climb = self._climbs[device]
-            if step <= thresholds.WARM_UP_STEPS or not climb.goes_on(
-                step, reading.occupied(device)
-            ):
-                continue
-            leap, per_step = climb.leap, climb.per_step
-            reserve = 2 * max(leap, stopping.validation.get(device, 0)) + per_step * stopping.steps
-            reserve += thresholds.SPARE + (stopping.save_size if device == HOST else 0)
-            if memory.limit is None or memory.limit.headroom >= reserve:
-                continue
-            if steps_left is None or per_step * steps_left + leap >= memory.limit.headroom:
-                return device, memory.limit
-        return None
+    def note(self, reading: Reading, step: int) -> None:
+        before, self._gauges = self._gauges, {gauge.name: gauge for gauge in reading.gauges}
+        if step <= thresholds.WARM_UP_STEPS:
+            return
+        for name, gauge in self._gauges.items():
+            self._climbs[name].note(step, gauge.limit.used)
+            # Only a new record belongs to a recent step. What was let go since is no transient.
+            if name in before and gauge.peak != before[name].peak:
+                let_go = max(0, before[name].limit.used - gauge.limit.used)
+                self._transients[name].add(gauge.below_peak - let_go)
+
+    def note_poll(self, rises: Mapping[str, int]) -> None:
+        """How far one batch went, by device. An old record may hide that from the peak counters."""
+        for name, gauge in self._gauges.items():
+            if gauge.is_general and gauge.device in rises:
+                self._transients[name].add(rises[gauge.device])
+
+    def end_epoch(self) -> None:
+        for climb in self._climbs.values():
+            climb.end_epoch()
+
+    @property
+    def transients(self) -> dict[str, int]:
+        return {name: self._transients[name].size for name in self._gauges}
+
+    @property
+    def rises(self) -> int:
+        return max((climb.rises for climb in self._climbs.values()), default=0)
+
+    def standings(self) -> Iterator[Standing]:
+        for name, gauge in self._gauges.items():
+            yield Standing(gauge, self._transients[name].size, self._climbs[name].gained)
+
+    def danger(self, outlook: Outlook) -> Standing | None:
+        """The limit that may come before the next chance to stop, with room left to save."""
+        near = (each for each in self.standings() if self._is_near(each, outlook))
+        return min(near, key=lambda standing: standing.room, default=None)
+
+    def _is_near(self, standing: Standing, outlook: Outlook) -> bool:
+        gauge, climb, room = standing.gauge, self._climbs[standing.gauge.name], standing.room
+        device = gauge.device if gauge.is_general else ""
+        if not climb.goes_on(outlook.whole_epoch):
+            return False
+        if device not in outlook.leaking and not climb.could_take(room):
+            return False
+        leap, per_step = climb.leap.size, climb.per_step
+        reserve = 2.0 * max(leap, outlook.validation.get(device, 0))
+        reserve += per_step * outlook.steps_to_halt + (thresholds.SPARE if device else 0)
+        if outlook.whole_epoch:
+            reserve += climb.below_high + thresholds.NEXT_EPOCH * climb.in_last_epoch
+        # A save comes between two steps. If it is far from fitting, an early stop gains nothing.
+        save = outlook.save.get(device, 0)
+        if save <= thresholds.COPIES_PER_SAVE * gauge.limit.headroom:
+            reserve += max(0, save - standing.transient)
+        to_come = math.inf if outlook.steps_left is None else per_step * outlook.steps_left
+        return room < reserve and to_come + leap + save * outlook.saves_at_the_end >= room
 
 
-def save_size(census: Census) -> int:
-    """Host memory that a checkpoint may take."""
-    return thresholds.COPIES_PER_SAVE * sum(
-        p.parameters
-        + p.buffers
-        + (p.optimizer_state or thresholds.STATE_PER_PARAMETER * p.parameters)
-        for p in census.breakdown.values()
-    )
+class _Matched:
+    """The largest size that has been seen twice. A single one may be warm-up of any kind."""
+
+    def __init__(self) -> None:
+        self._largest = [0, 0]
+
+    def add(self, size: int) -> None:
+        self._largest = heapq.nlargest(2, [*self._largest, size])
+
+    @property
+    def size(self) -> int:
+        return self._largest[1]
+
+    @property
+    def unmatched(self) -> int:
+        return self._largest[0] - self._largest[1]
 
 
 class _Climb:
-    """A rise counts once it has been matched: a single one may be late optimizer state."""
+    """The high-water mark of what is kept between steps."""
 
     def __init__(self) -> None:
+        self.leap = _Matched()  # from one high to the next
+        self.rises = self.in_last_epoch = 0
         self._highs: deque[tuple[int, int]] = deque(maxlen=thresholds.HIGHS_FOLLOWED)  # step, level
-        self._largest_rises: list[int] = []
+        self._step = self._first = self._level = self._deepest_fall = self._by_last_epoch = 0
 
-    def goes_on(self, step: int, level: int) -> bool:
-        """Note a level, and say whether it is a new high after at least one other rise."""
-        if self._highs:
-            rise = level - self._highs[-1][1]
-            if rise < thresholds.SMALLEST_RISE:
-                return False
-            self._largest_rises = heapq.nlargest(2, [*self._largest_rises, rise])
+    def note(self, step: int, level: int) -> None:
+        self._step, self._level = step, level
+        if not self._highs:
+            self._first = level
+        elif -self.below_high < thresholds.SMALLEST_RISE:
+            self._deepest_fall = max(self._deepest_fall, self.below_high)
+            return
+        else:
+            self.leap.add(-self.below_high)
+            self.rises += 1
         self._highs.append((step, level))
-        return len(self._largest_rises) == 2
+
+    def end_epoch(self) -> None:
+        self.in_last_epoch, self._by_last_epoch = self._risen - self._by_last_epoch, self._risen
+
+    def goes_on(self, by_epochs: bool) -> bool:
+        """Whether it has risen twice, and the next rise is not overdue."""
+        if not self.leap.size or by_epochs:
+            return self.leap.size > 0 and self.in_last_epoch > 0
+        longest_wait = max(b[0] - a[0] for a, b in pairwise(self._highs))
+        return self._step - self._highs[-1][0] <= longest_wait
+
+    def could_take(self, room: int) -> bool:
+        """Noise sets records too, and a little warm-up says nothing about a large room."""
+        return self._risen > max(self._deepest_fall, room / thresholds.REACH)
 
     @property
-    def leap(self) -> int:
-        return self._largest_rises[1]
+    def gained(self) -> int:
+        return self._level - self._first
+
+    @property
+    def below_high(self) -> int:
+        return self._highs[-1][1] - self._level
 
     @property
     def per_step(self) -> float:
-        rises = [(b[0] - a[0], min(self.leap, b[1] - a[1])) for a, b in pairwise(self._highs)]
+        rises = [(b[0] - a[0], min(self.leap.size, b[1] - a[1])) for a, b in pairwise(self._highs)]
         typical = median_low(rise / max(1, steps) for steps, rise in rises)
         return max(typical, sum(rise for _, rise in rises) / max(1, sum(n for n, _ in rises)))
+
+    @property
+    def _risen(self) -> int:
+        return self._highs[-1][1] - self._first - self.leap.unmatched if self._highs else 0

@@ -128,7 +128,8 @@ def spike(pair: BatchPair, rules: Thresholds) -> Iterator[Cause]:
     # A first pass also traces and compiles for the new shape. On an accelerator that is the very
     # spike to report, as kernels are tried out once, and the allocator's peak is exact.
     once = pair.device != HOST and last.record
-    if last.rise >= least and not is_larger and (once or not pair.first_pass):
+    is_odd = not last.shapes or last.shapes != usual.shapes
+    if last.rise >= least and is_odd and not is_larger and (once or not pair.first_pass):
         size, sightings = last.rise - usual.rise, 1 if once else thresholds.SUSPICION
         yield Cause(
             Source.SPIKE, size, pair.phase, pair.device, sightings_needed=sightings, batches=pair

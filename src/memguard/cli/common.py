@@ -9,7 +9,7 @@ from pathlib import Path
 
 from memguard.config import Config
 from memguard.errors import MemGuardError
-from memguard.reporting.log.run_log import DEFAULT_ROOT
+from memguard.reporting.log.folders import DEFAULT_ROOT
 
 SETTINGS_FILE = "settings.yaml"  # in the folder of each ``memguard run``
 

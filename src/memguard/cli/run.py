@@ -15,15 +15,17 @@ from memguard.cli import supervisor
 from memguard.cli.common import SETTINGS_FILE, CommandError, log_root, writing
 from memguard.config import Config, resolve_config
 from memguard.errors import LogError
+from memguard.integrations.restart.point import LAUNCHER, read_point
 from memguard.records import Outcome
 from memguard.reporting.console import say
-from memguard.reporting.log.reader import load_report
-from memguard.reporting.log.run_log import RUN_DIR
+from memguard.reporting.log.folders import RUN_DIR, given_folder, slurm_name, stamp
+from memguard.reporting.log.reader import has_living_author, load_report
 from memguard.reporting.text import format_block
 
 _OPTIONS_WITH_A_VALUE = ("--config", "--fix")
 _STARTUP_FOLDER = Path(__file__).absolute().with_name("startup")
 _KILLED = (-9, 128 + 9)  # by SIGKILL, directly or as a launcher passes it on
+_WAIT_FOR_RANKS = 60  # seconds. Until they have ended they hold their memory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,19 +49,41 @@ def split_arguments(argv: Sequence[str]) -> tuple[list[str], list[str]]:
 def execute(arguments: argparse.Namespace) -> int:
     _check_program(arguments.program)
     config = resolve_config(arguments.config, _overrides(arguments.fix))
-    folder = log_root(config).absolute() / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    name = slurm_name() or stamp(time.time(), os.getpid())
+    folder = given_folder() or log_root(config).absolute() / name
     settings = _save_settings(config, folder)
     search_path = filter(None, (str(_STARTUP_FOLDER), os.environ.get("PYTHONPATH")))
     environment = {
         **os.environ,
         "MEMGUARD_CONFIG": str(settings),
         RUN_DIR: str(folder),
+        LAUNCHER: str(os.getpid()),
         "PYTHONPATH": os.pathsep.join(search_path),
     }
-    status = supervisor.run([sys.executable, *arguments.program], environment)
+    status, restarts = _run_to_the_end([sys.executable, *arguments.program], environment, folder)
     if config.enabled:
-        _explain(status, folder)
+        _explain(status, folder, has_restarted=restarts > 0)
     return supervisor.end_like(status)
+
+
+def _run_to_the_end(
+    command: list[str], environment: dict[str, str], folder: Path
+) -> tuple[int, int]:
+    """The last status, and how many restarts there were.
+
+    A new restart point decides, and not status 75, which launchers of ranks do not pass on.
+    """
+    launcher, restarts = supervisor.create(), 0
+    while True:
+        before = read_point(folder)
+        status = launcher.run(command, environment)
+        if status == 0 or launcher.was_told_to_end or read_point(folder) in (None, before):
+            return status, restarts
+        deadline = time.monotonic() + _WAIT_FOR_RANKS
+        while has_living_author(folder) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        restarts += 1
+        say(format_block("starting the program again"))
 
 
 def _check_program(program: list[str]) -> None:
@@ -82,11 +106,15 @@ def _save_settings(config: Config, folder: Path) -> Path:
     options = {n: str(v.absolute()) if isinstance(v, Path) else v for n, v in config}
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        path.write_text(yaml.safe_dump(options, sort_keys=False), encoding="utf-8")
+        draft = path.with_suffix(
+            f".{os.urandom(4).hex()}"
+        )  # the tasks of a Slurm step all write it
+        draft.write_text(yaml.safe_dump(options, sort_keys=False), encoding="utf-8")
+        draft.replace(path)
     return path
 
 
-def _explain(status: int, folder: Path) -> None:
+def _explain(status: int, folder: Path, *, has_restarted: bool) -> None:
     """Say what the program could not say for itself."""
     if status in _KILLED:
         say(format_block("the program was killed (SIGKILL), perhaps because memory ran out"))
@@ -97,5 +125,5 @@ def _explain(status: int, folder: Path) -> None:
             say(format_block("no Lightning or Keras fit was logged"))
         return
     died_with_findings = report.outcome == Outcome.KILLED and (report.findings or report.notes)
-    if status in _KILLED or (status != 0 and died_with_findings):
+    if has_restarted or status in _KILLED or (status != 0 and died_with_findings):
         say(str(report))

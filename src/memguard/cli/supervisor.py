@@ -9,8 +9,10 @@ import subprocess
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
-_RELAYED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
+_ENDING = ("SIGINT", "SIGQUIT", "SIGTERM")  # not SIGHUP, which a run under nohup outlives
+_RELAYED = (*_ENDING, "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")
 _PR_SET_PDEATHSIG = 1
 
 # A signal does not say whether it was sent to this process alone or, like Ctrl-C, to the child
@@ -27,26 +29,38 @@ while asked := os.read(0, 1):
 """
 
 
-def run(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """The child's exit status, or the negated number of the signal that ended it."""
-    if os.name != "posix":
-        signal.signal(signal.SIGINT, lambda *_: None)  # the console tells the child as well
+class Supervisor:
+    """On Windows, where the console tells the child of Ctrl-C as well."""
+
+    was_told_to_end = False
+
+    def run(self, command: Sequence[str], environment: Mapping[str, str]) -> int:
+        """The child's exit status, or the negated number of the signal that ended it."""
+        signal.signal(signal.SIGINT, lambda *_: setattr(self, "was_told_to_end", True))
         return subprocess.call(command, env=environment)
 
-    awaited = {signal.SIGCHLD, *(signal.Signals[name] for name in _RELAYED)}
-    signal.signal(signal.SIGCHLD, lambda *_: None)  # without a handler it may be discarded
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    pipe = subprocess.PIPE
-    witness_command = [sys.executable, "-I", "-S", "-c", _WITNESS]
-    with subprocess.Popen(witness_command, stdin=pipe, stdout=pipe, bufsize=0) as witness:
-        child = subprocess.Popen(
-            command, env=environment, close_fds=False, preexec_fn=lambda: _prepare_child(mask)
-        )
-        while child.poll() is None:
-            number = signal.sigwait(awaited)
-            if number != signal.SIGCHLD and not _also_received(witness, number):
-                child.send_signal(number)
-    return child.returncode
+
+class _PosixSupervisor(Supervisor):
+    def __init__(self) -> None:
+        self._awaited = {signal.SIGCHLD, *(signal.Signals[name] for name in _RELAYED)}
+        signal.signal(signal.SIGCHLD, lambda *_: None)  # without a handler it may be discarded
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._awaited)
+
+    def run(self, command: Sequence[str], environment: Mapping[str, str]) -> int:
+        pipe, prepare = subprocess.PIPE, partial(_prepare_child, self._mask)
+        witness_command = [sys.executable, "-I", "-S", "-c", _WITNESS]
+        with subprocess.Popen(witness_command, stdin=pipe, stdout=pipe, bufsize=0) as witness:
+            child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare)
+            while child.poll() is None:
+                number = signal.sigwait(self._awaited)
+                self.was_told_to_end |= signal.Signals(number).name in _ENDING
+                if number != signal.SIGCHLD and not _also_received(witness, number):
+                    child.send_signal(number)
+        return child.returncode
+
+
+def create() -> Supervisor:
+    return _PosixSupervisor() if os.name == "posix" else Supervisor()
 
 
 def end_like(status: int) -> int:

@@ -55,9 +55,11 @@ class Config(BaseModel):
         default="warn",
         description="When a leak is confirmed: warn, stop or raise.",
     )
-    on_limit: Annotated[Literal["warn", "stop"], _one_of("warn", "stop")] = Field(
-        default="warn",
-        description="When memory is about to run out: warn, or stop with a checkpoint.",
+    on_limit: Annotated[Literal["warn", "stop", "restart"], _one_of("warn", "stop", "restart")] = (
+        Field(
+            default="warn",
+            description="As memory runs out: warn, stop with a checkpoint, or restart.",
+        )
     )
     memory_limit: Annotated[int | Literal["auto"], BeforeValidator(values.memory_limit)] = Field(
         default="auto",

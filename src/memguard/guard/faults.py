@@ -13,6 +13,7 @@ from memguard.measure.user_code import is_user_class
 from memguard.reporting import console
 
 STRICT = "MEMGUARD_STRICT"  # set to raise instead, as memguard's own tests do
+_GOES_ON = "training goes on"
 
 
 class Faults:
@@ -27,15 +28,17 @@ class Faults:
         return not self.failed.keys().isdisjoint(("watching", "the walk", "the analysis"))
 
     @contextmanager
-    def contain(self, part: str, *, may_block: bool = False) -> Iterator[None]:
+    def contain(
+        self, part: str, *, may_block: bool = False, then: str = _GOES_ON
+    ) -> Iterator[None]:
         """``may_block`` is for other people's code, which a signal may have to end."""
         with signals.noted() if may_block else signals.deferred():
             try:
                 yield
             except Exception as error:
-                self.note(part, error)
+                self.note(part, error, then)
 
-    def note(self, part: str, error: Exception) -> None:
+    def note(self, part: str, error: Exception, then: str = _GOES_ON) -> None:
         if is_the_programs(error):
             raise error
         # The machine's refusals are no bugs of ours.
@@ -43,7 +46,7 @@ class Faults:
             raise error
         if part not in self.failed:
             self.failed[part] = f"{part} failed ({_describe(error)})"
-            warn(f"memguard: {self.failed[part]}; training goes on")
+            warn(f"memguard: {self.failed[part]}; {then}")
 
 
 def is_the_programs(error: Exception) -> bool:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from memguard.analysis.save_size import Saving
 from memguard.analysis.thresholds import BATCHES_BETWEEN_AGREEMENTS
 from memguard.measure.walk.roots import Subject
 from memguard.records import Finding
@@ -24,6 +25,7 @@ class Fit:
     ranks: int = 1
     can_halt: bool = True  # False where one process could not take the others with it
     has_session: bool = False  # a Keras session, which a fix may clear
+    saving: Saving = field(default_factory=Saving)
     thread: int = field(default_factory=threading.get_ident)  # whose frames are the program's
 
     @property

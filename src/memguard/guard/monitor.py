@@ -10,11 +10,11 @@ from functools import wraps
 from typing import Concatenate, ParamSpec
 
 from memguard import signals
-from memguard.analysis.limit_risk import LimitRisk, Stopping, save_size
 from memguard.analysis.requests import WalkOwners
-from memguard.deaths import is_out_of_memory
+from memguard.deaths import death_of
 from memguard.guard.diagnoser import Diagnoser
 from memguard.guard.fit import Fit, Halt
+from memguard.guard.limit_watch import LimitWatch
 from memguard.guard.notifier import Notifier
 from memguard.guard.pacing.batches import Batches
 from memguard.guard.state.history import History
@@ -64,10 +64,10 @@ class Monitor:
         self._lock = threading.RLock()  # Keras may end a batch on another thread
         self._diagnoser = Diagnoser(history, fit)
         self._notifier = Notifier(history, fit)
-        self._limit_risk = LimitRisk()
         self._training = self._batches = Batches(Phase.TRAIN, fit)
         self._validation = Batches(Phase.VALIDATION, fit)
         self._main = self._training if fit.training else self._validation
+        self._limit = LimitWatch(history, fit, self._training, self._validation)
         self._ended = Mark.NONE  # since the last observation
         self._looks: list[int] = []  # the training batches before which to observe
         self._wants_end_of_pass = self._in_epoch = self._is_watching = False
@@ -93,6 +93,11 @@ class Monitor:
         """Whether a saved state dict is about, which only a training step can show to be stale."""
         walk = self.history.series.latest_walk
         return bool(walk and walk[1].state_dicts) and self._wants_end_of_pass
+
+    def must_cut_validation(self, *, is_saved: bool) -> bool:
+        """Whether a run that is out of room would not live to the end of this pass."""
+        is_out_of_room = self.halt is not None and self.halt.save
+        return is_out_of_room and self._limit.ends_this_validation(is_saved=is_saved)
 
     def resume_at(self, index: int) -> None:
         """The fit's first batch is not the epoch's first."""
@@ -161,25 +166,33 @@ class Monitor:
         self._observe_end_of_pass()
 
     @_event
-    def end_fit(self, *, stopped: bool = False) -> None:
+    def look_ahead(self) -> None:
+        """As an epoch ends: ask for a halt now, if the next one would not end."""
+        self._limit.note()
+        if danger := self._limit.danger_in_next_epoch(self._progress()):
+            self._notifier.tell_of_limit(danger)
+
+    @_event
+    def end_fit(self, outcome: Outcome = Outcome.FINISHED) -> None:
         if self._in_epoch:
             self._close_epoch(Phase.BETWEEN_FITS, Mark.FIT)
         else:
             self._enter(Phase.BETWEEN_FITS, thorough=True)
             self._observe(Mark.FIT)
-        self._end(Outcome.STOPPED if stopped else Outcome.FINISHED)
+        self._end(outcome)
         self._notifier.close()
 
     @_event
     def fail(self, error: BaseException) -> None:
-        if not is_out_of_memory(error):
+        if not (death := death_of(error)):
             self._end(Outcome.FAILED)
             return
+        self.history.remark(cause := self._limit.explain(death))
         self.history.readings.take()
         self._add_observation(Mark.NONE)
         self._diagnoser.grant([WalkOwners(garbage=False)])
         self._end(Outcome.OUT_OF_MEMORY)
-        console.say(text.format_out_of_memory(self.history.summary()))
+        console.say(text.format_out_of_memory(self.history.summary(), cause))
 
     @_event
     def _attend_to_batch(self, batch: object) -> None:
@@ -198,7 +211,8 @@ class Monitor:
             self._wants_end_of_pass &= not is_last
             self._observe(Mark.PASS if is_last else Mark.NONE, batch)
             self._check_limit()
-            batches.pace(history.readings.latest, cost, history.rules.substantial // 2)
+            transients, rise = history.clues.transients, history.rules.substantial // 2
+            batches.pace(history.readings.latest, transients, cost, rise)
             if any(e.rounds and e.rounds[-1].unfinished for e in history.entries):
                 batches.due = batches.index + 1
         for probe in history.probes:
@@ -294,6 +308,7 @@ class Monitor:
         """Enter the latest reading in the series, and do all that follows from it."""
         history = self.history
         self._add_observation(marks)
+        self._limit.note()
         news = self._diagnoser.examine(self._progress(), batch)
         with history.faults.contain("reporting"):
             self._notifier.tell(news)
@@ -327,15 +342,9 @@ class Monitor:
             history.run_log.close(history.summary)
 
     def _check_limit(self) -> None:
-        history, steps = self.history, self.steps + self._validation.done
-        left = self._progress().steps_left
-        if left is not None and self.steps:
-            left = left * steps // self.steps  # validation batches count as well
-        walk = history.config.on_limit == "stop" and history.series.latest_walk
-        size = save_size(walk[1]) if walk else 0
-        stopping = Stopping(size, self._fit.batches_to_halt, self._validation.left_behind)
-        if danger := self._limit_risk.check(history.readings.latest, steps, left, stopping):
-            self._notifier.tell_of_limit(*danger)
+        self._limit.note()
+        if danger := self._limit.danger(self._progress()):
+            self._notifier.tell_of_limit(danger)
 
     def _progress(self) -> Progress:
         if not self._fit.training:

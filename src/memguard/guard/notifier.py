@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
+from memguard.analysis.limit_risk import Standing
 from memguard.analysis.tracker import Entry
 from memguard.errors import LeakWarning
 from memguard.guard import faults
 from memguard.guard.fit import Fit, Halt
 from memguard.guard.state.history import History
-from memguard.records import Limit, Outcome, Status
+from memguard.records import Outcome, Status
 from memguard.reporting import console, text
-from memguard.units import format_bytes
+from memguard.reporting.limits import running_out
 
 
 class Notifier:
@@ -22,7 +23,7 @@ class Notifier:
         self.halt: Halt | None = None
         self._history, self._told = history, history.told
         self._on_leak = history.config.on_leak if fit.can_halt else "warn"
-        self._stops_at_limit = history.config.on_limit == "stop" and fit.can_halt and fit.training
+        self._halts_at_limit = history.config.on_limit != "warn" and fit.can_halt and fit.training
         self._is_training = fit.training
         self._warnings: list[tuple[str, str | None]] = []  # with the line that leaks
         self._closing = ""
@@ -47,20 +48,16 @@ class Notifier:
             if self._on_leak == "stop":
                 self.halt = self.halt or Halt()
 
-    def tell_of_limit(self, device: str, limit: Limit) -> None:
-        history = self._history
-        if self._stops_at_limit:
+    def tell_of_limit(self, danger: Standing) -> None:
+        history, device = self._history, danger.gauge.device
+        if self._halts_at_limit:
             self.halt = replace(self.halt or Halt(), save=True)
         if device not in self._told.limits:
             self._told.limits.add(device)
             self._told.has_warned = True
-            remark = (
-                f"{device} memory is running out: {format_bytes(limit.used)} of "
-                f"{format_bytes(limit.total)} ({limit.source}) is used, and rising"
-            )
-            history.remark(remark)
-            if self._stops_at_limit:
-                remark += "; stopping"
+            history.remark(remark := running_out(danger.gauge, danger.transient))
+            if self._halts_at_limit:
+                remark += "; stopping" if history.config.on_limit == "stop" else "; saving the run"
             elif history.config.on_limit == "warn":
                 remark += '; on_limit="stop" would save a checkpoint and stop'
             faults.warn(f"memguard: {remark}")
@@ -79,7 +76,7 @@ class Notifier:
         history = self._history
         grave = [e for e in history.entries if e.is_leak or e.status is Status.SUSPECTED]
         leaks = [(entry.serial, entry.status) for entry in grave]
-        verdict = (leaks, history.outcome is Outcome.STOPPED)
+        verdict = (leaks, history.outcome is not Outcome.FINISHED)
         is_main = history.rank == 0 and self._is_training
         if verdict != self._told.closed_with and (is_main or leaks):
             folder = history.run_log.folder if history.run_log.written else None

@@ -57,7 +57,8 @@ class Session:
         with signals.deferred():
             summaries, samples, log_dir = self._child_reports.collect()
             for history in list(self._histories):
-                log, others = history.run_log, history.run_log.read_other_ranks()
+                log = history.run_log
+                others = log.read_others(earlier=history.resumed_at is not None)
                 summaries += [history.summary(), *others[0]]
                 samples += [*log.samples, *others[1]]
                 log_dir = log.folder if log.written or others[0] else log_dir

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 from memguard.analysis.thresholds import BATCHES_BETWEEN_AGREEMENTS
@@ -10,6 +11,9 @@ from memguard.errors import LeakError
 from memguard.guard.fit import Fit, Halt
 from memguard.guard.monitor import Monitor
 from memguard.integrations.options import Configured
+from memguard.integrations.restart.point import EXIT_STATUS
+from memguard.integrations.restart.restarter import Restarter, Resumable
+from memguard.records import Outcome
 
 _AGREEING = "agreeing with the other ranks"
 
@@ -32,34 +36,50 @@ class Controls(Protocol):
 
     def stop(self, *, at_once: bool) -> None: ...
 
+    def resumable(self, *, between_epochs: bool) -> Resumable: ...
+
 
 class Adapter(Configured):
     """A subclass turns hooks into the monitor's events, and calls ``_obey`` where it is safe."""
 
     _monitor: Monitor | None = None
-    _has_stopped = _has_saved = _may_halt = False
+    _restarter: Restarter | None = None  # for a fit that trains under ``on_limit: restart``
+    _has_stopped = _has_saved = _may_halt = _trains = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy takes no part in a fit that is under way."""
-        return vars(self) | {"_monitor": None}
+        return vars(self) | {"_monitor": None, "_restarter": None}
 
-    def _begin_fit(self, describe: Callable[[], Fit]) -> None:
+    def _prepare_restart(self, rank: int = 0, ranks: int = 1) -> Restarter | None:
+        is_on = self.config.enabled and self.config.on_limit == "restart"
+        self._restarter = Restarter(rank, ranks) if is_on else None
+        return self._restarter
+
+    def _begin_fit(self, describe: Callable[[], Fit], *, training: bool = True) -> None:
         self._has_stopped = self._has_saved = False
-        self._may_halt = self._session.may_halt
+        self._may_halt, self._trains = self._session.may_halt, training
         self._monitor = self._session.begin(describe)
+        if self._restarter and training:
+            self._restarter.announce(self._monitor)
 
     def _end_fit(self, controls: Controls) -> None:
         try:
             if self._monitor:
-                self._monitor.end_fit(stopped=self._has_stopped)
+                self._monitor.end_fit(Outcome.STOPPED if self._has_stopped else Outcome.FINISHED)
+            if self._restarter and self._trains and not self._has_stopped:
+                self._restarter.finish()
             self._raise_if_asked(controls)
         finally:
-            self._monitor = None
+            self._let_go()
 
     def _fail(self, error: BaseException) -> None:
-        monitor, self._monitor = self._monitor, None
-        if monitor:
+        if monitor := self._let_go():
             monitor.fail(error)
+
+    def _let_go(self) -> Monitor | None:
+        Restarter.fits_ended += self._trains
+        monitor, self._monitor, self._restarter, self._trains = self._monitor, None, None, False
+        return monitor
 
     def _is_time_to_agree(self, batch: int, controls: Controls) -> bool:
         return self._may_halt and (controls.ranks == 1 or batch % BATCHES_BETWEEN_AGREEMENTS == 0)
@@ -70,17 +90,60 @@ class Adapter(Configured):
             return False
         if halt.save and not self._has_saved:
             self._has_saved = True
+            if not halt.message:
+                self._restart(controls, between_epochs=False)
             self._save(controls)
         _raise_for(halt)
         self._has_stopped = True
         controls.stop(at_once=halt.save)
         return True
 
-    def _obey_if_out_of_room(self, controls: Controls) -> None:
-        """In validation, where ranks may differ in their number of batches and so cannot agree."""
-        halt = self._monitor and self._monitor.halt
-        if halt and halt.save and controls.ranks == 1:
+    def _obey_in_validation(self, controls: Controls) -> bool:
+        """Returns whether the pass must end here. Ranks may differ in batches, so cannot agree."""
+        monitor = self._monitor
+        if not (monitor and monitor.halt and monitor.halt.save and controls.ranks == 1):
+            return False
+        # A restart waits for the end of the epoch if it can.
+        if not self._restarter or monitor.must_cut_validation(is_saved=False):
             self._obey(controls)
+        if must_cut := self._has_saved and monitor.must_cut_validation(is_saved=True):
+            monitor.history.remark("the last validation was cut short, so its metrics are partial")
+        return must_cut
+
+    def _wants_restart_now(self, controls: Controls) -> bool:
+        """Asked by every rank as an epoch ends: whether the next one would not fit."""
+        if self._restarter is None or self._has_stopped:
+            return False
+        if self._monitor and not self._obstacle(controls.resumable(between_epochs=True)):
+            self._monitor.look_ahead()
+        halt = self._agreed_halt(controls)
+        return halt is not None and halt.save and not halt.message
+
+    def _restart(self, controls: Controls, *, between_epochs: bool) -> None:
+        """End the process. If it cannot be done, say why and return, so that a stop follows."""
+        restarter, monitor, saved = self._restarter, self._monitor, None
+        if restarter is None:
+            return
+        resumable = controls.resumable(between_epochs=between_epochs)
+        obstacle = self._obstacle(resumable)
+        if _on_any_rank(controls, obstacle is not None):
+            self._restarter = None
+            self._remark(f"stopping and not restarting: {obstacle or 'another rank cannot'}")
+            return
+        with self._saving(controls, "saving for a restart", "trying to stop with a checkpoint"):
+            saved = restarter.save(resumable, monitor, lambda: _on_any_rank(controls, False))
+        if saved is None:
+            self._restarter = None
+            return
+        self._remark(saved)
+        if monitor:
+            monitor.end_fit(Outcome.RESTARTED)
+        _on_any_rank(controls, False)  # a launcher kills all ranks once the first has gone
+        self._let_go()
+        raise SystemExit(EXIT_STATUS)
+
+    def _obstacle(self, resumable: Resumable) -> str | None:
+        return (self._restarter and self._restarter.obstacle()) or resumable.obstacle()
 
     def _raise_if_asked(self, controls: Controls) -> None:
         if self.config.on_leak == "raise" and (halt := self._agreed_halt(controls)):
@@ -97,14 +160,22 @@ class Adapter(Configured):
         return None
 
     def _save(self, controls: Controls) -> None:
-        remark = None
-        if controls.save_may_fail():
-            with self._session.faults.contain("saving the checkpoint", may_block=True):
-                remark = controls.save(self._monitor)
-        else:
-            remark = controls.save(self._monitor)
-        if remark and self._monitor:
-            self._monitor.history.remark(remark)
+        with self._saving(controls, "saving the checkpoint", "the run stops unsaved"):
+            self._remark(controls.save(self._monitor))
+
+    def _saving(self, controls: Controls, part: str, then: str) -> AbstractContextManager[None]:
+        if not controls.save_may_fail():
+            return nullcontext()
+        faults = self._monitor.history.faults if self._monitor else self._session.faults
+        return faults.contain(part, may_block=True, then=then)
+
+    def _remark(self, words: str | None) -> None:
+        if words and self._monitor:
+            self._monitor.history.remark(words)
+
+
+def _on_any_rank(controls: Controls, flag: bool) -> bool:
+    return controls.on_any_rank(flag) if controls.ranks > 1 else flag
 
 
 def _among_ranks(own: Halt | None, on_any_rank: Callable[[bool], bool]) -> Halt | None:

@@ -23,13 +23,17 @@ def checkpoint_stem(monitor: Monitor) -> Path:
     return folder / (checkpoint_name(monitor.epoch, monitor.steps) + rank)
 
 
-def save_keras_model(model: Any, stem: Path) -> Path:
-    """Weights and optimizer state; the architecture too, if the model can describe it."""
-    # On JAX the variables are empty during an epoch until the state is written back.
+def sync_keras_state(model: Any) -> None:
+    """On JAX the variables are empty during an epoch until the state is written back."""
     for name in ("state_sync", "jax_state_sync"):
         if hasattr(model, name):
             getattr(model, name)()
             break
+
+
+def save_keras_model(model: Any, stem: Path) -> Path:
+    """Weights and optimizer state; the architecture too, if the model can describe it."""
+    sync_keras_state(model)
     whole = stem.with_name(f"{stem.name}.keras")
     try:
         model.save(str(whole))

@@ -27,7 +27,8 @@ class Configured:
         drop: Holder patterns whose old entries may be dropped.
         ignore: Holder patterns or kinds that are meant to grow.
         on_leak: ``warn``, ``stop`` or ``raise``.
-        on_limit: ``warn``, or ``stop`` to save a checkpoint and end before memory runs out.
+        on_limit: ``warn``; ``stop`` to save a checkpoint and end before memory runs out; or
+            ``restart`` to go on from it in a new process.
         memory_limit: The host limit, or ``auto``.
         patience: Rises that confirm a leak which grows once per epoch, save or fit.
         min_growth: The rise that counts, for a named holder.

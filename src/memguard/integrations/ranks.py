@@ -24,6 +24,15 @@ def on_any_rank(flag: bool, model: object) -> bool:
     return bool(votes.item())
 
 
+def from_first_rank(own: Any, model: object) -> Any:
+    """A collective too, unless there is just one rank."""
+    if torch_ranks()[1] == 1:
+        return own
+    torch, box = sys.modules["torch"], [own]
+    torch.distributed.broadcast_object_list(box, device=torch.device(voting_device(torch, model)))
+    return box[0]
+
+
 def voting_device(torch: Any, model: Any) -> Any:
     """The host if the group serves it, and otherwise the accelerator that this rank trains on.
 

@@ -18,16 +18,16 @@ from memguard.guard.monitor import Monitor
 from memguard.integrations.checkpoints import checkpoint_stem, save_keras_model
 from memguard.integrations.ranks import torch_ranks
 from memguard.introspect import class_name, instance_dict
+from memguard.keras.resume import ResumableModel
 from memguard.measure.walk.frame_locals import read_locals
 from memguard.measure.walk.roots import Subject
 
 
-def variables() -> Mapping[str, object]:
+def variables(entries: tuple[str, ...] = ("fit", "evaluate", "predict")) -> Mapping[str, object]:
     frame: Any = sys._getframe(1)
     while frame is not None:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        is_entry = frame.f_code.co_name in ("fit", "evaluate", "predict")
-        if is_entry and package in ("keras", "tf_keras"):
+        if frame.f_code.co_name in entries and package in ("keras", "tf_keras"):
             return read_locals(frame)
         frame = frame.f_back
     return {}
@@ -66,8 +66,8 @@ def describe(model: Any, params: Mapping[str, Any], *, training: bool) -> Fit:
 class ModelControls:
     ranks = 1  # with more, nothing asks for a halt
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, epoch: int = 0, first_epoch: int = 0) -> None:
+        self._model, self._epoch, self._first_epoch = model, epoch, first_epoch
 
     def on_any_rank(self, flag: bool) -> bool:
         return flag
@@ -83,6 +83,29 @@ class ModelControls:
 
     def stop(self, *, at_once: bool) -> None:
         self._model.stop_training = True
+        for callback in getattr(variables().get("callbacks"), "callbacks", ()):
+            if getattr(callback, "delete_checkpoint", False):
+                _spare_backup(callback)
+
+    def resumable(self, *, between_epochs: bool) -> ResumableModel:
+        found = variables(("fit",))
+        return ResumableModel(self._model, found, self._epoch, self._first_epoch, between_epochs)
+
+
+def _spare_backup(callback: Any) -> None:
+    """BackupAndRestore takes a stop for the end of training, and would delete its backup."""
+    if "on_train_end" in vars(callback):
+        return
+
+    def end_and_keep(logs: Any = None) -> None:
+        del callback.on_train_end
+        callback.delete_checkpoint = False
+        try:
+            callback.on_train_end(logs)
+        finally:
+            callback.delete_checkpoint = True
+
+    callback.on_train_end = end_and_keep
 
 
 def is_endless(params: Mapping[str, Any]) -> bool:

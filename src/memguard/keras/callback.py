@@ -6,9 +6,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from memguard.errors import LeakError
+from memguard.errors import MemGuardError
 from memguard.integrations.adapter import Adapter, Controls
-from memguard.keras import call, failures
 from memguard.records import Phase
 
 try:
@@ -18,6 +17,8 @@ except ImportError as error:
         "memguard.keras needs Keras 3 and a backend for it: pip install keras tensorflow "
         "(or keras with jax or torch, and set KERAS_BACKEND)"
     ) from error
+
+from memguard.keras import call, failures, resume
 
 _STEP_FUNCTIONS = ("train_function", "test_function", "predict_function")
 
@@ -38,6 +39,8 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
     async_safe = True  # or Keras would wait for each step's logs, for every callback
     _supports_tf_logs = True  # the same, in tf_keras
     _training = _endless = False
+    _epoch = 0
+    _first_epoch: int | None = None
     _model_reference: weakref.ref[Any] | None = None
 
     def set_model(self, model: Any) -> None:
@@ -47,6 +50,8 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         """Each call of Keras starts here, so this is the first news that the last one failed."""
         self.params = params
         self._training = False
+        self._restarter = None
+        self._find_restart()
 
     @property
     def model(self) -> Any:
@@ -56,9 +61,19 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         return super().__getstate__() | {"_model_reference": None}
 
     def on_train_begin(self, logs: Any = None) -> None:
+        self._first_epoch = None
+        self._find_restart()
         self._begin(training=True)
+        if self._restarter and self._restarter.point:
+            resume.skip_to(self.model, self._restarter.point.epoch)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
+        if self._first_epoch is None:
+            self._first_epoch = epoch
+            self._halting(self._resume, always=True)
+        elif self._restarter:
+            self._halting(self._restart_if_wanted, always=True)
         if self._monitor:
             self._monitor.begin_epoch(epoch, self._batches(), endless=self._endless)
             self._halting(self._raise_if_asked)
@@ -89,7 +104,8 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         if monitor := self._monitor:
             monitor.begin_batch(batch)
             # Waiting for a training batch would bring another pass after it.
-            self._halting(self._obey_if_out_of_room)
+            if self._halting(self._obey_in_validation):
+                self.model.stop_evaluating = True
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
         if monitor := self._monitor:
@@ -98,7 +114,8 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
     def on_test_end(self, logs: Any = None) -> None:
         if self._monitor:
             self._monitor.end_validation()
-            self._halting(self._obey_if_out_of_room)
+            if not (self._restarter or self._has_saved):
+                self._halting(self._obey_in_validation)
         if not self._training:
             self._end()
 
@@ -119,11 +136,29 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
 
     @property
     def _controls(self) -> call.ModelControls:
-        return call.ModelControls(self.model)
+        return call.ModelControls(self.model, self._epoch, self._first_epoch or 0)
+
+    def _find_restart(self) -> None:
+        """As early as can be, but ``fit`` gives no parameters to a list that it did not build."""
+        if self.config.on_limit == "restart" and self._restarter is None:
+            given = call.variables(("fit",))
+            if given and (restarter := self._prepare_restart()) and restarter.find_point():
+                resume.keep_csv_logs(given.get("callbacks"))
+
+    def _resume(self, _controls: Controls) -> None:
+        if self._restarter and self._restarter.point:
+            resume.skip_to(self.model, None)  # or every later fit would begin there
+            resume.resume(self.model, call.variables(), self._restarter)
+
+    def _restart_if_wanted(self, controls: Controls) -> None:
+        if self._wants_restart_now(controls):
+            self._restart(controls, between_epochs=True)
 
     def _begin(self, *, training: bool) -> None:
         self._training, params = training, self.params or {}
-        self._begin_fit(lambda: call.describe(self.model, params, training=training))
+        self._begin_fit(
+            lambda: call.describe(self.model, params, training=training), training=training
+        )
         if self._monitor is None:
             return
         history = self._monitor.history
@@ -160,11 +195,12 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         for name in _STEP_FUNCTIONS:
             failures.restore(self.model, name)
 
-    def _halting(self, act: Callable[[Controls], object]) -> None:
+    def _halting(self, act: Callable[[Controls], object], *, always: bool = False) -> object:
         """Keras calls no hook after an exception, so one that memguard raises ends the fit here."""
-        if self._monitor and self._monitor.halt:
+        if always or (self._monitor and self._monitor.halt):
             try:
-                act(self._controls)
-            except LeakError as error:
+                return act(self._controls)
+            except (MemGuardError, SystemExit) as error:
                 self._fail(error)
                 raise
+        return None

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from memguard.integrations.adapter import Adapter
+from memguard.lightning import internals
 from memguard.lightning import trainer as trainers
 from memguard.lightning.packages import Callback
+from memguard.lightning.resume import resume
 from memguard.records import Phase
 
 
@@ -29,6 +32,12 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
 
     # The Trainer assigns methods of the model to these, which would keep the model alive.
     log = log_dict = property(lambda self: None, lambda self, method: None)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if trainers.is_fitting(trainer) and self is _last_guard(trainer):
+            restarter = self._prepare_restart(trainer.global_rank, trainer.world_size)
+            if restarter and restarter.find_point(trainer.strategy.broadcast):
+                resume(trainer, restarter)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._begin(trainer)
@@ -57,7 +66,9 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
             self._monitor.end_batch(batch_idx, Phase.TRAIN)
         # Stopping as an epoch starts would run the epoch-end hooks over no batch at all.
         if self._may_halt and self._is_time_to_agree(batch_idx, self._controls):
-            self._obey(self._controls)
+            can_wait = self._restarter is not None and trainer.is_last_batch
+            if not can_wait:
+                self._obey(self._controls)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._monitor:
@@ -65,8 +76,12 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
             if self.config.metrics:
                 with self._session.faults.contain("logging metrics", may_block=True):
                     trainers.log(trainer, self._monitor.history.metrics())
+        if self._wants_restart_now(self._controls):
+            restart = partial(self._restart, self._controls, between_epochs=True)
+            internals.before_next_epoch(trainer, restart)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        internals.cancel_before_next_epoch(trainer)
         self._end()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
@@ -96,16 +111,17 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         if self._monitor:
             self._monitor.end_batch(self._evaluated, Phase.VALIDATION)
             self._evaluated += 1
-            if self._may_halt:
-                self._obey_if_out_of_room(self._controls)
+            if self._may_halt and self._obey_in_validation(self._controls):
+                internals.skip_checkpoints_now(trainer)
+                raise StopIteration  # the one way to end the pass, which ignores ``should_stop``
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._monitor:
             self._monitor.end_validation()
         if not trainers.is_fitting(trainer):
             self._end()
-        elif self._may_halt:
-            self._obey_if_out_of_room(self._controls)
+        elif self._may_halt and not (self._restarter or self._has_saved):
+            self._obey_in_validation(self._controls)
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
@@ -123,6 +139,7 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         return {}
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        internals.cancel_before_next_epoch(trainer)
         self._fail(exception)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -131,7 +148,7 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
     def _begin(self, trainer: Any) -> None:
         self._in_epoch = self._has_trained = False
         self._controls = trainers.TrainerControls(trainer)
-        self._begin_fit(lambda: trainers.describe(trainer))
+        self._begin_fit(lambda: trainers.describe(trainer), training=trainers.is_fitting(trainer))
 
     def _start_training(self, trainer: Any, pl_module: Any, batch_idx: int) -> None:
         """A resumed fit may start in the middle of an epoch, and skip the hook for its start."""
@@ -152,3 +169,8 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         if self._controls:  # Lightning may end a fit that it never started
             self._controls.restore()
             self._end_fit(self._controls)
+
+
+def _last_guard(trainer: Any) -> object:
+    """Of two guards in one fit, the later does the work."""
+    return [callback for callback in trainer.callbacks if isinstance(callback, MemGuard)][-1]

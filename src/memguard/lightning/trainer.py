@@ -8,9 +8,11 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from memguard.analysis.save_size import Saving
 from memguard.guard.fit import Fit
 from memguard.guard.monitor import Monitor
 from memguard.integrations.checkpoints import checkpoint_name
+from memguard.lightning.resume import ResumableTrainer
 from memguard.measure.walk.roots import Subject
 
 _DEFAULT_EPOCHS = 1000  # what Lightning plans when the user plans nothing
@@ -46,7 +48,18 @@ def describe(trainer: Any) -> Fit:
         steps=_batches_planned(trainer),
         rank=trainer.global_rank,
         ranks=trainer.world_size,
+        saving=_saving(trainer),
     )
+
+
+def _saving(trainer: Any) -> Saving:
+    strategy = trainer.strategy
+    is_gathered = (
+        getattr(strategy, "_state_dict_type", None) == "full"  # FSDPStrategy
+        or getattr(strategy, "_save_distributed_checkpoint", None) is False  # ModelParallelStrategy
+    )
+    clones = any(cls.__name__ == "AsyncCheckpointIO" for cls in type(strategy.checkpoint_io).mro())
+    return Saving(trainer.world_size if is_gathered and trainer.is_global_zero else 1, clones)
 
 
 def count_batches(batches: float | list[float]) -> int | None:
@@ -71,6 +84,7 @@ class TrainerControls:
     def __init__(self, trainer: Any) -> None:
         self._trainer: Any = weakref.proxy(trainer)
         self._minimum: tuple[int | None, int | None] | None = None  # the user's epochs and steps
+        self._first_step: int = trainer.global_step
         self.ranks: int = trainer.world_size
 
     def on_any_rank(self, flag: bool) -> bool:
@@ -93,6 +107,9 @@ class TrainerControls:
         if at_once and self._minimum is None:
             self._minimum = self._trainer.min_epochs, self._trainer.min_steps
             self._set_minimum(0, None)
+
+    def resumable(self, *, between_epochs: bool) -> ResumableTrainer:
+        return ResumableTrainer(self._trainer, self._first_step, between_epochs)
 
     def restore(self) -> None:
         if self._minimum is not None:

@@ -22,6 +22,7 @@ _GRAVEST_OUTCOME_FIRST = (
     Outcome.RUNNING,
     Outcome.STOPPED,
     Outcome.FINISHED,
+    Outcome.RESTARTED,  # a later process has the last word
 )
 
 

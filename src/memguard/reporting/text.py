@@ -43,9 +43,11 @@ def format_closing(summary: Summary, log_dir: Path | None) -> str:
     return format_block(title, rows + log_rows(log_dir))
 
 
-def format_out_of_memory(summary: Summary) -> str:
+def format_out_of_memory(summary: Summary, cause: str) -> str:
     title = f"out of memory {wording.WHEN[summary.phase]}{_on_rank(summary)}"
-    return format_block(title, _largest_rows(summary) + breakdown_rows(summary.breakdown))
+    return format_block(
+        title, [("note", cause), *_largest_rows(summary), *breakdown_rows(summary.breakdown)]
+    )
 
 
 def last_seen_rows(summary: Summary, samples: Sequence[Sample]) -> list[Row]:

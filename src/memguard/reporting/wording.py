@@ -49,6 +49,7 @@ _NO_HOLDER = {
 _ENDING = {
     Outcome.RUNNING: "the run is still going",
     Outcome.STOPPED: "memguard stopped the run",
+    Outcome.RESTARTED: "memguard saved the run, to go on in a new process",
     Outcome.FAILED: "the run ended with an error",
     Outcome.OUT_OF_MEMORY: "the run ran out of memory",
     Outcome.KILLED: "the process was killed or crashed",
@@ -165,11 +166,13 @@ def _no_leak(statuses: list[Status], outcome: Outcome, summaries: Sequence[Summa
 def _extent(summaries: Sequence[Summary]) -> str:
     # Ranks run the same epochs side by side, so one rank's count is the run's.
     first = [summary for summary in summaries if summary.rank == summaries[0].rank]
-    epochs, fits = sum(s.epochs for s in first), sum(s.fits for s in first)
+    restarts = sum(summary.outcome == Outcome.RESTARTED for summary in first[:-1])
+    epochs, fits = sum(s.epochs for s in first), sum(s.fits for s in first) - restarts
     parts = [counted(epochs, "epoch")] if epochs else []
     if fits > 1:
         parts.append(counted(fits, "fit"))
-    return f" in {' over '.join(parts)}" if parts else ""
+    extent = f" in {' over '.join(parts)}" if parts else ""
+    return extent + (f", with {counted(restarts, 'restart')}" if restarts else "")
 
 
 def _where(finding: Finding) -> str:

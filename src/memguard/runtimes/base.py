@@ -96,9 +96,10 @@ INERT = Reader()
 class DeviceCounters(NamedTuple):
     in_use: int
     reserved: int
-    peak: int
+    peak: int  # 0 where there is no such counter
     capacity: int | None = None  # what the allocator may use, where it says
     uuid: str | None = None
+    pinned: int = 0  # free parts of blocks that are in use, which it cannot give back
 
 
 class Pool(NamedTuple):

@@ -190,9 +190,9 @@ class TensorFlow(Runtime):
             return {}
         counters = {}
         for index, _ in enumerate(tf.config.list_logical_devices("GPU")):
-            info = tf.config.experimental.get_memory_info(f"GPU:{index}")
-            counters[f"gpu:{index}"] = DeviceCounters(
-                info["current"], info["current"], info["peak"]
+            info = tf.config.experimental.get_memory_info(name := f"GPU:{index}")
+            counters[name.lower()] = DeviceCounters(
+                info["current"], info["current"], info["peak"], pool_sizes().get(name)
             )
         return counters
 
@@ -211,6 +211,30 @@ def _started() -> bool:
     """Whether the program has started the runtime. Listing devices would, and fix their setup."""
     contexts = sys.modules.get("tensorflow.python.eager.context")
     return bool(getattr(getattr(contexts, "_context", None), "_initialized", False))
+
+
+@cache
+def pool_sizes() -> dict[str, int]:
+    """What each device's allocator may take, which stops short of the whole card.
+
+    The one public way to ask, ``list_local_devices``, would make the devices a second time.
+    """
+    try:
+        native: Any = sys.modules["tensorflow.python.pywrap_tfe"]
+        sessions: Any = sys.modules["tensorflow.python.client.pywrap_tf_session"]
+        context = sys.modules["tensorflow.python.eager.context"].context()
+        devices = native.TFE_ContextListDevices(context._handle)
+        try:
+            return {
+                native.TF_DeviceListName(devices, n).rpartition("device:")[2]: (
+                    sessions.TF_DeviceListMemoryBytes(devices, n)
+                )
+                for n in range(native.TF_DeviceListCount(devices))
+            }
+        finally:
+            native.TF_DeleteDeviceList(devices)
+    except (KeyError, AttributeError):
+        return {}
 
 
 RUNTIME = TensorFlow()

@@ -140,18 +140,13 @@ class Torch(Runtime):
         counters = {}
         for kind, backend in _started_backends():
             for index in range(backend.device_count()):
-                stats = backend.memory_stats(index)
-                # A device with nothing ever reserved has no context, and must not be given one.
-                if stats.get("reserved_bytes.all.peak"):
-                    counters[f"{kind}:{index}"] = DeviceCounters(
-                        stats["allocated_bytes.all.current"],
-                        stats["reserved_bytes.all.current"],
-                        stats["allocated_bytes.all.peak"],
-                        *_identity(backend, index),
-                    )
+                if found := _counters_of(backend, index):
+                    counters[f"{kind}:{index}"] = found
         if _mps_started():
-            in_use = torch.mps.current_allocated_memory()
-            counters["mps:0"] = DeviceCounters(in_use, torch.mps.driver_allocated_memory(), in_use)
+            mps, most = torch.mps, getattr(torch.mps, "recommended_max_memory", lambda: None)
+            counters["mps:0"] = DeviceCounters(
+                mps.current_allocated_memory(), mps.driver_allocated_memory(), 0, most()
+            )
         return counters
 
     def compiled(self) -> Iterable[Edge]:
@@ -172,9 +167,29 @@ class Torch(Runtime):
             torch.mps.empty_cache()
 
 
+def _counters_of(backend: Any, index: int) -> DeviceCounters | None:
+    nested = getattr(backend, "memory_stats_as_nested_dict", None)  # flattening takes 0.2 ms
+    stats = (nested or backend.memory_stats)(index)
+
+    def stat(name: str, which: str = "current") -> int:
+        if nested:
+            return int(stats.get(name, {}).get("all", {}).get(which, 0))
+        return int(stats.get(f"{name}.all.{which}", 0))
+
+    # A device with nothing ever reserved has no context, and must not be given one.
+    if not stat("reserved_bytes", "peak"):
+        return None
+    capacity, uuid = _identity(backend, index)
+    if capacity and hasattr(backend, "get_per_process_memory_fraction"):
+        capacity = int(capacity * backend.get_per_process_memory_fraction(index))
+    in_use, peak = stat("allocated_bytes"), stat("allocated_bytes", "peak")
+    pinned = stat("inactive_split_bytes")
+    return DeviceCounters(in_use, stat("reserved_bytes"), peak, capacity, uuid, pinned)
+
+
 def _started_backends() -> Iterator[tuple[str, Any]]:
     """Device modules that the program has initialised. Asking the others would start them."""
-    for kind in ("cuda", "xpu", "mtia", torch._C._get_privateuse1_backend_name()):
+    for kind in ("cuda", "xpu", torch._C._get_privateuse1_backend_name()):
         backend = vars(torch).get(kind)
         offers = all(hasattr(backend, name) for name in ("is_initialized", "memory_stats"))
         if backend is not None and offers and backend.is_initialized():

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
+
 from memguard.analysis import thresholds
 from memguard.guard.fit import Fit
 from memguard.observations import Progress, Reading
@@ -73,19 +76,24 @@ class Batches:
     def left(self) -> int | None:
         return None if self.length is None else max(0, self.length - self.index)
 
-    def pace(self, reading: Reading, cost: float, rise_per_reading: int) -> None:
+    def pace(
+        self, reading: Reading, transients: Mapping[str, int], cost: float, rise_per_reading: int
+    ) -> None:
         """Choose the next batch to read at: far off while calm, sooner as memory climbs."""
-        stride = 2.0 * self._stride
+        rooms = {g.name: g.limit.headroom - transients.get(g.name, 0) for g in reading.gauges}
+        room = min((rooms[g.name] for g in reading.gauges if g.is_general), default=math.inf)
+        strides = [2.0 * self._stride, max(thresholds.CALM_STRIDE, room / thresholds.SUDDEN_LEAK)]
         if self._tick is not None and (steps := self.index - self._tick[0]) > 0:
             then = self._tick[1]
             seconds = max(thresholds.CALM_SECONDS, cost / thresholds.READING_SHARE)
-            stride = min(stride, seconds * steps / max(1e-6, reading.time - then.time))
-            if (per_step := _rise(then, reading) / steps) > 0:
-                room = reading.headroom / thresholds.READINGS_BEFORE_LIMIT
-                stride = min(stride, min(rise_per_reading, room) / per_step)
-        if reading.headroom < thresholds.TIGHT_HEADROOM:
-            stride = min(stride, thresholds.TIGHT_STRIDE)
-        self._stride = max(1, int(stride))
+            strides.append(seconds * steps / max(1e-6, reading.time - then.time))
+            if (rise := _rise(then, reading)) > 0:
+                strides.append(steps * rise_per_reading / rise)
+            used = {gauge.name: gauge.limit.used for gauge in then.gauges}
+            for name, limit in ((gauge.name, gauge.limit) for gauge in reading.gauges):
+                if (rise := limit.used - used.get(name, limit.used)) > 0:
+                    strides.append(steps * rooms[name] / thresholds.READINGS_BEFORE_LIMIT / rise)
+        self._stride = max(1, int(min(strides)))
         self._tick, self.due = (self.index, reading), self.index + self._stride
 
 

@@ -14,6 +14,7 @@ from memguard.measure.counters.peaks import PeakWatch
 from memguard.measure.counters.reader import Counters
 from memguard.observations import Batch, BatchPair
 from memguard.records import Phase
+from memguard.units import MIB
 
 
 class Spikes(Probe):
@@ -22,6 +23,7 @@ class Spikes(Probe):
     def __init__(self, series: SeriesStore, counters: Counters, budget: Budget) -> None:
         self._series, self._counters, self._budget = series, counters, budget
         self._passes: Counter[Phase] = Counter()
+        self._widths: dict[Phase, int] = defaultdict(lambda: thresholds.USUAL_BATCHES)
         self._watch: tuple[PeakWatch, dict[str, Batch]] | None = None  # and where its result goes
         self._usual: dict[Phase, dict[str, Batch]] = defaultdict(dict)
         self._last: dict[Phase, dict[str, Batch]] = defaultdict(dict)
@@ -31,7 +33,7 @@ class Spikes(Probe):
         if self._passes[batches.phase] >= thresholds.SURVEYED_PASSES:
             return None
         is_under_way = length > max(hook, batches.index)
-        return max(0, length - (thresholds.USUAL_BATCHES + 1) * hook) if is_under_way else None
+        return max(0, length - (self._widths[batches.phase] + 1) * hook) if is_under_way else None
 
     def begin_batch(self, batches: Batches, batch: object, fit: Fit) -> None:
         is_last = batches.index + fit.batches_per_hook >= (batches.length or 0)
@@ -49,9 +51,11 @@ class Spikes(Probe):
         phase, is_first = batches.phase, batches.passes == 1
         last, usual = self._last.pop(phase, {}), self._usual[phase]
         self._passes[phase] += bool(last)
-        self._series.pairs += [
-            BatchPair(phase, device, usual[device], last[device], is_first)
-            for device in last.keys() & usual.keys()
-        ]
+        for device in last.keys() & usual.keys():
+            self._series.pairs.append(
+                BatchPair(phase, device, usual[device], last[device], is_first)
+            )
+            if last[device].rise > thresholds.SPIKE_SHARPNESS * max(MIB, usual[device].rise):
+                self._widths[phase] = thresholds.WIDE_SURVEY
         if is_first:
             usual.clear()  # these may have traced or compiled, which no later batch does

@@ -15,6 +15,7 @@ from memguard.guard.faults import Faults
 from memguard.guard.fit import Fit
 from memguard.guard.pacing.budget import Budget
 from memguard.guard.probes import standard_probes
+from memguard.guard.probes.limits import Limits
 from memguard.guard.state.readings import Readings
 from memguard.guard.state.series import SeriesStore
 from memguard.measure.counters.reader import Counters
@@ -61,12 +62,15 @@ class History:
         self.probes = standard_probes(
             config, self.series, self.clues, self.readings.counters, self.budget, self.remark
         )
+        self.limits = Limits(self.clues, self.readings.counters, self.budget)
+        self.probes.append(self.limits)
         self.tracker = Tracker(self.rules)
         self.told = Told()
         self.run_log = RunLog(config, fit.rank, fit.ranks)
         self.owner: object = None  # the monitor whose events count
         self.outcome = Outcome.RUNNING
         self.epochs = 0  # that have ended
+        self.resumed_at: float | None = None
         self._remarks: deque[str] = deque(maxlen=_MOST_REMARKS)
         self._overview = Overview()
         if not locals_readable():
@@ -105,7 +109,8 @@ class History:
             largest=self._overview.largest,
             remarks=(*self._remarks, *sorted(self.readings.counters.remarks), *faults.values()),
             overhead_seconds=self.budget.seconds,
-            warned=self.told.has_warned or self.faults.is_blinded,
+            warned=self.told.has_warned or self.faults.is_blinded or bool(self.resumed_at),
+            resumed_at=self.resumed_at,
             watched=now.epoch > 0 or now.fit > 1,
         )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,7 +17,7 @@ _UNLIMITED = 1 << 62  # v1 has no word for it, and writes 2**63 rounded down to 
 
 @dataclass(frozen=True)
 class _Version:
-    limit_file: str
+    limit_files: tuple[str, ...]
     usage_file: str
     # Usage includes the page cache, which the kernel gives up before it kills. Data that is read
     # a second time turns active, so leaving that list in would make any dataset look like a leak.
@@ -24,9 +25,12 @@ class _Version:
 
 
 _V1 = _Version(
-    "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")
+    ("memory.limit_in_bytes",),
+    "memory.usage_in_bytes",
+    ("total_inactive_file", "total_active_file"),
 )
-_V2 = _Version("memory.max", "memory.current", ("inactive_file", "active_file"))
+# Above memory.high nothing is killed, but the run is throttled to a crawl. Slurm sets it.
+_V2 = _Version(("memory.max", "memory.high"), "memory.current", ("inactive_file", "active_file"))
 
 
 @dataclass(frozen=True)
@@ -49,10 +53,11 @@ class Group:
         return Limit("cgroup", total, max(0, usage - self.stat(*self.version.cache_fields)))
 
     def ceiling(self) -> int:
-        try:
-            return min(self.inherited, int(self._read(self.version.limit_file)))
-        except (OSError, ValueError):  # v2 writes "max"
-            return self.inherited
+        ceiling = self.inherited
+        for name in self.version.limit_files:
+            with suppress(OSError, ValueError):  # v2 writes "max"
+                ceiling = min(ceiling, int(self._read(name)))
+        return ceiling
 
     def stat(self, *fields: str) -> int:
         """The sum of those fields of ``memory.stat`` that can be read."""
@@ -75,7 +80,7 @@ def find_groups(proc: Path = Path("/proc/self")) -> list[Group]:
         groups = [
             Group(str(folder), version)
             for folder in folders
-            if (folder / version.limit_file).exists()
+            if (folder / version.limit_files[0]).exists()
         ]
     except (OSError, LookupError, ValueError):
         return []

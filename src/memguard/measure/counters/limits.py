@@ -1,17 +1,23 @@
-"""Which ceiling on host memory the process will reach first."""
+"""The ceilings on memory, each with what is used by its own way of counting."""
 
 from __future__ import annotations
 
 import math
+import shutil
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 
 import psutil
 
+from memguard.measure.counters import nvml
 from memguard.measure.counters.cgroup import find_groups
-from memguard.measure.counters.kernel import process_counters
-from memguard.records import Limit
+from memguard.measure.counters.process import OwnUse
+from memguard.observations import SHARED_MEMORY, Gauge
+from memguard.records import HOST, Limit
+from memguard.runtimes.base import DeviceCounters
 from memguard.units import GIB
 
 _LONGEST_REUSE = 10.0  # seconds
@@ -23,49 +29,80 @@ class HostLimits:
     """The cgroups, rlimits and machine that bound this process, and the user's own limit."""
 
     def __init__(self, memory_limit: int | None) -> None:
-        self._memory_limit = memory_limit
+        self.memory_limit = memory_limit
         self._groups = find_groups()
-        self._common: list[Limit] = []
+        self._common: dict[str, Limit] = {}
         self._read_at = -math.inf
-        self._own_use_then = 0
+        self._own_then = 0
 
-    def tightest(self, anonymous_rss: int, shared: int = 0) -> Limit:
-        """The limit with the least headroom. Each counts what is used in its own way."""
-        own_use = anonymous_rss + shared
-        if not self._may_reuse_common(own_use):
-            self._common = list(self._read_common())
-            self._read_at, self._own_use_then = time.monotonic(), own_use
-        limits = [*_rlimits(), *self._common]
-        if self._memory_limit is not None:
-            limits.insert(0, Limit("memory_limit", self._memory_limit, anonymous_rss))
-        return min(limits, key=lambda limit: limit.headroom)
+    def read(self, own: OwnUse, workers: int = 0, *, insist: bool = False) -> list[Gauge]:
+        moved = own.resident + own.shared - self._own_then
+        if insist or not self._may_reuse_common(abs(moved)):
+            self._common = dict(self._read_common())
+            self._read_at, self._own_then, moved = time.monotonic(), self._own_then + moved, 0
+        limits = {name: replace(was, used=was.used + moved) for name, was in self._common.items()}
+        if self.memory_limit is not None:
+            limits["memory_limit"] = Limit(
+                "memory_limit", self.memory_limit, own.resident + workers
+            )
+        gauges = [Gauge(name, HOST, now, own.peak, own.below_peak) for name, now in limits.items()]
+        return [*gauges, *_rlimits(own), *_shared_memory()]
 
-    def _may_reuse_common(self, own_use: int) -> bool:
+    def _may_reuse_common(self, moved: int) -> bool:
         """These are the dearest counters to read, and matter little while they are far off."""
-        age, moved = time.monotonic() - self._read_at, abs(own_use - self._own_use_then)
+        age = time.monotonic() - self._read_at
         margin = max(_HEADROOM_PER_MOVE * moved, _FASTEST_GROWTH * age)
         return age < _LONGEST_REUSE and all(
-            limit.headroom > max(limit.used, margin) for limit in self._common
+            limit.headroom > max(limit.used, margin) for limit in self._common.values()
         )
 
-    def _read_common(self) -> Iterator[Limit]:
+    def _read_common(self) -> Iterator[tuple[str, Limit]]:
         """The limits that other processes use up as well."""
-        yield from filter(None, (group.limit() for group in self._groups))
+        yield from ((group.folder, limit) for group in self._groups if (limit := group.limit()))
         machine = psutil.virtual_memory()
-        yield Limit("machine", machine.total, machine.total - machine.available)
+        yield "machine", Limit("machine", machine.total, machine.total - machine.available)
 
 
-def _rlimits() -> list[Limit]:
+def _rlimits(own: OwnUse) -> Iterator[Gauge]:
     """Read on every call, because programs set them mid-run.
 
     Windows has none, and macOS has no counter to hold against them.
     """
-    found: list[Limit] = []
-    if sys.platform == "linux":
+    if sys.platform == "linux" and own.data is not None:
         import resource
 
-        for which, counter in ((resource.RLIMIT_DATA, "VmData"), (resource.RLIMIT_AS, "VmSize")):
-            soft, _ = resource.getrlimit(which)
-            if soft > 0 and (used := process_counters(counter)):  # -1 is unlimited
-                found.append(Limit("rlimit", soft, used[0]))
-    return found
+        for name, used in (("RLIMIT_DATA", own.data), ("RLIMIT_AS", own.size)):
+            soft, _ = resource.getrlimit(getattr(resource, name))
+            if soft > 0:  # -1 is unlimited
+                limit = Limit("rlimit", soft, used)
+                yield Gauge(name, HOST, limit, own.peak_size, own.peak_size - own.size)
+
+
+def _shared_memory() -> Iterator[Gauge]:
+    """Where loader workers put their batches. A container's may be as small as 64 MiB."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            total, _, free = shutil.disk_usage(SHARED_MEMORY)
+            if total:  # 0 is unlimited
+                yield Gauge(SHARED_MEMORY, HOST, Limit(SHARED_MEMORY, total, total - free))
+
+
+def device_gauges(name: str, device: DeviceCounters) -> Iterator[Gauge]:
+    """The allocator's own allowance, and the card that it shares. Its cache counts as room."""
+    used = device.in_use + device.pinned
+    # A step may have used the pinned parts too, but it needed no more than is reserved.
+    below_peak = max(device.peak - used, min(device.peak - device.in_use, device.reserved - used))
+    limits = {}
+    if device.capacity:
+        limits[name] = Limit("device", device.capacity, used)
+    if device.uuid and (card := nvml.device_limit(device.uuid)):
+        others = max(0, card.used - device.reserved)
+        limits[f"{name} card"] = Limit("device", card.total, others + used)
+    elif not limits and (card := nvml.sole_device_limit()):
+        limits[name] = Limit("device", card.total, used)  # a pool has taken most of it already
+    return (Gauge(key, name, limit, device.peak, below_peak) for key, limit in limits.items())
+
+
+def tightest(gauges: list[Gauge]) -> Limit | None:
+    limits = (gauge.limit for gauge in gauges if gauge.is_general)
+    return min(limits, key=lambda limit: limit.headroom, default=None)

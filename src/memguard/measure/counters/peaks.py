@@ -9,7 +9,8 @@ import psutil
 
 from memguard.introspect import is_a
 from memguard.measure.counters.heap import Heap, heap_is_counted
-from memguard.measure.counters.reader import anonymous_rss, device_counters
+from memguard.measure.counters.process import anonymous_rss
+from memguard.measure.counters.reader import device_counters
 from memguard.measure.walk.catalogue import Catalogue
 from memguard.observations import Batch
 from memguard.records import HOST
@@ -45,11 +46,17 @@ class PeakWatch:
         records = set()
         for name, device in device_counters().items():
             if device.peak > self._peaks.get(name, device.peak):
-                self._highest[name] = device.peak
+                self._highest[name] = max(device.peak, self._highest[name])
                 if device.peak >= 2 * self._peaks[name]:
                     records.add(name)
+        end = self._levels()
         return {
-            name: Batch(self._highest[name] - start, self._shapes, name in records)
+            name: Batch(
+                self._highest[name] - start,
+                self._shapes,
+                name in records,
+                max(0, end.get(name, start) - start),
+            )
             for name, start in self._start.items()
         }
 

@@ -12,7 +12,7 @@ import psutil
 
 from memguard.records import Summary
 
-VERSION = 1
+VERSION = 2  # it adds values that a reader of 1 refuses: "bounded" and "restarted"
 VERSION_KEY = "memguard_log"
 SUFFIX = ".jsonl"
 
@@ -33,9 +33,17 @@ class Author:
         process = psutil.Process()
         return cls(socket.gethostname(), process.pid, process.create_time())
 
+    @property
+    def is_local(self) -> bool:
+        return self.host == socket.gethostname()
+
+    def is_same(self, other: Author) -> bool:
+        is_as_old = abs(self.started - other.started) <= _START_TOLERANCE_SECONDS
+        return (self.host, self.pid) == (other.host, other.pid) and is_as_old
+
     def is_gone(self) -> bool:
         """False also where there is no telling, as from another host."""
-        if self.host != socket.gethostname():
+        if not self.is_local:
             return False
         try:
             process = psutil.Process(self.pid)

@@ -30,9 +30,23 @@ def load_report(path: str | os.PathLike[str]) -> Report:
     return Report.merge(*_read_files(files), log_dir=files[0].parent)
 
 
-def read_run(path: str | os.PathLike[str]) -> tuple[list[Summary], list[Sample]]:
+def read_run(
+    path: str | os.PathLike[str], *, but: Author | None = None, written_since: float = 0
+) -> tuple[list[Summary], list[Sample]]:
     """The latest summary in each of a run's files, and all their samples."""
-    return _read_files(_find_files(Path(path)))
+    files = [file for file in _find_files(Path(path)) if file.stat().st_mtime >= written_since]
+    return _read_files([file for file in files if but is None or not but.is_same(_author(file))])
+
+
+def has_living_author(folder: Path) -> bool:
+    """Whether a process of this host that wrote there is still running."""
+    authors = map(_author, _logs_in(folder))
+    return any(author.is_local and not author.is_gone() for author in authors)
+
+
+def _author(path: Path) -> Author:
+    with path.open("rb") as file:
+        return _read_header(path, file.readline(_LONGEST_HEADER))[0]
 
 
 def _find_files(path: Path) -> list[Path]:

@@ -2,50 +2,41 @@
 
 from __future__ import annotations
 
-import itertools
-import multiprocessing
-import os
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-
-import psutil
 
 from memguard.config import Config
 from memguard.errors import LogError
 from memguard.observations import Reading
 from memguard.records import Phase, Sample, Summary
 from memguard.reporting.log.child_reports import ChildReports
+from memguard.reporting.log.folders import DEFAULT_ROOT, given_folder, run_name
+from memguard.reporting.log.format import Author
 from memguard.reporting.log.reader import read_run
 from memguard.reporting.log.writer import LogWriter
 from memguard.reporting.series import SampleSeries
 
-DEFAULT_ROOT = "memguard_logs"
-RUN_DIR = "MEMGUARD_RUN_DIR"  # set by ``memguard run``: always write, and exactly there
 _SECONDS_BETWEEN_SAMPLES = 60  # inside a long phase in which nothing happens
-
-_single_runs, _distributed_runs = itertools.count(1), itertools.count(1)
+_CLOCK_SKEW = 2  # seconds. Two runs in one step of Slurm share a folder
 
 
 class RunLog:
     def __init__(self, config: Config, rank: int, ranks: int) -> None:
         self.samples = SampleSeries()
-        self.folder: Path | None = None
+        self.folder = given_folder()
         self.written = False
         self.child_reports: ChildReports | None = None
-        self._always = config.log_dir != "auto" or RUN_DIR in os.environ
+        self._always = config.log_dir != "auto" or self.folder is not None
         self._rank, self._ranks = rank, ranks
         self._writer: LogWriter | None = None
         self._unwritten: list[Sample] = []
         self._pending: Sample | None = None
         self._last_time = 0.0
-        if RUN_DIR in os.environ:
-            self.folder = Path(os.environ[RUN_DIR])
-        elif config.log_dir is not None:
+        if self.folder is None and config.log_dir is not None:
             root = Path(DEFAULT_ROOT if config.log_dir == "auto" else config.log_dir)
-            self.folder = root.absolute() / _run_name(rank, ranks)
+            self.folder = root.absolute() / run_name(rank, ranks)
 
     def add(self, reading: Reading, phase: Phase, fit: int, epoch: int, step: int) -> None:
         self._add_pending()
@@ -88,14 +79,12 @@ class RunLog:
         if self.child_reports is not None:
             self.child_reports.post(summary, self.samples, self.folder if self.written else None)
 
-    def read_other_ranks(self) -> tuple[list[Summary], list[Sample]]:
-        if self._ranks > 1 and self.folder is not None:
+    def read_others(self, *, earlier: bool) -> tuple[list[Summary], list[Sample]]:
+        """The other ranks' logs, and with ``earlier`` those from before a restart."""
+        if (self._ranks > 1 or earlier) and self.folder is not None:
+            own, since = Author.current(), 0 if earlier else Author.current().started - _CLOCK_SKEW
             with suppress(LogError):  # none has had reason to write
-                summaries, samples = read_run(self.folder)
-                return (
-                    [summary for summary in summaries if summary.rank != self._rank],
-                    [sample for sample in samples if sample.rank != self._rank],
-                )
+                return read_run(self.folder, but=own, written_since=since)
         return [], []
 
 
@@ -106,21 +95,3 @@ def _is_half_full(reading: Reading) -> bool:
         for memory in reading.memory.values()
         if (limit := memory.limit)
     )
-
-
-def _run_name(rank: int, ranks: int) -> str:
-    """A folder name on which all ranks agree without talking to each other."""
-    if ranks == 1:
-        name, number = _stamp(time.time(), os.getpid()), next(_single_runs)
-    elif "SLURM_STEP_ID" in os.environ:
-        job = os.environ.get("SLURM_JOB_ID", "")
-        name, number = f"slurm-{job}-{os.environ['SLURM_STEP_ID']}", next(_distributed_runs)
-    else:
-        is_launched = "TORCHELASTIC_RUN_ID" in os.environ or multiprocessing.parent_process()
-        launcher = psutil.Process(os.getppid() if is_launched or rank else os.getpid())
-        name, number = _stamp(launcher.create_time(), launcher.pid), next(_distributed_runs)
-    return name if number == 1 else f"{name}-{number}"
-
-
-def _stamp(moment: float, pid: int) -> str:
-    return f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(moment))}-{pid}"

@@ -30,7 +30,9 @@ def panels(samples: Sequence[Sample], summaries: Sequence[Summary]) -> list[Pane
             f for s in summaries if s.rank == rank for f in s.findings if f.device == device
         ]
         thinned = list(SampleSeries(own, capacity=capacity))
-        drawn.append(_panel(device, thinned, findings, samples[0].time))
+        panel = _panel(device, thinned, findings, samples[0].time)
+        resumes = (s.resumed_at for s in summaries if s.rank == rank and s.resumed_at)
+        drawn.append(panel | {"restarts": [at - samples[0].time for at in resumes]})
     return sorted(drawn, key=lambda panel: not panel["leaks"])
 
 

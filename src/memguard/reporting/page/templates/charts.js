@@ -102,6 +102,9 @@ function drawHistory(element, panel) {
     const place = { left: fix.time > end / 2, height: 1 - 0.09 * index };
     markMoment(frame, `fix: ${fix.name}`, x.of(fix.time), colour("good"), place);
   });
+  panel.restarts.forEach((time) => {
+    markMoment(frame, "restart", x.of(time), colour("good"), { left: time > end / 2, height: 0.2 });
+  });
   Plotly.react(element, traces, frame, OPTIONS);
 }
 

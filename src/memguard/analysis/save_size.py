@@ -1,0 +1,28 @@
+"""How much memory a checkpoint takes while it is written, and on which device."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from memguard.analysis import thresholds
+from memguard.observations import Census
+from memguard.records import HOST
+
+
+@dataclass(frozen=True)
+class Saving:
+    """Where a framework's save puts its copies."""
+
+    shards: int = 1  # how many ranks' state this process gathers
+    clones: bool = False  # it first copies each tensor where it is, to write in the background
+
+
+def save_size(census: Census, saving: Saving, *, has_stepped: bool) -> dict[str, int]:
+    sizes: Counter[str] = Counter()
+    for device, parts in census.breakdown.items():
+        to_come = 0 if has_stepped else thresholds.STATE_PER_PARAMETER * parts.parameters
+        state = parts.parameters + parts.buffers + (parts.optimizer_state or to_come)
+        sizes[HOST] += thresholds.COPIES_PER_SAVE * state * saving.shards
+        sizes[device] += state * saving.clones
+    return sizes

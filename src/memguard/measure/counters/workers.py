@@ -1,0 +1,65 @@
+"""The private memory of child processes: a forked one's resident memory is mostly the parent's."""
+
+from __future__ import annotations
+
+import multiprocessing
+import time
+from contextlib import suppress
+
+import psutil
+
+from memguard.measure.counters.process import anonymous_rss
+
+_REST = 200  # times the last exact read's duration, until an estimate asks for the next
+_BY_RESIDENT = (
+    "the private memory of child processes cannot be read here, so their resident memory stands in"
+)
+_UNREAD = "the memory of a child process cannot be read, so a leak in it would go unseen"
+
+
+class WorkerMemory:
+    def __init__(self, remarks: set[str]) -> None:
+        self._remarks = remarks
+        self._inherited: dict[int | None, int] = {}  # by pid: what is resident and not private
+        self._next_read = 0.0
+
+    def read(self) -> int | None:
+        """Exactly, which takes ten milliseconds for each. None if there are none."""
+        started = time.monotonic()
+        private = {pid: self._private(pid) for pid in _children()}
+        self._inherited = {pid: _resident(pid) - size for pid, size in private.items()}
+        self._next_read = time.monotonic() + _REST * (time.monotonic() - started)
+        return sum(private.values()) if private else None
+
+    def estimate(self) -> int:
+        """Quickly, from what has become resident since. That misses copied pages for a while."""
+        resident = {pid: _resident(pid) for pid in _children()}
+        if resident and time.monotonic() >= self._next_read:
+            return self.read() or 0
+        self._inherited = {pid: self._inherited.get(pid, now) for pid, now in resident.items()}
+        return sum(max(0, now - self._inherited[pid]) for pid, now in resident.items())
+
+    def _private(self, pid: int | None) -> int:
+        try:
+            process = psutil.Process(pid)
+            try:
+                return int(process.memory_full_info().uss)
+            except psutil.AccessDenied:  # macOS keeps this to root
+                resident = anonymous_rss(process)
+                self._remarks.add(_BY_RESIDENT)
+                return resident
+        except psutil.AccessDenied:
+            self._remarks.add(_UNREAD)
+        except psutil.Error:  # it has just exited
+            pass
+        return 0
+
+
+def _children() -> list[int | None]:
+    return [child.pid for child in multiprocessing.active_children()]
+
+
+def _resident(pid: int | None) -> int:
+    with suppress(psutil.Error):
+        return anonymous_rss(psutil.Process(pid))
+    return 0
