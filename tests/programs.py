@@ -21,17 +21,18 @@ KERAS = ("keras",)
 _SECONDS = 400
 
 
-def run_python(*arguments, preload=(), **variables):
+def run_python(*arguments, preload=(), late=None, **variables):
     """The finished process, whatever its exit status. It can import ``tests``.
 
     With ``preload`` it is forked from a process that has imported those modules, and no more.
+    ``late`` holds variables that those imports do not read, which need no server of their own.
     """
     arguments = list(map(str, arguments))
     if preload and sys.platform == "linux" and all(find_spec(n.split(".")[0]) for n in preload):
-        return _run_forked(arguments, preload, variables)
+        return _run_forked(arguments, preload, variables, late or {})
     return subprocess.run(
         [sys.executable, *arguments],
-        env=_environment(variables),
+        env=_environment(variables | (late or {})),
         capture_output=True,
         text=True,
         timeout=_SECONDS,
@@ -43,14 +44,14 @@ def _environment(variables):
     return {**os.environ, "PYTHONPATH": path, **variables}
 
 
-def _run_forked(arguments, preload, variables):
+def _run_forked(arguments, preload, variables, late):
     changed = {name: value for name, value in variables.items() if os.environ.get(name) != value}
     server = _server(preload, **changed)
     with NamedTemporaryFile("r") as stdout, NamedTemporaryFile("r") as stderr:
         job = {
             "arguments": arguments,
             "folder": os.getcwd(),
-            "variables": _environment(variables),
+            "variables": _environment(variables | late),
             "outputs": [stdout.name, stderr.name],
             "seconds": _SECONDS,
         }

@@ -30,7 +30,7 @@ class Process:
         self.limit, self.seconds = limit, 0.0
         self.holdings = {}
         self.in_libraries = {}  # which only a heap walk finds
-        self.native = self.slack = 0
+        self.native = self.slack = self.siblings = 0
         self.transient = self._peak = 0  # what each step needs for a moment
         self.workers = None
 
@@ -41,7 +41,7 @@ class Process:
 
     def read(self, **_):
         in_use = BASE + _total(self.holdings) + _total(self.in_libraries) + round(self.native)
-        limit = Limit("cgroup", self.limit, in_use + self.slack)
+        limit = Limit("cgroup", self.limit, in_use + self.slack + self.siblings)
         self._peak = max(self._peak, limit.used + self.transient)
         gauge = Gauge("cgroup", "cpu", limit, self._peak, self._peak - limit.used)
         memory = Memory(in_use, in_use + self.slack, limit=limit)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
@@ -197,3 +198,15 @@ def test_reversible_depth_shows_only_reversible_activations_staying_flat():
     assert parameters[-1] > 5 * parameters[0]
     assert ordinary[-1] > 5 * ordinary[0]
     assert len(set(reversible)) == 1
+
+
+@needs("lightning")
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
+def test_restart_finishes_a_leak_of_twice_its_room_with_the_same_weights():
+    printed = run_example("restart.py", preload=()).stdout
+
+    first, second = re.findall(r"weights (\w{12})$", printed, re.MULTILINE)
+    assert first == second
+    assert re.search(r"^leak +MemoryError", printed, re.MULTILINE)
+    assert re.search(r"1 leak confirmed in 20 epochs, with \d restarts", printed)

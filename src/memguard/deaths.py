@@ -17,6 +17,7 @@ class Death(Enum):
 # Each library has its own exception, and some only say so in words. The first match counts.
 _SIGNS = (
     (Death.SHARED, ("shared memory", "no space left")),
+    (Death.SHARED, ("unable to allocate shared memory",)),
     (Death.SHARED, ("out of shared memory",)),
     (Death.SHARED, ("insufficient shared memory",)),
     (Death.SHARED, ("unable to write to file </torch_",)),

@@ -269,6 +269,7 @@ class Clues:
     layer: tuple[str | None, str] | None = None  # the one that leaks, and a note on the search
     can_search: bool = True  # False: there was no room for a heap walk
     transients: dict[str, int] = field(default_factory=dict)  # by gauge: a step's passing need
+    running_out: dict[str, int] = field(default_factory=dict)  # by device: the gain that led there
 
 
 @dataclass(frozen=True, slots=True)

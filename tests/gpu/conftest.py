@@ -25,6 +25,7 @@ class Card:
         """Makes the card run out at ``size`` bytes. A real one keeps its size, and is capped."""
         if self.simulated:
             simulated_cuda.set_capacity(size)
+            _forget_the_size()
         else:
             self.allow(size)
 
@@ -40,7 +41,7 @@ class Card:
 
     def reset(self):
         if self.simulated:
-            simulated_cuda.set_capacity(self._original_size)
+            self.resize(self._original_size)
         self._cuda.set_per_process_memory_fraction(1.0, 0)
         _forget_last_failure()
         gc.collect()
@@ -48,6 +49,13 @@ class Card:
         self._cuda.empty_cache()
         self._cuda.reset_peak_memory_stats(0)
         self._cuda.reset_accumulated_memory_stats(0)
+
+
+def _forget_the_size():
+    """memguard asks once, since a real card keeps its size."""
+    from memguard.runtimes.torch import _identity
+
+    _identity.cache_clear()
 
 
 def _forget_last_failure():

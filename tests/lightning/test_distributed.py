@@ -44,14 +44,14 @@ def test_under_torchrun_one_ranks_leak_stops_both():
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}"]
     job = {"strategy": "ddp", "leaking": [1], "options": {"on_leak": "stop"}}
     assert result_of(*launcher, PROGRAM, json.dumps(job)) == [["model.kept", [1]]]
-    assert [note["steps"] for note in notes()] == [25, 25]
+    assert [note["steps"] for note in notes()] == [13, 13]
 
 
 @pytest.mark.slow
 def test_one_ranks_leak_raises_on_both_even_if_the_others_guard_has_failed():
     job = {"strategy": "ddp", "leaking": [1], "broken": [0], "options": {"on_leak": "raise"}}
     assert "watching failed" in run_python(PROGRAM, json.dumps(job), preload=TORCH).stderr
-    assert [(note["ending"], note["steps"]) for note in notes()] == [("raised", 25)] * 2
+    assert [(note["ending"], note["steps"]) for note in notes()] == [("raised", 13)] * 2
 
 
 def test_one_ranks_limit_stops_both_with_one_checkpoint():
@@ -59,3 +59,18 @@ def test_one_ranks_limit_stops_both_with_one_checkpoint():
     first, second = (note["steps"] for note in notes())
     (path,) = Path().glob("memguard-*.ckpt")
     assert first == second == torch.load(path, weights_only=True)["global_step"] < STEPS
+
+
+@pytest.mark.slow
+@pytest.mark.recent_torch
+def test_fsdp2_is_watched_and_stopped_with_a_whole_checkpoint():
+    options = {"on_limit": "stop", "log_dir": "logs"}
+    assert run("fsdp2", leaking=[1], mebibytes=40, room=700, options=options) == [
+        ["model.kept", [1]]
+    ]
+    first, second = (note["steps"] for note in notes())
+    (path,) = Path().glob("memguard-*.ckpt")
+    assert first == second < STEPS
+    assert torch.load(path, weights_only=False)["state_dict"]["net.0.weight"].shape == (32, 8)
+    shard = memguard.load_report("logs").breakdown["cpu"].parameters
+    assert shard == pytest.approx(4 * (32 * 8 + 32 + 32 + 1) / 2, rel=0.15)

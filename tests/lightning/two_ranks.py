@@ -6,7 +6,7 @@ import sys
 
 import memguard.lightning
 from memguard.units import MIB
-from tests.lightning.tiny import Model, fit, loader, mebibytes, torch
+from tests.lightning.tiny import L, Model, fit, loader, mebibytes, torch
 from tests.limits import limit_above_now
 
 job = json.loads(sys.argv[1])
@@ -21,6 +21,13 @@ class Leaks(Model):
         if self.global_rank in job.get("broken", ()):
             os.environ.pop("MEMGUARD_STRICT")
             memguard.measure.counters.reader.Counters.read = None
+
+    def configure_model(self):
+        if job["strategy"] == "fsdp2":
+            from torch.distributed.fsdp import fully_shard
+
+            self.net[2] = torch.nn.Identity()  # buffers are not sharded
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
     def counted(self, collective):
         def call(*args, **kwargs):
@@ -47,14 +54,14 @@ def main():
     if "room" in job:
         options["memory_limit"] = limit_above_now(job["room"] * MIB)
     guard, model = memguard.lightning.MemGuard(**options), Leaks()
+    if (strategy := job["strategy"]) == "fsdp2":
+        strategy = L.strategies.ModelParallelStrategy(2, 1, save_distributed_checkpoint=False)
     try:
-        trainer = fit(
-            model, guard, data=loader(8), devices=2, strategy=job["strategy"], max_epochs=20
-        )
+        trainer = fit(model, guard, data=loader(8), devices=2, strategy=strategy, max_epochs=20)
     except memguard.LeakError:
         model.leave_note("raised")
         return
-    if job["strategy"] == "ddp":
+    if job["strategy"] != "ddp_spawn":
         trainer.strategy.barrier()  # the other rank has written its last line
     if trainer.global_rank == 0:
         print(json.dumps([[f.holder, f.ranks] for f in guard.report.findings]))

@@ -11,6 +11,7 @@ from memguard.measure.counters.cgroup import find_groups
 from memguard.measure.counters.limits import HostLimits
 from memguard.measure.counters.process import OwnUse
 from memguard.records import Limit
+from memguard.runtimes.base import DeviceCounters
 from memguard.units import GIB, MIB
 
 V1_UNLIMITED = 9223372036854771712
@@ -230,3 +231,26 @@ def test_other_platforms_need_no_resource_module(host, monkeypatch, platform):
     monkeypatch.setattr(limits, "sys", SimpleNamespace(platform=platform))
     monkeypatch.setitem(sys.modules, "resource", None)
     assert tightest() == MACHINE
+
+
+@pytest.mark.parametrize(("most", "high"), [("max", 1000), (2000, 1000), (1000, "max")])
+def test_the_level_at_which_a_group_is_throttled_is_a_limit(v2_host, most, high):
+    v2_host.v2("pod/job", most, 100)
+    (v2_host.top / "pod/job/memory.high").write_text(f"{high}\n")
+    assert tightest() == Limit("cgroup", 1000, 100)
+
+
+@linux_only
+def test_shared_memory_is_followed_but_is_no_limit_on_the_rest(host, monkeypatch):
+    monkeypatch.setattr(limits.shutil, "disk_usage", lambda path: (64, 60, 4))
+    gauges = HostLimits(None).read(OwnUse(0))
+    assert Limit("/dev/shm", 64, 60) in [gauge.limit for gauge in gauges]
+    assert limits.tightest(gauges) == MACHINE
+
+
+def test_on_a_device_the_cache_is_room_and_other_processes_are_not(monkeypatch):
+    monkeypatch.setattr(limits.nvml, "device_limit", lambda uuid: Limit("device", 100, 70))
+    device = DeviceCounters(in_use=10, reserved=50, peak=40, capacity=90, uuid="a", pinned=5)
+    own, card = limits.device_gauges("cuda:0", device)
+    assert (own.limit, card.limit) == (Limit("device", 90, 15), Limit("device", 100, 35))
+    assert own.below_peak == 30

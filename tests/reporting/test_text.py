@@ -150,8 +150,9 @@ def test_a_stopped_run_closes_with_its_leaks_checkpoint_and_log():
 
 def test_out_of_memory_gives_phase_holders_and_breakdown():
     dying = summary(phase=Phase.VALIDATION, rank=2, largest=(("model.cache", 28 * MIB),))
-    assert format_out_of_memory(dying).splitlines() == [
+    assert format_out_of_memory(dying, "the cause").splitlines() == [
         "memguard: out of memory during validation (rank 2)",
+        "  note    the cause",
         "  holder    28.0 MiB  model.cache",
         "  memory  cpu: 346.0 MiB "
         "(baseline 300.0 MiB, parameters 18.0 MiB, other tensors 28.0 MiB)",

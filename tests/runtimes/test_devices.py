@@ -101,6 +101,28 @@ def test_tensorflow_gpus_are_read_only_once_its_runtime_has_started(monkeypatch)
     assert (runtime.RUNTIME.devices(), runtime.RUNTIME.pool()) == ({}, (0, 0))
 
 
+def test_the_size_of_each_of_tensorflows_pools_can_be_read():
+    tf = pytest.importorskip("tensorflow")
+    from tensorflow.python.client import device_lib
+
+    from memguard.runtimes.tensorflow import pool_sizes
+
+    tf.constant(0)
+    assert pool_sizes()["CPU:0"] == device_lib.list_local_devices()[0].memory_limit > 0
+
+
+def test_mps_has_its_recommended_maximum_for_a_limit_and_no_peak(torch_with, monkeypatch):
+    runtime = torch_with(Backend(started=False))
+    mps = types.SimpleNamespace(
+        current_allocated_memory=lambda: 1,
+        driver_allocated_memory=lambda: 2,
+        recommended_max_memory=lambda: 9,
+    )
+    monkeypatch.setattr("torch.mps", mps)
+    monkeypatch.setattr("memguard.runtimes.torch._mps_started", lambda: True)
+    assert runtime.devices() == {"mps:0": DeviceCounters(1, 2, 0, 9)}
+
+
 def test_jax_accelerators_are_read_and_its_cpu_is_not(monkeypatch):
     jax = pytest.importorskip("jax")
     from memguard.runtimes.jax import RUNTIME

@@ -41,6 +41,9 @@ def assess(
             requests.append(SearchHeap(libraries=True, since=cause.trend.start.serial))
             can_wait = cause.unit == "fit" or Mark.FIT not in series[-1].at.marks
             status = Status.SUSPECTED if can_wait and not verdict.is_urgent else status
+        gained = clues.running_out.get(cause.device)
+        if status is Status.SUSPECTED and gained and explains(cause.trend.rise, gained):
+            status = Status.CONFIRMED  # there is no room for more evidence
         growth.append((verdict, status))
     waste = list(find_waste(series, rules, clues))
     judged = [verdict.cause for verdict, status in growth if status]

@@ -163,7 +163,9 @@ class _Climb:
 
     def could_take(self, room: int) -> bool:
         """Noise sets records too, and a little warm-up says nothing about a large room."""
-        return self._risen > max(self._deepest_fall, room / thresholds.REACH)
+        is_regular = self.rises >= thresholds.PERIODS_TO_TRUST or room < self.leap.size
+        noise = thresholds.STANDS_OUT * self._deepest_fall
+        return is_regular and self._risen > max(noise, room / thresholds.REACH)
 
     @property
     def gained(self) -> int:

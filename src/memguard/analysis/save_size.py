@@ -18,7 +18,7 @@ class Saving:
     clones: bool = False  # it first copies each tensor where it is, to write in the background
 
 
-def save_size(census: Census, saving: Saving, *, has_stepped: bool) -> dict[str, int]:
+def save_size(census: Census, saving: Saving, *, has_stepped: bool) -> Counter[str]:
     sizes: Counter[str] = Counter()
     for device, parts in census.breakdown.items():
         to_come = 0 if has_stepped else thresholds.STATE_PER_PARAMETER * parts.parameters

@@ -27,12 +27,11 @@ class LimitWatch:
         self._history.limits.note(self._history.readings.latest, steps)
 
     def danger(self, progress: Progress) -> Standing | None:
-        return self._history.limits.risk.danger(self._outlook(progress))
+        return self._history.limits.danger(self._outlook(progress))
 
     def danger_in_next_epoch(self, progress: Progress) -> Standing | None:
-        risk = self._history.limits.risk
-        risk.end_epoch()
-        return risk.danger(replace(self._outlook(progress), whole_epoch=True))
+        self._history.limits.risk.end_epoch()
+        return self._history.limits.danger(replace(self._outlook(progress), whole_epoch=True))
 
     def ends_this_validation(self, *, is_saved: bool) -> bool:
         """Whether the rest of the pass would not fit, with the save that is to follow it."""

@@ -59,7 +59,7 @@ class Session:
             for history in list(self._histories):
                 log = history.run_log
                 others = log.read_others(earlier=history.resumed_at is not None)
-                summaries += [history.summary(), *others[0]]
+                summaries += [*others[0], history.summary()]
                 samples += [*log.samples, *others[1]]
                 log_dir = log.folder if log.written or others[0] else log_dir
             return Report.merge(summaries, samples, log_dir)

@@ -70,7 +70,7 @@ class Report:
             notes=[finding for finding in findings if not wording.is_leak(finding)],
             breakdown=_merge_breakdowns(by_rank),
             samples=sorted(samples, key=lambda sample: sample.time),
-            remarks=list(dict.fromkeys(remark for s in by_rank for remark in s.remarks)),
+            remarks=_merge_remarks(by_rank),
             outcome=min(outcomes, key=_GRAVEST_OUTCOME_FIRST.index, default=Outcome.RUNNING),
             overhead_seconds=max(overhead.values(), default=0.0),
             log_dir=log_dir,
@@ -151,6 +151,13 @@ def _merge_findings(summaries: Sequence[Summary]) -> list[Finding]:
 def _cause(finding: Finding) -> object:
     device_type = finding.device.partition(":")[0]  # each rank has a GPU of its own
     return finding.kind, finding.holder or finding.phase, device_type
+
+
+def _merge_remarks(summaries: Sequence[Summary]) -> list[str]:
+    """A resumed process says all that is still true of those before it."""
+    latest = {summary.rank: summary for summary in summaries if summary.resumed_at}
+    current = [s for s in summaries if s.outcome != Outcome.RESTARTED or latest.get(s.rank, s) is s]
+    return list(dict.fromkeys(remark for summary in current for remark in summary.remarks))
 
 
 def _merge_breakdowns(summaries: Sequence[Summary]) -> dict[str, Breakdown]:

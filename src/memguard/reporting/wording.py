@@ -166,13 +166,13 @@ def _no_leak(statuses: list[Status], outcome: Outcome, summaries: Sequence[Summa
 def _extent(summaries: Sequence[Summary]) -> str:
     # Ranks run the same epochs side by side, so one rank's count is the run's.
     first = [summary for summary in summaries if summary.rank == summaries[0].rank]
-    restarts = sum(summary.outcome == Outcome.RESTARTED for summary in first[:-1])
+    restarts = sum(summary.resumed_at is not None for summary in first)
     epochs, fits = sum(s.epochs for s in first), sum(s.fits for s in first) - restarts
     parts = [counted(epochs, "epoch")] if epochs else []
     if fits > 1:
         parts.append(counted(fits, "fit"))
     extent = f" in {' over '.join(parts)}" if parts else ""
-    return extent + (f", with {counted(restarts, 'restart')}" if restarts else "")
+    return extent + (f", with {counted(restarts, 'restart')}" if restarts and first[1:] else "")
 
 
 def _where(finding: Finding) -> str:

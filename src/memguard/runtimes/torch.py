@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain, repeat
@@ -180,8 +180,8 @@ def _counters_of(backend: Any, index: int) -> DeviceCounters | None:
     if not stat("reserved_bytes", "peak"):
         return None
     capacity, uuid = _identity(backend, index)
-    if capacity and hasattr(backend, "get_per_process_memory_fraction"):
-        capacity = int(capacity * backend.get_per_process_memory_fraction(index))
+    with suppress(AttributeError, RuntimeError):  # not every version and allocator can say
+        capacity = capacity and int(capacity * backend.get_per_process_memory_fraction(index))
     in_use, peak = stat("allocated_bytes"), stat("allocated_bytes", "peak")
     pinned = stat("inactive_split_bytes")
     return DeviceCounters(in_use, stat("reserved_bytes"), peak, capacity, uuid, pinned)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from memguard.analysis import thresholds
-from memguard.analysis.limit_risk import LimitRisk
+from memguard.analysis.limit_risk import LimitRisk, Outlook, Standing
 from memguard.guard.fit import Fit
 from memguard.guard.pacing.batches import Batches
 from memguard.guard.pacing.budget import Budget
@@ -25,10 +25,16 @@ class Limits(Probe):
 
     def begin_fit(self) -> None:
         self.risk, self._polls = LimitRisk(), 0
+        self._clues.running_out.clear()
 
     def note(self, reading: Reading, step: int) -> None:
         self.risk.note(reading, step)
         self._clues.transients = self.risk.transients
+
+    def danger(self, outlook: Outlook) -> Standing | None:
+        if near := self.risk.danger(outlook):
+            self._clues.running_out[near.gauge.device] = near.gained
+        return near
 
     def first_batch(self, batches: Batches, fit: Fit) -> int | None:
         """Twice as a climb begins, since a size counts once it is matched, and then ever rarer."""

@@ -18,11 +18,18 @@ _STATE = "restart-"
 
 @dataclass(frozen=True)
 class Point:
-    number: int  # of the restart, from 1
     command: list[str]
     ranks: int
-    epoch: int  # the one to go on with
+    epochs: list[int]  # for each restart so far, the one to go on with
     doubts: list[str]  # why the weights may differ from those of an unbroken run
+
+    @property
+    def number(self) -> int:
+        return len(self.epochs)
+
+    @property
+    def epoch(self) -> int:
+        return self.epochs[-1]
 
 
 def state_folder(run: Path, number: int) -> Path:

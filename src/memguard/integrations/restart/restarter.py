@@ -29,6 +29,8 @@ from memguard.integrations.restart.point import (
 from memguard.reporting import console, text
 from memguard.reporting.log.folders import DEFAULT_ROOT, RUN_DIR, given_folder, run_name
 
+_EPOCHS_SHOWN = 12
+
 
 class Resumable(Protocol):
     """A framework's side of a restart, for one fit."""
@@ -88,7 +90,10 @@ class Restarter:
         if self.point and monitor:
             words = f"restart {self.point.number} resumed in epoch {self.point.epoch}"
             monitor.history.resumed_at = time.time()
-            monitor.history.remark(f"{words}; {_likeness(self.point.doubts)}")
+            epochs = ", ".join(map(str, self.point.epochs[-_EPOCHS_SHOWN:]))
+            latest = "most lately " * (self.point.number > _EPOCHS_SHOWN)
+            monitor.history.remark(f"restarted {latest}in epoch {epochs}")
+            monitor.history.remark(_likeness(self.point.doubts))
             if self._rank == 0:
                 console.say(text.format_block(words))
 
@@ -111,9 +116,9 @@ class Restarter:
         states, before = random_states.capture(), self.point
         run = self._run or (monitor and monitor.history.run_log.folder) or self._new_folder()
         doubts = list(dict.fromkeys([*(before.doubts if before else ()), *resumable.doubts()]))
-        number = before.number + 1 if before else 1
-        point = Point(number, _command(), self._ranks, resumable.epoch, doubts)
-        (folder := state_folder(run, number)).mkdir(parents=True, exist_ok=True)
+        epochs = [*(before.epochs if before else ()), resumable.epoch]
+        point = Point(_command(), self._ranks, epochs, doubts)
+        (folder := state_folder(run, point.number)).mkdir(parents=True, exist_ok=True)
         try:
             extras = resumable.save(folder)
             (folder / f"rank{self._rank}.pickle").write_bytes(pickle.dumps((extras, states)))
@@ -123,7 +128,7 @@ class Restarter:
         wait_for_all()
         if self._rank == 0:
             commit(run, point)
-        words = f"saved for restart {number}, in epoch {point.epoch}"
+        words = f"saved for restart {point.number}, in epoch {point.epoch}"
         if self._run:
             return words
         return f"{words}; to resume, run the script again with {RUN_DIR}={shlex.quote(str(run))}"

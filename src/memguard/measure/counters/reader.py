@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import psutil
 
@@ -47,6 +48,7 @@ class Counters:
         self._blocks = self._resident_at_blocks = 0
         self._workers = WorkerMemory(self.remarks)
         self._ours = self._workers_copied = 0
+        self._our_peaks: dict[tuple[str, int], int] = {}  # by gauge and peak: the one it displaced
 
     def read(self, *, thorough: bool = False, insist: bool = False) -> Reading:
         """``thorough`` recounts Python's small objects, which costs a millisecond for each GiB.
@@ -59,6 +61,10 @@ class Counters:
         in_use, exact = self._host_in_use(own.resident, insist)
         workers = self._workers.estimate() if self._limits.memory_limit else 0
         gauges = self._limits.read(own, workers, insist=insist)
+        if self._our_peaks:
+            gauges = [
+                replace(g, peak=self._our_peaks.get((g.name, g.peak), g.peak)) for g in gauges
+            ]
         memory = {HOST: Memory(in_use - self._ours, own.resident, own.peak, tightest(gauges))}
         devices = device_counters()
         for name, device in devices.items():
@@ -83,10 +89,12 @@ class Counters:
 
     @contextmanager
     def discounting(self) -> Iterator[None]:
-        """Leave out what a heap walk keeps, and the pages that it makes forked workers copy."""
+        """Leave out what a heap walk keeps, its peak, and the pages that forked workers copy."""
         workers, before = self.read_workers(), self.read(thorough=True, insist=True)
         yield
         after = self.read(thorough=True, insist=True)
+        peaks = {gauge.name: gauge.peak for gauge in before.gauges}
+        self._our_peaks |= {(g.name, g.peak): peaks.get(g.name, g.peak) for g in after.gauges}
         if before.exact and after.exact:
             self._ours += max(0, after.memory[HOST].in_use - before.memory[HOST].in_use)
         if workers is not None:

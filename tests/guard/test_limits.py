@@ -1,0 +1,81 @@
+"""Stops, forecasts and deaths of a made-up process."""
+
+import pytest
+
+from memguard.deaths import Death, death_of
+from memguard.units import GIB, MIB
+from tests.guard.simulated import Run
+from tests.simulated import BASE
+
+pytestmark = pytest.mark.filterwarnings("ignore::memguard.MemGuardWarning")
+
+
+def test_a_fast_leak_after_a_long_calm_is_stopped_in_time():
+    run = Run(limit=BASE + GIB, on_limit="stop")
+    run.fit(1, 20_000, lambda run: run.step > 9000 and run.add(32 * MIB), seconds=1e-5)
+    assert run.monitor.halt.save
+    assert 9000 < run.step < 9032
+
+
+def test_the_forecast_counts_what_a_step_needs():
+    run = Run(limit=BASE + 24 * GIB)
+    run.transient = 16 * GIB
+    run.fit(8, 8, lambda run: run.add(64 * MIB))
+    assert run.finding.forecast.epoch == pytest.approx(16, abs=0.5)
+
+
+def test_the_forecast_counts_the_other_ranks_under_one_limit():
+    def leak(run):
+        run.add(8 * MIB)
+        run.siblings += 7 * 8 * MIB
+
+    run = Run(limit=BASE + 8 * GIB).fit(8, 8, leak)
+    assert run.finding.forecast.epoch == pytest.approx(16, abs=0.5)
+
+
+def test_a_leak_in_another_process_under_the_limit_stops_this_one():
+    def leak(run):
+        run.siblings += 8 * MIB
+
+    run = Run(limit=BASE + 800 * MIB, on_limit="stop").fit(20, 10, leak)
+    assert 80 < run.step < 100
+
+
+@pytest.mark.parametrize(
+    ("leak", "cause"), [(90 * MIB, "kept memory, which grew by"), (0, "a step too large")]
+)
+def test_a_death_is_put_down_to_what_was_kept_or_to_the_step(leak, cause, capsys):
+    def step(run):
+        run.add(leak)
+        if run.step == 10:
+            run.native += GIB  # alive in the traceback
+            raise MemoryError
+
+    run = Run(limit=BASE + GIB)
+    with pytest.raises(MemoryError) as caught:
+        run.fit(1, 100, step)
+    run.monitor.fail(caught.value)
+    assert cause in capsys.readouterr().err
+    assert any(cause in remark for remark in run.history.summary().remarks)
+
+
+@pytest.mark.parametrize(
+    ("words", "death"),
+    [
+        ("DataLoader worker (pid 7) is killed by signal: Killed. ", Death.WORKER),
+        ("DataLoader worker (pid 7) is killed by signal: Bus error. It is possible", Death.SHARED),
+        ("unable to write to file </torch_7_1_0>: No space left on device (28)", Death.SHARED),
+        ("unable to allocate shared memory(shm) for file </torch_7>: Success (0)", Death.SHARED),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(h)`", Death.DEVICE),
+        ("cuDNN error: CUDNN_STATUS_ALLOC_FAILED", Death.DEVICE),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", Death.DEVICE),
+        ("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes", Death.HOST),
+        ("DataLoader worker (pid 7) is killed by signal: Segmentation fault. ", None),
+        ("cuDNN error: CUDNN_STATUS_BAD_PARAM", None),
+    ],
+)
+def test_errors_that_mean_memory_ran_out(words, death):
+    assert death_of(RuntimeError(words)) is death
+    wrapper = RuntimeError("DataLoader worker (pid(s) 7) exited unexpectedly")
+    wrapper.__cause__ = RuntimeError(words)
+    assert death_of(wrapper) is death

@@ -1,0 +1,54 @@
+"""A Lightning script with much state to lose: shuffling, dropout, schedulers and callbacks."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+
+import memguard.lightning
+from tests.lightning.tiny import L, Model, digest, loader, torch
+from tests.restart.native import JOB, leak
+
+
+class Stateful(Model):
+    def training_step(self, batch, batch_idx):
+        if self.global_rank == self.trainer.world_size - 1:
+            leak()
+        return super().training_step(batch, batch_idx) * (random.random() + np.random.rand())
+
+    def on_train_start(self):
+        torch.rand(1)
+
+    def on_train_epoch_start(self):
+        torch.rand(1)
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.5)
+        stepwise = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.9)
+        return [optimizer], [{"scheduler": plateau, "monitor": "val_loss"}, stepwise]
+
+
+def main():
+    L.seed_everything(0)
+    generator = torch.Generator().manual_seed(5) if JOB.get("generator") else None
+    data = loader(JOB.get("batches", 10), shuffle=True, generator=generator, **JOB.get("data", {}))
+    best = L.callbacks.ModelCheckpoint(monitor="val_loss", mode="max")
+    callbacks = [best, L.callbacks.EarlyStopping("val_loss", min_delta=1e9, patience=8)]
+    if JOB.get("guard"):
+        callbacks.append(memguard.lightning.MemGuard(on_limit="restart"))
+    options = {"accelerator": "cpu", "max_epochs": 30, "enable_progress_bar": False}
+    options |= {"logger": L.loggers.CSVLogger("logs"), **JOB.get("trainer", {})}
+    if JOB.get("earlier"):
+        first = L.Trainer(callbacks=callbacks[2:], **options | {"max_epochs": 1})
+        first.fit(Model(), loader(), loader())
+    model, trainer = Stateful(), L.Trainer(callbacks=callbacks, **options)
+    trainer.fit(model, data, loader(2))
+    if trainer.is_global_zero:
+        weights, path = digest(model.state_dict().values()), Path(best.best_model_path)
+        print(json.dumps([weights, trainer.global_step, path.name, path.exists()]))
+
+
+if __name__ == "__main__":
+    main()
