@@ -260,6 +260,17 @@ class Usage:
     is_drawn_from: bool = False  # entries are sampled or taken out, perhaps to be trained on
 
 
+@dataclass(frozen=True, slots=True)
+class Pointer:
+    """What a probe has found out about growth that no walk of this process can name."""
+
+    holder: str | None = None
+    location: str | None = None  # "path:line"
+    function: str | None = None
+    evidence: str = ""
+    remedy: str = ""
+
+
 @dataclass
 class Clues:
     """What the probes have learnt that belongs to no one moment. The analysis only reads it."""
@@ -267,6 +278,8 @@ class Clues:
     phases: dict[Route, Phase] = field(default_factory=dict)  # in which a holder is stored into
     usages: dict[tuple[Route, Phase], Usage] = field(default_factory=dict)
     layer: tuple[str | None, str] | None = None  # the one that leaks, and a note on the search
+    in_workers: Pointer | None = None
+    in_native_code: Pointer | None = None
     can_search: bool = True  # False: there was no room for a heap walk
     transients: dict[str, int] = field(default_factory=dict)  # by gauge: a step's passing need
     running_out: dict[str, int] = field(default_factory=dict)  # by device: the gain that led there

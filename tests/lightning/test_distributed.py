@@ -44,14 +44,14 @@ def test_under_torchrun_one_ranks_leak_stops_both():
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}"]
     job = {"strategy": "ddp", "leaking": [1], "options": {"on_leak": "stop"}}
     assert result_of(*launcher, PROGRAM, json.dumps(job)) == [["model.kept", [1]]]
-    assert [note["steps"] for note in notes()] == [13, 13]
+    assert [note["steps"] for note in notes()] == [25, 25]
 
 
 @pytest.mark.slow
 def test_one_ranks_leak_raises_on_both_even_if_the_others_guard_has_failed():
     job = {"strategy": "ddp", "leaking": [1], "broken": [0], "options": {"on_leak": "raise"}}
     assert "watching failed" in run_python(PROGRAM, json.dumps(job), preload=TORCH).stderr
-    assert [(note["ending"], note["steps"]) for note in notes()] == [("raised", 13)] * 2
+    assert [(note["ending"], note["steps"]) for note in notes()] == [("raised", 25)] * 2
 
 
 def test_one_ranks_limit_stops_both_with_one_checkpoint():

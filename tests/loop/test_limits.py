@@ -112,7 +112,7 @@ def test_keras_cuts_a_validation_short_and_keeps_its_backup():
     model.fit(x, x, 50, validation_data=(x, x), verbose=0)
     leak = keras.callbacks.LambdaCallback(
         on_epoch_end=lambda epoch, logs: epochs.append(epoch),
-        on_test_batch_begin=lambda *_: epochs and kept.append(untouched_by_malloc(8 * 2**20)),
+        on_test_batch_begin=lambda *_, **__: epochs and kept.append(untouched_by_malloc(2**23)),
     )
     guard = MemGuard(on_limit="stop", memory_limit=limit_above_now(300 * 2**20))
     backup = keras.callbacks.BackupAndRestore("backup")

@@ -97,7 +97,7 @@ def test_torchrun_relaunches_all_ranks():
     job = {"guard": True, "trainer": {"devices": 2, "strategy": "ddp"}, "batches": 20, "room": 320}
     launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     options = "--nproc-per-node=2", "--max-restarts=5"
-    variables = {"LEAKY": "1", "MEMGUARD_RUN_DIR": "run"}
+    variables = {"LEAKY": "1", "MEMGUARD_RUN_DIR": "run", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     done = result_of(*launcher, *options, LIGHTNING, json.dumps(job), **variables)
     assert done == unbroken(LIGHTNING, job)
     assert "restart" in repr(memguard.load_report("run"))

@@ -10,13 +10,21 @@ from memguard.analysis.attribution import diagnose
 from memguard.analysis.bounds import find_bound
 from memguard.analysis.evidence import Cause, Source
 from memguard.analysis.forecast import forecast
-from memguard.analysis.requests import FindPhase, InspectLayers, ReadSource, Request, SearchHeap
+from memguard.analysis.requests import (
+    ExplainNative,
+    FindPhase,
+    InspectLayers,
+    LookInWorkers,
+    ReadSource,
+    Request,
+    SearchHeap,
+)
 from memguard.analysis.static_waste import find_waste, is_room_short, unowned_gain
 from memguard.analysis.thresholds import Thresholds, explains
 from memguard.analysis.tracker import Entry
 from memguard.analysis.verdict import Verdict
 from memguard.analysis.views import Series, views_of
-from memguard.observations import Clues, Mark, Progress
+from memguard.observations import Clues, Mark, Progress, Usage
 from memguard.records import Phase, Status
 
 
@@ -37,6 +45,10 @@ def assess(
             requests.append(FindPhase(cause.routes[: thresholds.MOST_ROUTES]))
         if status and cause.source is Source.NATIVE and cause.unit != "fit":
             requests.append(InspectLayers(cause.phase is not Phase.VALIDATION, cause.searched > 0))
+        if status and cause.source is Source.WORKERS:
+            requests.append(LookInWorkers())
+        if status and cause.source in (Source.NATIVE, Source.ORPHANS):
+            requests.append(ExplainNative(cause.searched > 0))
         if status and _awaits_search(verdict, series, clues, entries):
             requests.append(SearchHeap(libraries=True, since=cause.trend.start.serial))
             can_wait = cause.unit == "fit" or Mark.FIT not in series[-1].at.marks
@@ -64,9 +76,20 @@ def _verdicts(
                     continue
                 retained = max(cause.retained, known.cause.retained)
                 cause = replace(known.cause, unit=cause.unit, trend=cause.trend, retained=retained)
+            cause = _with_pointer(cause, clues)
             cause = replace(cause, bound=find_bound(cause, now, progress))
             outlook = forecast(cause, view, progress, clues.transients, rules.patience)
             yield Verdict(cause, now, progress, outlook, rules)
+
+
+def _with_pointer(cause: Cause, clues: Clues) -> Cause:
+    if cause.source is Source.WORKERS:
+        pointer = clues.in_workers
+    else:
+        pointer = clues.in_native_code if cause.source in (Source.NATIVE, Source.ORPHANS) else None
+    if pointer is None:
+        return cause
+    return replace(cause, pointer=pointer, usage=Usage(pointer.location, pointer.function))
 
 
 def _accounts_for(entry: Entry, unexplained: Cause) -> bool:

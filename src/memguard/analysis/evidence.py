@@ -9,7 +9,7 @@ from itertools import pairwise
 from memguard import paths
 from memguard.analysis.trend import Point, Trend, slope
 from memguard.analysis.views import position
-from memguard.observations import BatchPair, Garbage, Holding, Mark, Moment, Orphans, Usage
+from memguard.observations import BatchPair, Garbage, Holding, Mark, Moment, Orphans, Pointer, Usage
 from memguard.paths import Route
 from memguard.records import HOST, Phase, Unit
 
@@ -55,6 +55,7 @@ class Cause:
     gaps: tuple[str, ...] = ()  # where it had to sample or stop
     layer: str | None = None  # what layer inspection named
     layer_note: str = ""
+    pointer: Pointer | None = None  # for growth in workers or in native code
     garbage: Garbage | None = None
     orphans: Orphans | None = None
     batches: BatchPair | None = None
@@ -83,7 +84,7 @@ class Cause:
     @property
     def holder(self) -> str | None:
         if not self.holdings:
-            return self.layer
+            return self.layer or (self.pointer.holder if self.pointer else None)
         return paths.spell(list(dict.fromkeys(map(_shown, self.holdings))))
 
     @property

@@ -44,3 +44,13 @@ class ReadSource(Request):
 class InspectLayers(Request):
     training: bool
     now: bool  # False: only get ready
+
+
+@dataclass(frozen=True)
+class LookInWorkers(Request):
+    pass
+
+
+@dataclass(frozen=True)
+class ExplainNative(Request):
+    searched: bool  # a search of the heap has found no holder

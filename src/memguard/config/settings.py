@@ -81,6 +81,10 @@ class Config(BaseModel):
         default=False,
         description="Run layers in isolation to find the one that leaks native memory.",
     )
+    trace_native: Annotated[bool, BeforeValidator(values.switch)] = Field(
+        default=False,
+        description="Find the Python line behind growth that no object holds, with memray.",
+    )
     log_dir: Annotated[Literal["auto"] | Path | None, BeforeValidator(values.optional_folder)] = (
         Field(
             default="auto",

@@ -34,6 +34,7 @@ class Configured:
         min_growth: The rise that counts, for a named holder.
         overhead: Share of the run's time for measuring.
         inspect_layers: Search the layers for a native leak.
+        trace_native: Find the Python line behind growth that no object holds. Needs memray.
         log_dir: Where to write logs: a path, ``auto``, or None for never.
         spill_dir: Where the ``spill`` fix keeps its files.
         metrics: Send ``memguard/...`` scalars to the framework's loggers.
@@ -58,6 +59,7 @@ class Configured:
         min_growth: int | float | str | None = None,
         overhead: float | str | None = None,
         inspect_layers: bool | None = None,
+        trace_native: bool | None = None,
         log_dir: str | Path | None = _UNSET,
         spill_dir: str | Path | None = None,
         metrics: bool | None = None,
@@ -75,6 +77,7 @@ class Configured:
             "min_growth": min_growth,
             "overhead": overhead,
             "inspect_layers": inspect_layers,
+            "trace_native": trace_native,
             "spill_dir": spill_dir,
             "metrics": metrics,
             "enabled": enabled,
