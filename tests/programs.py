@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 # What each takes seconds to import, the parts that it imports late included.
 TORCH = ("torch", "torch._dynamo", "lightning.pytorch")
 KERAS = ("keras",)
-_SECONDS = 400
+_SECONDS = 300
 
 
 def run_python(*arguments, preload=(), late=None, **variables):

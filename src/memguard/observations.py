@@ -94,6 +94,7 @@ class Holding:
     capacity: int | None = None  # the most entries, as a deque's maxlen gives it
     indices: int | None = None  # its keys are shuffled integers from 0 to about this
     buffer: bool = False  # a registered buffer of the live model
+    live: bool = False  # a part of the model in training, sized by its parameters
     metric: bool = False  # a state of a torchmetrics metric
     feeds: bool = False  # it lies in a dataset, a generator or a queue, on the way to the model
     weights: bool = False  # shaped like a copy of the model's weights
@@ -143,6 +144,8 @@ class Census:
     skipped: tuple[str, ...] = ()  # what it was not safe to read, in words for the report
     gaps: tuple[str, ...] = ()  # where a heap walk had to sample or stop; completes "it read"
     has_libraries: bool = False  # it got through every loaded module
+    model: int = 0  # which one was in training: it changes when the object does
+    model_parts: Mapping[Route, Holding] = field(default_factory=dict)  # once that has grown
 
 
 class Mark(Flag):

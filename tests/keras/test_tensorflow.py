@@ -174,3 +174,20 @@ MIRRORED = """
 def test_mirrored_strategy_counts_each_replica():
     holder, status, parameters = result_of(write_program(MIRRORED), preload=KERAS)
     assert (holder, status, parameters) == ("kept", "fixed", 2 * 4 * (8 * 8 + 8))
+
+
+def test_a_tape_that_records_every_step_is_named():
+    program = write_program("""
+    import json
+    import memguard, tensorflow as tf
+
+    weight, tape = tf.Variable(tf.ones(2**16)), tf.GradientTape(persistent=True)
+    with memguard.watch(None) as guard:
+        for _ in guard.epochs(range(8)):
+            for _ in range(4):
+                with tape:
+                    loss = tf.reduce_sum(tf.tanh(tf.exp(weight)))
+                tape.gradient(loss, weight)
+    print(json.dumps([[f.holder, f.location.rpartition(":")[2]] for f in guard.report.findings]))
+    """)
+    assert result_of(program, preload=KERAS) == [["tape", "9"]]

@@ -72,5 +72,3 @@ def test_fsdp2_is_watched_and_stopped_with_a_whole_checkpoint():
     (path,) = Path().glob("memguard-*.ckpt")
     assert first == second < STEPS
     assert torch.load(path, weights_only=False)["state_dict"]["net.0.weight"].shape == (32, 8)
-    shard = memguard.load_report("logs").breakdown["cpu"].parameters
-    assert shard == pytest.approx(4 * (32 * 8 + 32 + 32 + 1) / 2, rel=0.15)

@@ -32,7 +32,6 @@ callbacks = [
     keras.callbacks.CSVLogger("log.csv"),
     memguard.keras.MemGuard(on_limit="restart"),
 ]
-shuffle = JOB.get("shuffle", keras.backend.backend() != "tensorflow")
-history = model.fit(x, x, 16, epochs=30, shuffle=shuffle, verbose=0, callbacks=callbacks)
+history = model.fit(x, x, 16, epochs=30, verbose=0, callbacks=callbacks)
 weights = hashlib.sha256(b"".join(each.tobytes() for each in model.get_weights())).hexdigest()
 print(json.dumps([weights, history.epoch, len(Path("log.csv").read_text().splitlines())]))

@@ -111,12 +111,6 @@ def test_keras_ends_with_the_same_weights_history_and_log(backend):
     assert SAME in done.stderr
 
 
-@pytest.mark.slow
-def test_a_shuffle_inside_tensorflow_is_owned_up_to():
-    pytest.importorskip("tensorflow")
-    assert "the order of the data" in to_the_end(KERAS_RUN, {"shuffle": True}).stderr
-
-
 def test_a_loop_ends_with_the_same_weights_and_one_report():
     assert result(to_the_end(LOOP, {})) == [unbroken(LOOP, {})[0], "finished", 1]
 

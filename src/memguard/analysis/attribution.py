@@ -14,6 +14,7 @@ from statistics import median
 from memguard.analysis import thresholds
 from memguard.analysis.evidence import Bound, Cause, Source
 from memguard.analysis.growing_holders import Grower, find_growers
+from memguard.analysis.model_growth import growing_parts
 from memguard.analysis.thresholds import COUNT, SUSPICION, Thresholds, explains
 from memguard.analysis.trend import Point, Trend
 from memguard.analysis.views import Series, View, Walked
@@ -45,6 +46,8 @@ class _Attribution:
         if (view := self._view).last.census:
             self._growers = find_growers(view, view.walked, self._rules, self._clues.phases)
             yield from self._walked_causes()
+            parts = growing_parts(view, self._rules, self._clues)
+            yield from filter(None, map(self._sized, parts))
         yield from self._counter_causes()
 
     def _walked_causes(self) -> Iterator[Cause]:

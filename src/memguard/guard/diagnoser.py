@@ -45,6 +45,8 @@ class Diagnoser:
         news = [e for e in history.entries if (e.status, e.confirmed_in) != before.get(e.serial)]
         for entry in news:
             if entry.status is Status.CONFIRMED and entry.serial not in history.told.offers:
+                if entry.cause.total("live"):  # no fix touches the model in training
+                    continue
                 with history.faults.contain("looking for a fix"):
                     history.told.offers[entry.serial] = self._fixes.offers(entry)
         self._fix(batch)
@@ -84,7 +86,8 @@ class Diagnoser:
         history, has_run = self._history, False
         last, walk = history.series.observations[-1], history.series.latest_walk
         for entry in history.entries:
-            turn = self._fixes.has_plan(entry) and turn_for(entry, last, history.rules)
+            is_fixable = not entry.cause.total("live") and self._fixes.has_plan(entry)
+            turn = is_fixable and turn_for(entry, last, history.rules)
             task = "fix", entry.cause.source
             if turn and (not turn.optional or history.budget.affords(task, thresholds.FIX_SHARE)):
                 with history.budget.doing(task, optional=turn.optional):

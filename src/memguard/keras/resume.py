@@ -25,6 +25,7 @@ class _Extras:
     trained: dict[str, list[int]]  # by optimizer: the places of its variables among the model's
     shapes: list[tuple[int, ...]]
     callbacks: list[dict[str, object]]
+    shuffles: int | None
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ class ResumableModel:
 
     def doubts(self) -> list[str]:
         arrays = all(hasattr(each, "shape") for each in keras.tree.flatten(self.call.get("x")))
-        is_hidden = self.call.get("shuffle") and keras.backend.backend() == "tensorflow"
+        is_shuffled = self.call.get("shuffle") and _shuffles_done(self.call) is None
+        is_hidden = is_shuffled or self.call.get("steps_per_epoch") is not None
         doubts = {
             "it restarted in the middle of an epoch, which was repeated": not self.between_epochs,
             "the order of the data may have a state that cannot be saved": is_hidden or not arrays,
@@ -70,6 +72,7 @@ class ResumableModel:
                 {name: vars(callback)[name] for name in _REMEMBERED if name in vars(callback)}
                 for callback in _own_callbacks(self.call)
             ],
+            _shuffles_done(self.call),
         )
 
 
@@ -103,7 +106,18 @@ def resume(model: Any, call: Mapping[str, Any], restarter: Restarter) -> None:
             variable.assign(pickle.load(file))
     for callback, state in zip(_own_callbacks(call), extras.callbacks, strict=False):
         vars(callback).update(state)
+    if extras.shuffles is not None:
+        _adapter(call)._epoch = extras.shuffles
     restore_random_states()
+
+
+def _adapter(call: Mapping[str, Any]) -> Any:
+    return getattr(call.get("epoch_iterator"), "data_adapter", None)
+
+
+def _shuffles_done(call: Mapping[str, Any]) -> int | None:
+    """Recent versions seed the shuffle of arrays with this count."""
+    return getattr(_adapter(call), "_epoch", None)
 
 
 def _optimizers(model: Any) -> Iterator[tuple[str, Any]]:

@@ -5,6 +5,7 @@ Every use of the private ``_raw_saved_*``, ``_saved_*`` and ``_sequence_nr`` is 
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -21,6 +22,7 @@ from memguard.runtimes.spent import is_spent
 NODE_BYTES = 470  # heap per node, averaged over the graphs of MLPs and normalisation layers
 SEES_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "data")
 _LONGEST_DESCENT = 400
+_LONGEST_DETOUR = 32
 _LARGEST_BOX = 256
 _RAW = "_raw_saved_"
 _CUSTOM_NODE = torch._C._FunctionBase
@@ -42,17 +44,24 @@ class AutogradGraph:
         """How many nodes were made between the graph's oldest and its head.
 
         Going to the oldest parent crosses a whole step in a hop or two, so one step's graph is
-        soon at its end. A graph that is not is a chain, and counts from the program's start.
+        soon at its end. A graph that is not is a chain, and counts from the program's start. The
+        oldest parent may be a side branch, as in a recurrent cell, so others get a turn.
         """
         if not hasattr(type(self._head), "_sequence_nr"):
             return 0
-        node = self._head
-        for _ in range(_LONGEST_DESCENT):
-            parents = [parent for parent in _parents(node) if type(parent) is not _LEAF_NODE]
-            if not parents:
-                return max(0, _number(self._head) - _number(node))
-            node = min(parents, key=_number)
-        return _number(self._head)
+        head = oldest = _number(self._head)
+        nodes, pending, hops, detour = {head: self._head}, [head], 0, 0
+        while pending and detour < _LONGEST_DETOUR:
+            number = heapq.heappop(pending)
+            hops, detour = (hops + 1, 0) if number < oldest else (hops, detour + 1)
+            oldest = min(oldest, number)
+            if hops >= _LONGEST_DESCENT:
+                return head
+            for parent in _parents(nodes[number]):
+                if type(parent) is not _LEAF_NODE and (older := _number(parent)) not in nodes:
+                    nodes[older] = parent
+                    heapq.heappush(pending, older)
+        return head - oldest
 
     def explore(self, seen: dict[int, object], most: int) -> tuple[int, list[object], bool]:
         nodes, held, pending = list[Any](), list[object](), [self._head]

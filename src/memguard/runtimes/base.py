@@ -82,6 +82,7 @@ class Reader:
     container: Container | None = None
     members: Callable[[Any], Iterable[Edge]] | None = None  # replaces the plain attribute listing
     state: Callable[[list[Any]], Iterable[Part]] | None = None  # of many instances at once
+    age: Callable[[Any], int] | None = None  # rises for as long as a native object may be filling
     traces: Callable[[Any], int] | None = None
     model: bool = False  # a module, an optimizer or a traced graph
     trains: Callable[[Any], list[Any]] | None = None  # set for an optimizer: its parameters

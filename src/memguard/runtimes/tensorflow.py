@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -153,6 +154,18 @@ def _dict_members(wrapper: Any) -> Iterator[Edge]:
     yield UNNAMED, wrapper.__wrapped__
 
 
+def _tape_age(tape: Any) -> int:
+    """The walks that have met this one with a recording, of which nothing tells the size."""
+    key = id(tape)
+    if instance_dict(tape).get("_tape") is None:
+        _tapes.pop(key, None)
+        return 0
+    known, walks = _tapes.get(key) or (weakref.ref(tape, lambda _: _tapes.pop(key, None)), 0)
+    _tapes[key] = known, walks + 1
+    return walks
+
+
+_tapes: dict[int, tuple[weakref.ref[Any], int]] = {}
 _VARIABLE = Array(_variable_blocks, _variable_shape, overhead=1500, storages=_variable_storages)
 _GRAPH = Reader(model=True, native=True, members=lambda _: ())
 _READERS = (
@@ -162,7 +175,7 @@ _READERS = (
     (tf.Operation, _GRAPH),
     (tf.Tensor, _GRAPH),  # a symbolic one, which keeps its graph alive
     (tf.types.experimental.ConcreteFunction, _GRAPH),
-    (tf.GradientTape, Reader(native=True, members=lambda _: ())),
+    (tf.GradientTape, Reader(native=True, age=_tape_age, members=lambda _: ())),
     (tf.Module, Reader(members=_public_members, state=_module_state, model=True)),
     *((cls, INERT) for cls in (tf.DType, tf.TensorShape, tf.TypeSpec, tf.distribute.Strategy)),
 )

@@ -69,11 +69,18 @@ def _module_state(modules: list[Any]) -> Iterator[Part]:
 
 
 def _optimizer_state(optimizers: list[Any]) -> Iterator[Part]:
-    states = values_of([_table(dict.get(own, "state")) for own in instance_dicts(optimizers)])
+    states = [state for optimizer in optimizers for state in _states_in_use(optimizer)]
     tables = [state for state in states if type(state) is dict or is_a(state, dict)]
     values = values_of(tables)
     is_plain = _all_are(dict, tables) and _all_are(torch.Tensor, values)
     yield Part(Role.OPTIMIZER, values, shells=tables if is_plain else ())
+
+
+def _states_in_use(optimizer: Any) -> Iterable[Any]:
+    """The state of a parameter that has been replaced stays behind, and is no part of training."""
+    pairs = list(dict.items(_table(instance_dict(optimizer).get("state"))))
+    trained = set(map(id, _parameters_of(optimizer)))
+    return [state for key, state in pairs if id(key) in trained or not is_a(key, torch.Tensor)]
 
 
 def _parameters_of(optimizer: Any) -> list[Any]:

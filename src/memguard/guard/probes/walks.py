@@ -29,6 +29,7 @@ class OwnerWalks(Probe):
         self._series, self._remark = series, remark
         self._inherited = InheritedGarbage()
         self._models: deque[weakref.ref[object]] = deque(maxlen=thresholds.WINDOWS_KEPT)
+        self._model_number = 0
 
     def answer(self, request: Request, fit: Fit) -> bool:
         assert isinstance(request, WalkOwners)
@@ -41,6 +42,7 @@ class OwnerWalks(Probe):
             garbage=request.garbage,
             earlier_models=[id(model) for known in self._models if (model := known()) is not None],
             previous=previous and previous[1],
+            model=self._model_number,
         )
         self._series.amend(census=self.completed(census))
         return True
@@ -48,6 +50,7 @@ class OwnerWalks(Probe):
     def end_phase(self, ended: Phase | None, fit: Fit) -> None:
         if ended is Phase.BETWEEN_FITS:
             model = fit.subject().model
+            self._model_number += not self._models or self._models[-1]() is not model
             with suppress(TypeError):  # a plain dict of parameters
                 if not any(known() is model for known in self._models):
                     self._models.append(weakref.ref(model))

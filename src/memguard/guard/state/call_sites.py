@@ -7,6 +7,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
+from types import FrameType
 
 from memguard.config import Config
 from memguard.guard.fit import Fit
@@ -22,7 +23,7 @@ _lock = threading.Lock()
 
 def history_for(config: Config, fit: Fit) -> History:
     """The history of the call site that the current thread is in."""
-    stack = tuple((f.f_code.co_filename, f.f_lineno) for f in user_frames(threading.get_ident()))
+    stack = tuple(map(_place, user_frames(threading.get_ident())))
     # The cases of a parametrised test share every line of their stacks.
     test = os.environ.get("PYTEST_CURRENT_TEST")
     site = (stack, config, fit.training, test, os.getpid(), threading.get_ident())
@@ -33,6 +34,13 @@ def history_for(config: Config, fit: Fit) -> History:
         if len(_histories) > _MOST_HISTORIES:
             _histories.popitem(last=False)
         return _histories[site]
+
+
+def _place(frame: FrameType) -> Hashable:
+    """A notebook's cell is a new file each time it is edited, or even run."""
+    if "get_ipython" in frame.f_globals and "__file__" not in frame.f_globals:
+        return frame.f_code.co_name
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 @atexit.register

@@ -61,6 +61,9 @@ class Counters:
         in_use, exact = self._host_in_use(own.resident, insist)
         workers = self._workers.estimate() if self._limits.memory_limit else 0
         gauges = self._limits.read(own, workers, insist=insist)
+        for gauge in gauges:
+            if not gauge.is_general:
+                self._workers.note_shared(gauge.limit.used)
         if self._our_peaks:
             gauges = [
                 replace(g, peak=self._our_peaks.get((g.name, g.peak), g.peak)) for g in gauges
@@ -115,5 +118,7 @@ class Counters:
         return self._heap + resident - self._resident_then + self._blocks * _PYTHON_BLOCK, exact
 
     def read_workers(self) -> int | None:
-        private = self._workers.read()
-        return None if private is None else private - self._workers_copied
+        private, abandoned = self._workers.read(), self._workers.abandoned()
+        if private is None:
+            return abandoned or None
+        return private - self._workers_copied + abandoned

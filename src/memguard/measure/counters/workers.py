@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import time
+from collections import deque
 from contextlib import suppress
 
 import psutil
 
 from memguard.measure.counters.process import anonymous_rss
+from memguard.measure.counters.shared_files import abandoned_bytes
 
+_MOST_REMEMBERED = 4096
 _REST = 200  # times the last exact read's duration, until an estimate asks for the next
 _BY_RESIDENT = (
     "the private memory of child processes cannot be read here, so their resident memory stands in"
@@ -22,6 +26,19 @@ class WorkerMemory:
         self._remarks = remarks
         self._inherited: dict[int | None, int] = {}  # by pid: what is resident and not private
         self._next_read = 0.0
+        self._ever: deque[int | None] = deque(maxlen=_MOST_REMEMBERED)
+        self._least_shared = math.inf
+
+    def note_shared(self, used: int) -> None:
+        """While shared memory is above its lowest, remember who may have made its files."""
+        self._least_shared = min(self._least_shared, used)
+        if used > self._least_shared:
+            self._ever.extend(set(_children()).difference(self._ever))
+
+    def abandoned(self) -> int:
+        """What those that have ended left in shared memory."""
+        ended = set(self._ever).difference(_children())
+        return abandoned_bytes(ended) if ended else 0
 
     def read(self) -> int | None:
         """Exactly, which takes ten milliseconds for each. None if there are none."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from memguard.measure.walk.catalogue import Catalogue
 from memguard.measure.walk.garbage import Scan
 from memguard.measure.walk.live import LiveState
+from memguard.measure.walk.model_parts import model_parts
 from memguard.measure.walk.roots import Roots, Subject
 from memguard.measure.walk.walker import Walk
 from memguard.observations import Census
@@ -23,15 +24,16 @@ def take_census(
     garbage: bool = False,
     earlier_models: Iterable[int] = (),
     previous: Census | None = None,
+    model: int = 0,
 ) -> Census:
     """Walk from the program's own roots.
 
     ``garbage`` also looks for recent garbage. ``earlier_models`` are ids. Holdings equal to those
-    in ``previous`` share their memory.
+    in ``previous`` share their memory. ``model`` numbers the one in training.
     """
     with Catalogue().reading("walk and scan" if garbage else "walk") as catalogue:
         # In a call of its own, so that its many objects are gone before the turn ends.
-        return _take(subject, thread, catalogue, garbage, earlier_models, previous)
+        return _take(subject, thread, catalogue, garbage, earlier_models, previous, model)
 
 
 def _take(
@@ -41,6 +43,7 @@ def _take(
     garbage: bool,
     earlier_models: Iterable[int],
     previous: Census | None,
+    model: int,
 ) -> Census:
     # The scan goes first: the walk's own objects would only add to its work.
     scan = Scan(catalogue, young_only=True) if garbage else None
@@ -51,16 +54,29 @@ def _take(
     kept, totals = walk.fold(_HOLDINGS)
     known = previous.holdings if previous else {}
     kept = [known[h.route] if known.get(h.route) == h else h for h in kept]
+    breakdown, parts = _breakdown(walk), {}
+    if previous and previous.model == model:
+        has_grown = _parameters(breakdown) > _parameters(previous.breakdown)
+        has_changed = _parameters(breakdown) != _parameters(previous.breakdown)
+        parts = dict(previous.model_parts)
+        if has_grown or (has_changed and parts):
+            parts = model_parts(subject.model, walk.live, catalogue)
     return Census(
         holdings={holding.route: holding for holding in kept},
         totals=dict(totals),
-        breakdown=_breakdown(walk),
+        breakdown=breakdown,
         objects=walk.objects,
         garbage=scan.garbage(walk.counted) if scan else None,
         stranded=sum(model not in walk.seen for model in earlier_models),
         state_dicts=walk.state_dicts,
         skipped=tuple(sorted(catalogue.turn.skipped)),
+        model=model,
+        model_parts=parts,
     )
+
+
+def _parameters(breakdown: Mapping[str, Breakdown]) -> int:
+    return sum(parts.parameters for parts in breakdown.values())
 
 
 def start_walk(roots: Roots, catalogue: Catalogue) -> Walk:

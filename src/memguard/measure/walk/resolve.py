@@ -14,6 +14,7 @@ from memguard.runtimes.base import Edge
 
 _MOST_UNNAMED_STEPS = 4
 _MOST_SAMPLED = 20_000
+_SAMPLED_HOOKS = 16
 _SAMPLED_ENTRIES = 128
 
 
@@ -51,9 +52,20 @@ class Resolver:
                 total += sum(size for *_, size in array.blocks(obj)) + (graph.age() if graph else 0)
             elif traces:
                 total += traces(obj)
+            elif layout.container:
+                total += layout.container.length(obj) + self._stored_by_hooks(obj)
             else:
-                total += layout.container.length(obj) if layout.container else layout.size(obj)
+                total += layout.size(obj)
         return total
+
+    def _stored_by_hooks(self, container: object) -> int:
+        """A table of functions grows as one is added, but its memory as they are called."""
+        entries = (child for _, child in self.edges(container, _SAMPLED_HOOKS))
+        hooks = [each for each in entries if callable(each) and self._is_code(each)]
+        near = [child for hook in hooks for _, child in self.edges(hook, 0)]
+        near += [child for obj in near[:_MOST_SAMPLED] for _, child in self.edges(obj, 0)]
+        kinds = {id(obj): (obj, self.catalogue.of(obj).container) for obj in near}
+        return sum(kind.length(obj) for obj, kind in kinds.values() if kind)
 
     def below(self, tops: Sequence[object], barred: frozenset[int]) -> Iterator[object]:
         """Every object under ``tops``, short of the ids in ``barred``, of code and of classes."""

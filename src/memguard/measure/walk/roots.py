@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from memguard.runtimes.base import Edge
 
 _FUNCTION_FRAME = 0x1  # CO_OPTIMIZED; other frames keep their variables in a namespace
 _WARNINGS_SEEN = "__warningregistry__"  # gains an entry for each distinct text
+# What a shell calls its results beside ``Out``, each anew, and its own ways to the same objects.
+_SECOND_NAME = re.compile(r"_\d*|_[io]h|get_ipython|exit|quit")
 
 
 @dataclass(frozen=True)
@@ -57,10 +60,12 @@ class Roots:
         module_level = list(self._globals())
         taken = {name for name, _ in (*primary, *module_level, *subject.machinery)}
         compiled = [edge for runtime in catalogue.runtimes for edge in runtime.compiled()]
+        variables = [*module_level, *self._locals(taken), *_last_error()]
         self.tiers = [
             primary,
-            [*module_level, *self._locals(taken)],
+            [edge for edge in variables if not _SECOND_NAME.fullmatch(edge[0])],
             [*subject.machinery, *compiled],
+            [edge for edge in variables if _SECOND_NAME.fullmatch(edge[0])],
         ]
         # These keep their own name, also where an earlier tier leads to them.
         classes = [edge for edge in module_level if is_a(edge[1], type)]
@@ -117,6 +122,12 @@ class Roots:
                 if frame.f_code.co_flags & inspect.CO_GENERATOR:
                     self.feeders.add(label)
                 yield label, value
+
+
+def _last_error() -> list[Edge]:
+    """An interactive shell keeps it, with every variable of the frames that it passed through."""
+    error = vars(sys).get("last_traceback")
+    return [] if error is None else [("sys.last_traceback", error)]
 
 
 def _other_threads(thread: int) -> list[int]:

@@ -173,7 +173,7 @@ class Walk:
         traces = reader.traces(obj) if reader.traces else 0
         if layout.native or traces:
             tally.traces += traces * weight
-            tally.units += (traces or 1) * weight
+            tally.units += (traces or 1) * weight + (reader.age(obj) if reader.age else 0)
             tally.sized = False
         if layout.members:
             edges = self._layers.take(obj, layout.members) if is_live else layout.members(obj)

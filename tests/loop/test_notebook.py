@@ -1,0 +1,40 @@
+"""Cells in a real IPython shell."""
+
+import pytest
+
+from tests.programs import result_of, write_program
+
+pytest.importorskip("IPython")
+
+SHELL = """
+    import json, sys
+    from IPython.core.interactiveshell import InteractiveShell
+
+    shell = InteractiveShell.instance()
+    shell.run_cell("import memguard, numpy as np\\nclass Model: pass", store_history=True)
+    CELL = "model = Model()\\nmodel.w = np.ones(2**20)\\n" + (
+        "with memguard.watch(model) as guard:\\n    list(guard.epochs(range(2)))\\n"
+    )
+"""
+
+
+def result(program):
+    return result_of(write_program(SHELL + program), IPYTHONDIR="ipython")
+
+
+def test_results_are_put_down_to_out_although_the_cell_is_edited_each_time():
+    holders = result("""
+    for edit in range(9):
+        shell.run_cell("# edited\\n" * edit + CELL + "model", store_history=True)
+    print(json.dumps([finding.holder for finding in shell.user_ns["guard"].report.findings]))
+    """)
+    assert holders == ["Out"]
+
+
+def test_what_the_last_traceback_holds_is_named():
+    largest = result("""
+    shell.run_cell("def fail():\\n    big = np.ones(2**23)\\n    1 / 0\\nfail()")
+    shell.run_cell(CELL, store_history=True)
+    print(json.dumps(shell.user_ns["guard"].report._summaries[0].largest[0][0]))
+    """)
+    assert largest.startswith("sys.last_traceback")
