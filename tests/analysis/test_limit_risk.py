@@ -122,3 +122,7 @@ def test_optimizer_state_is_assumed_only_before_the_first_step():
     frozen = Census(breakdown={"cpu": Breakdown(parameters=10)})
     assert save_size(frozen, Saving(), has_stepped=False) == {"cpu": 60}
     assert save_size(frozen, Saving(), has_stepped=True) == {"cpu": 20}
+
+
+def test_one_large_fall_does_not_hide_a_later_climb():
+    assert first_danger([100] * 4 + [700] + list(RISING)) >= 900

@@ -3,6 +3,9 @@
 import pytest
 
 from memguard.deaths import Death, death_of
+from memguard.guard.fit import Fit
+from memguard.guard.monitor import Monitor
+from memguard.observations import Release, Restraint, Usage
 from memguard.units import GIB, MIB
 from tests.guard.simulated import Run
 from tests.simulated import BASE
@@ -79,3 +82,33 @@ def test_errors_that_mean_memory_ran_out(words, death):
     wrapper = RuntimeError("DataLoader worker (pid(s) 7) exited unexpectedly")
     wrapper.__cause__ = RuntimeError(words)
     assert death_of(wrapper) is death
+
+
+def test_a_leak_from_fit_to_fit_is_stopped_in_the_fit_that_would_not_end():
+    run, fits = Run(limit=BASE + 490 * MIB, on_limit="stop"), 0
+    while not (fits and run.monitor.halt):
+        run.fit(1, 4, end_epoch=lambda run: run.add(20 * MIB))
+        fits += 1
+        assert run.read().headroom > 0
+    assert fits > 20
+
+
+def test_a_loop_with_no_steps_is_stopped_although_few_epochs_fit():
+    run = Run(limit=BASE + 380 * MIB, on_limit="stop")
+    monitor = Monitor(run.history, Fit(run.subject))
+    for epoch in range(4):
+        monitor.begin_epoch(epoch)
+        assert bool(monitor.halt) == (epoch == 3)
+        run.native += 100 * MIB
+
+
+@pytest.mark.parametrize(
+    ("restraints", "halts"), [((Restraint(Release.INDEXES, "a.py:1"),), False), ((), True)]
+)
+def test_a_cache_that_has_filled_is_not_expected_to_fill_again(restraints, halts):
+    def end_epoch(run):
+        run.monitor.look_ahead()
+
+    run = Run(limit=BASE + 320 * MIB, on_limit="restart", usage=Usage("a.py:1", None, restraints))
+    run.fit(3, 80, lambda run: run.epoch or run.add(2 * MIB), end_epoch=end_epoch)
+    assert bool(run.monitor.halt) == halts

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import memguard.lightning
-from tests.lightning.tiny import L, Model, digest, loader, torch
+from tests.lightning.tiny import L, Model, digest, loader, stream, torch
 from tests.restart.native import JOB, leak
 
 
@@ -34,6 +34,8 @@ def main():
     L.seed_everything(0)
     generator = torch.Generator().manual_seed(5) if JOB.get("generator") else None
     data = loader(JOB.get("batches", 10), shuffle=True, generator=generator, **JOB.get("data", {}))
+    if JOB.get("stream"):
+        data = stream(120)
     best = L.callbacks.ModelCheckpoint(monitor="val_loss", mode="max")
     callbacks = [best, L.callbacks.EarlyStopping("val_loss", min_delta=1e9, patience=8)]
     if JOB.get("guard"):

@@ -75,6 +75,13 @@ def test_lightning_restarts_inside_an_epoch_that_does_not_fit_and_says_so():
     assert f"{DIFFERENT} from an unbroken run's: it restarted in the middle" in done.stderr
 
 
+@pytest.mark.slow
+def test_a_stream_that_would_begin_again_for_ever_ends_in_a_stop():
+    done = once(LIGHTNING, {"guard": True, "stream": True, "trainer": {"max_epochs": 1}})
+    assert done.returncode == 0
+    assert "not restarting: the epoch's stream" in done.stderr
+
+
 def test_a_later_fit_stops_and_says_why():
     done = once(LIGHTNING, {"guard": True, "earlier": True})
     assert done.returncode == 0

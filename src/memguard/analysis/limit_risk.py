@@ -29,6 +29,8 @@ class Outlook:
     # By device, what a validation pass leaves behind. One may come before the next chance to stop,
     # and the frameworks run another after it.
     validation: Mapping[str, int] = field(default_factory=dict)
+    bounded: Mapping[str, int] = field(default_factory=dict)  # by device: gains that will not recur
+    per_fit: Mapping[str, float] = field(default_factory=dict)  # by device: what each fit leaves
     whole_epoch: bool = False  # the next chance to stop is an epoch away
     saves_at_the_end: bool = False  # of ``steps_left``, whatever happens
 
@@ -95,7 +97,13 @@ class LimitRisk:
     def _is_near(self, standing: Standing, outlook: Outlook) -> bool:
         gauge, climb, room = standing.gauge, self._climbs[standing.gauge.name], standing.room
         device = gauge.device if gauge.is_general else ""
-        if not climb.goes_on(outlook.whole_epoch):
+        save = outlook.save.get(device, 0)
+        if (
+            per_fit := outlook.per_fit.get(device)
+        ) and room < thresholds.NEXT_EPOCH * per_fit + save:
+            return True
+        again = climb.in_last_epoch - outlook.bounded.get(device, 0)
+        if not (climb.leap.size and (again > 0 if outlook.whole_epoch else climb.goes_on())):
             return False
         if device not in outlook.leaking and not climb.could_take(room):
             return False
@@ -103,9 +111,8 @@ class LimitRisk:
         reserve = 2.0 * max(leap, outlook.validation.get(device, 0))
         reserve += per_step * outlook.steps_to_halt + (thresholds.SPARE if device else 0)
         if outlook.whole_epoch:
-            reserve += climb.below_high + thresholds.NEXT_EPOCH * climb.in_last_epoch
+            reserve += climb.below_high + thresholds.NEXT_EPOCH * again
         # A save comes between two steps. If it is far from fitting, an early stop gains nothing.
-        save = outlook.save.get(device, 0)
         if save <= thresholds.COPIES_PER_SAVE * gauge.limit.headroom:
             reserve += max(0, save - standing.transient)
         to_come = math.inf if outlook.steps_left is None else per_step * outlook.steps_left
@@ -137,14 +144,17 @@ class _Climb:
         self.leap = _Matched()  # from one high to the next
         self.rises = self.in_last_epoch = 0
         self._highs: deque[tuple[int, int]] = deque(maxlen=thresholds.HIGHS_FOLLOWED)  # step, level
-        self._step = self._first = self._level = self._deepest_fall = self._by_last_epoch = 0
+        self._step = self._first = self._level = 0
+        self._by_last_epoch = 0, 0
+        self._falls = _Matched()
 
     def note(self, step: int, level: int) -> None:
+        has_fallen = level < self._level
         self._step, self._level = step, level
         if not self._highs:
             self._first = level
         elif -self.below_high < thresholds.SMALLEST_RISE:
-            self._deepest_fall = max(self._deepest_fall, self.below_high)
+            self._falls.add(self.below_high * has_fallen)
             return
         else:
             self.leap.add(-self.below_high)
@@ -152,19 +162,21 @@ class _Climb:
         self._highs.append((step, level))
 
     def end_epoch(self) -> None:
-        self.in_last_epoch, self._by_last_epoch = self._risen - self._by_last_epoch, self._risen
+        """What has been let go since the high will only come back, and not add to it."""
+        risen, gained = self._by_last_epoch
+        self.in_last_epoch = min(self._risen - risen, self.gained - gained)
+        self._by_last_epoch = self._risen, self.gained
 
-    def goes_on(self, by_epochs: bool) -> bool:
-        """Whether it has risen twice, and the next rise is not overdue."""
-        if not self.leap.size or by_epochs:
-            return self.leap.size > 0 and self.in_last_epoch > 0
+    def goes_on(self) -> bool:
+        """Whether the next rise is not overdue."""
         longest_wait = max(b[0] - a[0] for a, b in pairwise(self._highs))
         return self._step - self._highs[-1][0] <= longest_wait
 
     def could_take(self, room: int) -> bool:
         """Noise sets records too, and a little warm-up says nothing about a large room."""
         is_regular = self.rises >= thresholds.PERIODS_TO_TRUST or room < self.leap.size
-        noise = thresholds.STANDS_OUT * self._deepest_fall
+        lone_fall = min(self._falls.unmatched, thresholds.UNEVENNESS * self.leap.size)
+        noise = thresholds.STANDS_OUT * (self._falls.size + lone_fall)
         return is_regular and self._risen > max(noise, room / thresholds.REACH)
 
     @property

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 
 from memguard.analysis.limit_risk import Outlook, Standing
 from memguard.analysis.save_size import save_size
-from memguard.analysis.thresholds import explains
+from memguard.analysis.thresholds import WARM_UP_STEPS, explains
 from memguard.deaths import Death
 from memguard.guard.fit import Fit
 from memguard.guard.pacing.batches import Batches
@@ -20,10 +21,13 @@ class LimitWatch:
     def __init__(self, history: History, fit: Fit, training: Batches, validation: Batches) -> None:
         self._history, self._fit = history, fit
         self._training, self._validation = training, validation
+        self._epochs_before = history.epochs
         history.limits.begin_fit()
 
     def note(self) -> None:
         steps = self._training.done + self._validation.done
+        if self._history.epochs > self._epochs_before:  # in a loop with no steps, it counts as one
+            steps += WARM_UP_STEPS
         self._history.limits.note(self._history.readings.latest, steps)
 
     def danger(self, progress: Progress) -> Standing | None:
@@ -57,8 +61,22 @@ class LimitWatch:
         left, trained, validation = progress.steps_left, self._training.done, self._validation
         if left is not None and trained:
             left = left * (trained + validation.done) // trained  # validation counts as well
-        to_halt = self._fit.batches_to_halt
-        return Outlook(left, self._leaking(), self._save_size(), to_halt, validation.left_behind)
+        bounded, per_fit = Counter[str](), Counter[str]()
+        for entry in self._history.tracker.entries:
+            cause = entry.cause
+            if cause.bound and cause.grows:
+                bounded[cause.device] += cause.retained
+            elif entry.status is Status.CONFIRMED and cause.unit == "fit":
+                per_fit[cause.device] += round(cause.trend.rate)
+        return Outlook(
+            left,
+            self._leaking(),
+            self._save_size(),
+            self._fit.batches_to_halt,
+            validation.left_behind,
+            bounded,
+            per_fit,
+        )
 
     def _save_size(self) -> dict[str, int]:
         walk = self._history.series.latest_walk

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, Protocol
 
 from memguard.analysis.thresholds import BATCHES_BETWEEN_AGREEMENTS
@@ -114,7 +115,7 @@ class Adapter(Configured):
         """Asked by every rank as an epoch ends: whether the next one would not fit."""
         if self._restarter is None or self._has_stopped:
             return False
-        if self._monitor and not self._obstacle(controls.resumable(between_epochs=True)):
+        if self._monitor and not self._obstacle(controls, controls.resumable(between_epochs=True)):
             self._monitor.look_ahead()
         halt = self._agreed_halt(controls)
         return halt is not None and halt.save and not halt.message
@@ -125,13 +126,14 @@ class Adapter(Configured):
         if restarter is None:
             return
         resumable = controls.resumable(between_epochs=between_epochs)
-        obstacle = self._obstacle(resumable)
+        obstacle = self._obstacle(controls, resumable)
         if _on_any_rank(controls, obstacle is not None):
             self._restarter = None
             self._remark(f"stopping and not restarting: {obstacle or 'another rank cannot'}")
             return
         with self._saving(controls, "saving for a restart", "trying to stop with a checkpoint"):
-            saved = restarter.save(resumable, monitor, lambda: _on_any_rank(controls, False))
+            vote = partial(_on_any_rank, controls)
+            saved = restarter.save(resumable, monitor, vote, may_fail=controls.save_may_fail())
         if saved is None:
             self._restarter = None
             return
@@ -142,7 +144,9 @@ class Adapter(Configured):
         self._let_go()
         raise SystemExit(EXIT_STATUS)
 
-    def _obstacle(self, resumable: Resumable) -> str | None:
+    def _obstacle(self, controls: Controls, resumable: Resumable) -> str | None:
+        if self._restarter and self._restarter.ranks != controls.ranks:
+            return "the ranks were joined or parted after the watch began"
         return (self._restarter and self._restarter.obstacle()) or resumable.obstacle()
 
     def _raise_if_asked(self, controls: Controls) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,7 @@ class _Extras:
 class ResumableTrainer:
     trainer: Any
     first_step: int
+    first_epoch: int
     between_epochs: bool
 
     @property
@@ -39,13 +41,24 @@ class ResumableTrainer:
             return "this version of Lightning cannot be made to resume"
         if self.trainer.global_step <= self.first_step:
             return "the run has taken no step since it began or resumed"
+        if not self.between_epochs and self.epoch <= self.first_epoch and self._never_ends():
+            return "the epoch's stream does not fit, and would begin again each time"
         return None
+
+    def _never_ends(self) -> bool:
+        trainer = self.trainer
+        has_position = all(
+            hasattr(each, "state_dict") for each in _loaders(trainer.train_dataloader)
+        )
+        is_counted = trainer.max_steps >= 0 or math.isfinite(trainer.num_training_batches)
+        return not (has_position or is_counted)
 
     def doubts(self) -> list[str]:
         training = list(_loaders(self.trainer.train_dataloader))
         loaders = [*training, *_loaders(self.trainer.val_dataloaders)]
         doubts = {
             "it restarted in the middle of an epoch": not self.between_epochs,
+            "the loaders are made anew in training": self.trainer.reload_dataloaders_every_n_epochs,
             "persistent workers have random states of their own": any(
                 getattr(loader, "persistent_workers", False) for loader in loaders
             ),

@@ -84,7 +84,7 @@ class TrainerControls:
     def __init__(self, trainer: Any) -> None:
         self._trainer: Any = weakref.proxy(trainer)
         self._minimum: tuple[int | None, int | None] | None = None  # the user's epochs and steps
-        self._first_step: int = trainer.global_step
+        self._start: tuple[int, int] = trainer.global_step, trainer.current_epoch
         self.ranks: int = trainer.world_size
 
     def on_any_rank(self, flag: bool) -> bool:
@@ -109,7 +109,7 @@ class TrainerControls:
             self._set_minimum(0, None)
 
     def resumable(self, *, between_epochs: bool) -> ResumableTrainer:
-        return ResumableTrainer(self._trainer, self._first_step, between_epochs)
+        return ResumableTrainer(self._trainer, *self._start, between_epochs)
 
     def restore(self) -> None:
         if self._minimum is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ class ResumableLoop:
             return "only a loop over guard.epochs(...) can be resumed"
         if not (self.is_restorable or self.own_save):
             return "a model that is no torch module needs save=, and a script that loads it"
+        if not (self.others or self.own_save):
+            return "the optimizer was not given to memguard.watch, so its state would be lost"
         if self.epoch <= self.first_epoch:
             return "no epoch has ended since the run began or resumed, so it would be repeated"
         return None
@@ -43,7 +46,10 @@ class ResumableLoop:
             "it restarted in the middle of an epoch, which was repeated": not self.between_epochs,
             "the learning-rate scheduler was not given in state=": is_scheduled
             and not has_scheduler,
-            "your script restores the model": not self.is_restorable,
+            "your script restores the model or the optimizer": not (
+                self.is_restorable and self.others
+            ),
+            "persistent workers have random states of their own": multiprocessing.active_children(),
         }
         return [words for words, holds in doubts.items() if holds]
 

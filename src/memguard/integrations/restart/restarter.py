@@ -27,7 +27,7 @@ from memguard.integrations.restart.point import (
     state_folder,
 )
 from memguard.reporting import console, text
-from memguard.reporting.log.folders import DEFAULT_ROOT, RUN_DIR, given_folder, run_name
+from memguard.reporting.log.folders import DEFAULT_ROOT, RUN_DIR, given_folder, run_name, slurm_name
 
 _EPOCHS_SHOWN = 12
 
@@ -56,14 +56,14 @@ class Restarter:
 
     def __init__(self, rank: int = 0, ranks: int = 1) -> None:
         self.point: Point | None = None
-        self._rank, self._ranks = rank, ranks
+        self._rank, self.ranks = rank, ranks
         self._run = given_folder()
         self._is_foreign = False
 
     def find_point(self, from_first_rank: Callable[[Any], Any] = lambda own: own) -> Point | None:
         """The first rank decides, since launchers give the others other arguments."""
         found = self._run and read_point(self._run) if self._rank == 0 else None
-        is_ours = found and (found.command, found.ranks) == (_command(), self._ranks)
+        is_ours = found and (found.command, found.ranks) == (_command(), self.ranks)
         if found and not is_ours:
             faults.warn(
                 f"memguard: {self._run} holds a restart of `{shlex.join(found.command)}` on "
@@ -98,11 +98,13 @@ class Restarter:
                 console.say(text.format_block(words))
 
     def obstacle(self) -> str | None:
-        launcher = os.environ.get(LAUNCHER) if os.name == "posix" and self._ranks == 1 else None
+        launcher = os.environ.get(LAUNCHER) if os.name == "posix" and self.ranks == 1 else None
         if Restarter.fits_ended:
             return "running the script again would repeat its earlier fits"
         if multiprocessing.parent_process() or launcher not in (None, str(os.getppid())):
             return "another process started this one, and running that again may repeat its work"
+        if self.ranks == 1 and slurm_name():
+            return "the tasks of this Slurm step train apart, and might resume each other's state"
         if threading.current_thread() is not threading.main_thread():
             return "the fit is not on the main thread"
         if not hasattr(sys.modules["__main__"], "__file__"):
@@ -110,22 +112,34 @@ class Restarter:
         return "its folder holds another run's restart" if self._is_foreign else None
 
     def save(
-        self, resumable: Resumable, monitor: Monitor | None, wait_for_all: Callable[[], object]
+        self,
+        resumable: Resumable,
+        monitor: Monitor | None,
+        on_any_rank: Callable[[bool], bool],
+        *,
+        may_fail: bool,
     ) -> str:
-        """Returns a remark on how the run goes on."""
+        """Returns a remark on how the run goes on.
+
+        With ``may_fail`` a failure reaches every rank. Without, the others may be in a collective.
+        """
         states, before = random_states.capture(), self.point
         run = self._run or (monitor and monitor.history.run_log.folder) or self._new_folder()
         doubts = list(dict.fromkeys([*(before.doubts if before else ()), *resumable.doubts()]))
         epochs = [*(before.epochs if before else ()), resumable.epoch]
-        point = Point(_command(), self._ranks, epochs, doubts)
-        (folder := state_folder(run, point.number)).mkdir(parents=True, exist_ok=True)
+        point = Point(_command(), self.ranks, epochs, doubts)
+        folder, failure = state_folder(run, point.number), None
         try:
+            folder.mkdir(parents=True, exist_ok=True)
             extras = resumable.save(folder)
             (folder / f"rank{self._rank}.pickle").write_bytes(pickle.dumps((extras, states)))
-        except Exception:
+        except Exception as error:
+            if not may_fail:
+                raise
+            failure = error
+        if on_any_rank(failure is not None):
             shutil.rmtree(folder, ignore_errors=True)  # a stop needs the room on the disk
-            raise
-        wait_for_all()
+            raise failure or OSError("another rank could not save")
         if self._rank == 0:
             commit(run, point)
         words = f"saved for restart {point.number}, in epoch {point.epoch}"
@@ -140,7 +154,7 @@ class Restarter:
                 discard(self._run, self.point)
 
     def _new_folder(self) -> Path:
-        return Path(DEFAULT_ROOT, run_name(self._rank, self._ranks)).absolute()
+        return Path(DEFAULT_ROOT, run_name(self._rank, self.ranks)).absolute()
 
 
 def _command() -> list[str]:
@@ -150,4 +164,6 @@ def _command() -> list[str]:
 def _likeness(doubts: list[str]) -> str:
     if doubts:
         return f"the weights may differ from an unbroken run's: {'; '.join(doubts)}"
-    return "the checkpoint and the random states were put back, so the weights should not differ"
+    return (
+        "the weights should not differ from an unbroken run's, if no state of your own shapes them"
+    )
