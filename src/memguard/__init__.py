@@ -56,7 +56,9 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'memguard' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"memguard.{_HOMES[name]}"), name)
+        # A signal handler's exception would leave a library half imported, for the program too.
+        with importlib.import_module("memguard.signals").deferred():
+            return getattr(importlib.import_module(f"memguard.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

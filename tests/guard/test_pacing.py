@@ -96,3 +96,28 @@ def test_a_run_is_stopped_before_its_limit_at_any_speed(seconds):
     run.fit(1, 5000, lambda run: run.add(MIB), seconds=seconds)
     assert run.monitor.halt.save
     assert 500 < run.step < 600
+
+
+def dear_readings(run):
+    """Each takes a millisecond of the made-up clock."""
+    read = run.read
+
+    def slowly(**options):
+        run.seconds, run.readings = run.seconds + 0.001, run.readings + 1
+        return read(**options)
+
+    run.read, run.readings = slowly, 0
+    return run
+
+
+def test_very_short_and_calm_epochs_are_mostly_left_unread():
+    run = dear_readings(Run()).fit(1000, 4, validate=lambda run: None, seconds=0.002)
+    assert run.readings < 500
+    assert run.closing_line == "memguard: no leak found in 1,000 epochs"
+
+
+@pytest.mark.parametrize("size", [MIB, MIB // 64], ids=["fast", "slow"])
+def test_a_leak_that_begins_among_unread_epochs_is_confirmed_with_its_rate(size):
+    run = dear_readings(Run())
+    run.fit(1200, 4, lambda run: run.epoch >= 300 and run.add(size), seconds=0.002)
+    assert (run.finding.status, run.finding.growth_bytes) == ("confirmed", 4 * size)

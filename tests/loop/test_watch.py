@@ -315,3 +315,21 @@ def test_a_jax_loop_that_replaces_its_parameters():
     assert (finding.holder, line_of(finding)) == ("history", "history.append(params)")
     assert finding.growth_bytes == pytest.approx(MIB, rel=0.01)
     assert guard.report.breakdown["cpu"].parameters == MIB
+
+
+def test_a_cap_in_an_attribute_is_read_from_the_live_object():
+    class Replay:
+        def __init__(self):
+            self.capacity, self.entries = 500, []
+
+        def push(self, entry):
+            self.entries.append(entry)
+            if len(self.entries) > self.capacity:
+                self.entries.pop(0)
+
+    replay = Replay()
+    with memguard.watch(None) as guard:
+        for _ in guard.epochs(range(8)):
+            replay.push(torch.ones(2**18))
+    (note,) = guard.report.notes
+    assert (note.status, "caps it at 500 entries" in note.bound) == ("bounded", True)

@@ -71,6 +71,7 @@ CALM_SECONDS = 1.0  # between readings, while nothing grows
 READING_SHARE = 1 / 1000  # of the time, where a reading is slow
 READINGS_BEFORE_LIMIT = 16  # so that several rises are seen in time
 SUDDEN_LEAK = 64 * MIB  # per step. A leak this fast may begin after any calm
+LONGEST_DOZE = 256  # epochs left unread. Beyond that, a reading is a small part of their cost
 CALM_STRIDE = 8  # the fewest batches between readings while nothing grows, however little room
 BATCHES_BETWEEN_AGREEMENTS = 8  # of ranks, on whether to halt: each is a collective
 SHARED_DISCOUNT = 8  # batches from workers come and go, and must not look like a climb

@@ -45,8 +45,10 @@ class View:
         if level(self.last) is None:
             return Trend()
         levels = ((o, level(o)) for o in self.in_fit(self.observations))
-        points = [self.point(o, value) for o, value in levels if value is not None]
-        return self.trend(points, floor, steady=True)
+        known = [(o, value) for o, value in levels if value is not None]
+        if known[-1][1] - min(value for _, value in known) < floor:  # by far the usual case
+            return Trend()
+        return self.trend([self.point(*each) for each in known], floor, steady=True)
 
     def of_device(self, device: str, level: Callable[[Reading, str], int], floor: float) -> Trend:
         return self.counted(

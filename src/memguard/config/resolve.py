@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from memguard import signals
 from memguard.config.settings import Config
 from memguard.config.yaml_file import SECTION, read_entries
 from memguard.errors import ConfigError
@@ -19,7 +20,9 @@ def resolve_config(
     overrides: Mapping[str, object],
 ) -> Config:
     """``config`` with ``overrides`` on top. With no config, ``$MEMGUARD_CONFIG`` names the file."""
-    return Config(**{**_options(config), **overrides})
+    options = {**_options(config), **overrides}
+    with signals.deferred():  # the first one imports much of pydantic
+        return Config(**options)
 
 
 def _options(config: object) -> dict[str, object]:

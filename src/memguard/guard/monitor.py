@@ -17,6 +17,7 @@ from memguard.guard.fit import Fit, Halt
 from memguard.guard.limit_watch import LimitWatch
 from memguard.guard.notifier import Notifier
 from memguard.guard.pacing.batches import Batches
+from memguard.guard.pacing.dozing import Doze
 from memguard.guard.state.history import History
 from memguard.measure.user_code import adopt
 from memguard.observations import Mark, Progress
@@ -68,6 +69,7 @@ class Monitor:
         self._validation = Batches(Phase.VALIDATION, fit)
         self._main = self._training if fit.training else self._validation
         self._limit = LimitWatch(history, fit, self._training, self._validation)
+        self._doze = Doze(history.budget, history.rules)
         self._ended = Mark.NONE  # since the last observation
         self._looks: list[int] = []  # the training batches before which to observe
         self._wants_end_of_pass = self._in_epoch = self._is_watching = False
@@ -123,16 +125,22 @@ class Monitor:
 
     @_event
     def begin_epoch(self, epoch: int, batches: int | None = None, *, endless: bool = False) -> None:
+        history = self.history
+        self._doze.begin_epoch(history.series.now.epoch)
         if self._in_epoch:
             self._close_epoch(Phase.TRAIN)
             self._check_limit()
+            if not self._doze.is_on:
+                has_leads = bool(history.tracker.leads or history.tracker.entries)
+                self._doze.note_epoch(history.readings.latest, has_leads=has_leads)
         else:
             self._enter(Phase.TRAIN, thorough=True)
         self.epoch, self._in_epoch = epoch, True
         self._begin_pass(self._training, batches, endless)
-        policy = self._diagnoser.policy(self._progress())
-        self._wants_end_of_pass = policy.wants_end_of_pass(self.history.series.now.epoch)
-        self._plan(anew=True)
+        if not self._doze.is_on:
+            policy = self._diagnoser.policy(self._progress())
+            self._wants_end_of_pass = policy.wants_end_of_pass(history.series.now.epoch)
+        self._plan(anew=not self._doze.is_on)
 
     @_event
     def begin_validation(self, batches: int | None = None) -> None:
@@ -174,6 +182,7 @@ class Monitor:
 
     @_event
     def end_fit(self, outcome: Outcome = Outcome.FINISHED) -> None:
+        self._doze.is_on = False
         if self._in_epoch:
             self._close_epoch(Phase.BETWEEN_FITS, Mark.FIT)
         else:
@@ -200,7 +209,10 @@ class Monitor:
         self._stop_watching()
         is_resumed = history.readings.phase is not batches.phase
         is_look = batches is self._training and batches.index >= min(self._looks, default=_NEVER)
-        if is_resumed or is_look or batches.index >= batches.due:
+        self._doze.is_on &= not is_look and batches.index < batches.due
+        if self._doze.is_on:
+            history.readings.phase = batches.phase
+        elif is_resumed or is_look or batches.index >= batches.due:
             started = history.budget.clock()
             if is_resumed:
                 self._enter(batches.phase, thorough=True)
@@ -262,6 +274,10 @@ class Monitor:
         history = self.history
         ended = history.readings.phase
         self._stop_watching()
+        self._begin_due, self._end_due = 0, _NEVER  # if training resumes, its next batch says so
+        if self._doze.is_on:
+            history.readings.phase = phase
+            return
         # With no batch hooks, or no known length, this is the only chance.
         if ended is Phase.TRAIN and phase is not ended and self._last_look == _NEVER:
             self._observe_end_of_pass()
@@ -271,7 +287,6 @@ class Monitor:
         self._record()
         history.readings.phase = phase
         self._diagnoser.tell_probes(lambda probe: probe.end_phase(ended, self._fit))
-        self._begin_due, self._end_due = 0, _NEVER  # if training resumes, its next batch says so
         if not thorough:
             history.flush()
 
@@ -306,6 +321,8 @@ class Monitor:
 
     def _observe(self, marks: Mark = Mark.NONE, batch: object = None) -> None:
         """Enter the latest reading in the series, and do all that follows from it."""
+        if self._doze.is_on:
+            return
         history = self.history
         self._add_observation(marks)
         self._limit.note()
@@ -342,6 +359,8 @@ class Monitor:
             history.run_log.close(history.summary)
 
     def _check_limit(self) -> None:
+        if self._doze.is_on:
+            return
         self._limit.note()
         if danger := self._limit.danger(self._progress()):
             self._notifier.tell_of_limit(danger)
