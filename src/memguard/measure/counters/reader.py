@@ -121,4 +121,8 @@ class Counters:
         private, abandoned = self._workers.read(), self._workers.abandoned()
         if private is None:
             return abandoned or None
-        return private - self._workers_copied + abandoned
+        return private - self._workers_copied - sum(self._workers.ours.values()) + abandoned
+
+    def discount_worker(self, pid: int, size: int) -> None:
+        """Leave out what memguard itself has taken in a worker, for as long as that one lives."""
+        self._workers.ours[pid] = size

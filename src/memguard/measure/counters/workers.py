@@ -26,6 +26,7 @@ class WorkerMemory:
         self._remarks = remarks
         self._inherited: dict[int | None, int] = {}  # by pid: what is resident and not private
         self._next_read = 0.0
+        self.ours: dict[int | None, int] = {}  # by pid: what looking inside it has taken
         self._ever: deque[int | None] = deque(maxlen=_MOST_REMEMBERED)
         self._least_shared = math.inf
 
@@ -46,6 +47,7 @@ class WorkerMemory:
         private = {pid: self._private(pid) for pid in _children()}
         self._inherited = {pid: _resident(pid) - size for pid, size in private.items()}
         self._next_read = time.monotonic() + _REST * (time.monotonic() - started)
+        self.ours = {pid: size for pid, size in self.ours.items() if pid in private}
         return sum(private.values()) if private else None
 
     def estimate(self) -> int:
