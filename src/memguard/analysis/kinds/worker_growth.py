@@ -14,11 +14,12 @@ def fits(cause: Cause) -> bool:
 
 
 def evidence(cause: Cause) -> str:
-    return phrases.with_duration("in the private memory of child processes", cause)
+    found = cause.pointer.evidence if cause.pointer else ""
+    return phrases.with_duration(found or "in the private memory of child processes", cause)
 
 
 def remedy(cause: Cause) -> str:
-    return (
-        "bound any cache in the dataset, and keep large lists of Python objects as arrays, since "
-        "reading them copies their pages; persistent_workers=False frees both after each epoch"
+    return (cause.pointer.remedy if cause.pointer else "") or (
+        "memguard has not seen inside them: load the data in the training process for a few "
+        "epochs, as num_workers=0 does, and it can name what grows"
     )

@@ -15,6 +15,7 @@ from memguard.guard.faults import Faults
 from memguard.guard.fit import Fit
 from memguard.guard.pacing.budget import Budget
 from memguard.guard.probes import standard_probes
+from memguard.guard.probes.inside_workers import InsideWorkers
 from memguard.guard.probes.limits import Limits
 from memguard.guard.state.readings import Readings
 from memguard.guard.state.series import SeriesStore
@@ -64,6 +65,9 @@ class History:
         )
         self.limits = Limits(self.clues, self.readings.counters, self.budget)
         self.probes.append(self.limits)
+        self.probes.append(
+            InsideWorkers(self.series, self.clues, self.readings.counters, self.rules, self.remark)
+        )
         self.tracker = Tracker(self.rules)
         self.told = Told()
         self.run_log = RunLog(config, fit.rank, fit.ranks)

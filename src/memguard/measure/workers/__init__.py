@@ -1,0 +1,1 @@
+"""Looking inside a torch loader's worker processes, which are already running."""
