@@ -1,7 +1,7 @@
 """Find and fix memory leaks in training runs.
 
 Add ``memguard.lightning.MemGuard`` or ``memguard.keras.MemGuard`` to a fit's callbacks, or wrap a
-plain loop in ``memguard.watch``.
+plain loop in ``memguard.watch``. ``memguard.snapshot`` says who holds memory now.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from memguard.records import Finding
     from memguard.reporting.log.reader import load_report
     from memguard.reporting.report import Report
+    from memguard.snapshots import snapshot
 
 __all__ = [
     "Config",
@@ -38,6 +39,7 @@ __all__ = [
     "Report",
     "load_report",
     "profile_step",
+    "snapshot",
     "watch",
 ]
 
@@ -48,6 +50,7 @@ _HOMES = {
     "Report": "reporting.report",
     "load_report": "reporting.log.reader",
     "profile_step": "measure.layers.step_profile",
+    "snapshot": "snapshots",
     "watch": "loop",
 }
 

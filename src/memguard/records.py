@@ -122,6 +122,27 @@ class Breakdown:
 
 
 @dataclass(frozen=True)
+class Holder:
+    """A variable, and the memory that it keeps alive. No byte is charged to two of them."""
+
+    path: str
+    bytes: int
+    device: str = HOST  # where most of it is
+    rank: int = 0
+
+
+@dataclass(frozen=True)
+class Peak:
+    """The most memory during one phase: resident on the host, and in use on any other device."""
+
+    phase: Phase
+    bytes: int
+    device: str = HOST
+    exact: bool = False  # False: the highest level that was seen, which it may have passed
+    rank: int = 0
+
+
+@dataclass(frozen=True)
 class Forecast:
     """When growth at the present rate reaches the tightest limit."""
 
@@ -186,9 +207,11 @@ class Summary:
     too_short: bool = False  # too few epochs or fits to confirm growth that comes once in each
     findings: tuple[Finding, ...] = ()  # of every status
     breakdown: Mapping[str, Breakdown] = field(default_factory=dict)  # by device
-    largest: tuple[tuple[str, int], ...] = ()  # (holder, bytes), largest first
+    largest: tuple[tuple[str, int], ...] = ()  # the first few ``holders``, as older logs have them
     remarks: tuple[str, ...] = ()  # what could not be measured, where a checkpoint went, ...
     overhead_seconds: float = 0.0  # spent inside memguard's hooks and threads
     warned: bool = False  # of a leak, of a limit, or that memguard could not look
     watched: bool = True  # False: it saw no epoch, no step and no second fit
     resumed_at: float | None = None  # when it took up a run that was restarted
+    holders: tuple[Holder, ...] = ()  # largest first
+    peaks: tuple[Peak, ...] = ()

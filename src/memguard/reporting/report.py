@@ -10,8 +10,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from memguard.records import Breakdown, Finding, Outcome, Sample, Summary
+from memguard.records import Breakdown, Finding, Holder, Outcome, Peak, Sample, Summary
 from memguard.reporting import text, wording
+from memguard.reporting.holders import listed_holders
 from memguard.reporting.log.codec import encode
 from memguard.reporting.page.render import Content, render_fragment, render_page
 
@@ -39,6 +40,8 @@ class Report:
         outcome: How the run stands; the gravest outcome of any rank.
         overhead_seconds: Time spent in memguard, on the rank that spent most.
         log_dir: The run's log folder, if one was written.
+        holders: The variables that hold most, leak or no leak, largest first.
+        peaks: The most memory in each phase, on each device of each rank, highest first.
     """
 
     findings: list[Finding] = field(default_factory=list)
@@ -49,6 +52,8 @@ class Report:
     outcome: Outcome = Outcome.RUNNING
     overhead_seconds: float = 0.0
     log_dir: Path | None = None
+    holders: list[Holder] = field(default_factory=list)
+    peaks: list[Peak] = field(default_factory=list)
     _summaries: tuple[Summary, ...] = ()
 
     @classmethod
@@ -74,6 +79,8 @@ class Report:
             outcome=min(outcomes, key=_GRAVEST_OUTCOME_FIRST.index, default=Outcome.RUNNING),
             overhead_seconds=max(overhead.values(), default=0.0),
             log_dir=log_dir,
+            holders=_merge_holders(by_rank),
+            peaks=_merge_peaks(by_rank),
             _summaries=by_rank,
         )
 
@@ -88,7 +95,13 @@ class Report:
         return render_page(self._content())
 
     def __str__(self) -> str:
-        facts = self._last_seen() + text.breakdown_rows(self.breakdown) + self._footnotes()
+        facts = [
+            *self._last_seen(),
+            *text.breakdown_rows(self.breakdown),
+            *text.largest_rows(self.holders),
+            *text.peak_rows(self.peaks),
+            *self._footnotes(),
+        ]
         blocks = [text.format_block(self._verdict(), facts)]
         for finding in (*self.findings, *self.notes):
             blocks.append(text.format_finding(finding, distributed=self._is_distributed()))
@@ -112,6 +125,8 @@ class Report:
             findings=(*self.findings, *self.notes),
             distributed=self._is_distributed(),
             breakdown=self.breakdown,
+            holders=self.holders,
+            peaks=self.peaks,
             samples=self.samples,
             summaries=self._summaries,
         )
@@ -166,3 +181,21 @@ def _merge_breakdowns(summaries: Sequence[Summary]) -> dict[str, Breakdown]:
         for summary in summaries
         for device, parts in summary.breakdown.items()
     }
+
+
+def _merge_holders(summaries: Sequence[Summary]) -> list[Holder]:
+    """Each rank's latest. A variable that several ranks have is given as on the one with most."""
+    latest = {s.rank: holders for s in summaries if (holders := listed_holders(s))}
+    every = (replace(holder, rank=rank) for rank, holders in latest.items() for holder in holders)
+    merged: dict[object, Holder] = {}
+    for holder in sorted(every, key=lambda holder: -holder.bytes):
+        merged.setdefault((holder.path, holder.device.partition(":")[0]), holder)
+    return list(merged.values())
+
+
+def _merge_peaks(summaries: Sequence[Summary]) -> list[Peak]:
+    every = (replace(peak, rank=summary.rank) for summary in summaries for peak in summary.peaks)
+    merged: dict[object, Peak] = {}
+    for peak in sorted(every, key=lambda peak: -peak.bytes):
+        merged.setdefault((peak.rank, peak.device, peak.phase), peak)
+    return list(merged.values())

@@ -5,8 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from memguard.records import Breakdown, Finding, Outcome, Sample, Status, Summary
+from memguard.records import (
+    HOST,
+    Breakdown,
+    Finding,
+    Holder,
+    Outcome,
+    Peak,
+    Sample,
+    Status,
+    Summary,
+)
 from memguard.reporting import wording
+from memguard.reporting.holders import listed_holders
 from memguard.reporting.wording import Row
 from memguard.units import MIB, format_bytes
 
@@ -45,13 +56,12 @@ def format_closing(summary: Summary, log_dir: Path | None) -> str:
 
 def format_out_of_memory(summary: Summary, cause: str) -> str:
     title = f"out of memory {wording.WHEN[summary.phase]}{_on_rank(summary)}"
-    return format_block(
-        title, [("note", cause), *_largest_rows(summary), *breakdown_rows(summary.breakdown)]
-    )
+    rows = [*largest_rows(listed_holders(summary)), *breakdown_rows(summary.breakdown)]
+    return format_block(title, [("note", cause), *rows])
 
 
 def last_seen_rows(summary: Summary, samples: Sequence[Sample]) -> list[Row]:
-    """Where a process that died had got to, and what was filling it."""
+    """Where a process that died had got to."""
     state = [f"seen {wording.WHEN[summary.phase]}{_on_rank(summary)}"]
     if last := next((s for s in reversed(samples) if s.rank == summary.rank), None):
         state += [
@@ -60,20 +70,41 @@ def last_seen_rows(summary: Summary, samples: Sequence[Sample]) -> list[Row]:
             for device, memory in last.memory.items()
             if (limit := memory.limit)
         ]
-    return [("last", ", ".join(state)), *_largest_rows(summary)]
+    return [("last", ", ".join(state))]
 
 
 def breakdown_rows(breakdowns: Mapping[str, Breakdown]) -> list[Row]:
     return [("memory", f"{device}: {_shares(parts)}") for device, parts in breakdowns.items()]
 
 
+def holder_rows(holders: Sequence[Holder], most: int, label: str = "holder") -> list[Row]:
+    """The first ``most``, and the others in one line."""
+    rows = [(label, _sized(holder.bytes, wording.holder_name(holder))) for holder in holders[:most]]
+    if rest := holders[most:]:
+        rows.append((label, _sized(sum(each.bytes for each in rest), f"{len(rest):,} more")))
+    return rows
+
+
+def largest_rows(holders: Sequence[Holder]) -> list[Row]:
+    return holder_rows([h for h in holders[:_LARGEST_SHOWN] if h.bytes >= MIB], _LARGEST_SHOWN)
+
+
+def peak_rows(peaks: Iterable[Peak]) -> list[Row]:
+    """A line for each device, from its highest phase down. Of several ranks, the highest counts."""
+    places: dict[str, dict[str, str]] = {}
+    for peak in sorted(peaks, key=lambda peak: -peak.bytes):
+        words = f"{wording.peak_size(peak)} {wording.WHEN[peak.phase]}"
+        places.setdefault(peak.device, {}).setdefault(peak.phase, words)
+    devices = sorted(places, key=lambda device: (device != HOST, device))
+    return [("peak", f"{device}: {', '.join(places[device].values())}") for device in devices]
+
+
 def log_rows(log_dir: Path | None) -> list[Row]:
     return [("log", wording.short_path(log_dir))] if log_dir else []
 
 
-def _largest_rows(summary: Summary) -> list[Row]:
-    largest = [pair for pair in summary.largest[:_LARGEST_SHOWN] if pair[1] >= MIB]
-    return [("holder", f"{format_bytes(size):>10}  {holder}") for holder, size in largest]
+def _sized(size: int, name: str) -> str:
+    return f"{format_bytes(size):>10}  {name}"
 
 
 def _shares(breakdown: Breakdown) -> str:

@@ -8,7 +8,19 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import pairwise
 
-from memguard.records import Finding, FixResult, Forecast, Kind, Outcome, Phase, Status, Summary
+from memguard.records import (
+    HOST,
+    Finding,
+    FixResult,
+    Forecast,
+    Holder,
+    Kind,
+    Outcome,
+    Peak,
+    Phase,
+    Status,
+    Summary,
+)
 from memguard.units import counted, format_bytes, format_duration
 
 Row = tuple[str, str]
@@ -76,6 +88,18 @@ def name_ranks(ranks: Sequence[int]) -> str:
     if len(ranks) > 2 and all(b - a == 1 for a, b in pairwise(ranks)):
         return f"ranks {ranks[0]}-{ranks[-1]}"
     return f"{'rank' if len(ranks) == 1 else 'ranks'} {', '.join(map(str, ranks))}"
+
+
+def holder_name(holder: Holder) -> str:
+    """With its device and rank, unless those are the host and the first."""
+    places = [holder.device] * (holder.device not in (HOST, "")) + [f"rank {holder.rank}"] * bool(
+        holder.rank
+    )
+    return holder.path + (f" ({', '.join(places)})" if places else "")
+
+
+def peak_size(peak: Peak) -> str:
+    return ("" if peak.exact else "at least ") + format_bytes(peak.bytes)
 
 
 def is_leak(finding: Finding) -> bool:

@@ -116,9 +116,13 @@ class History:
             warned=self.told.has_warned or self.faults.is_blinded or bool(self.resumed_at),
             resumed_at=self.resumed_at,
             watched=now.epoch > 0 or now.fit > 1,
+            holders=self._overview.holders,
+            peaks=self.readings.peaks.peaks(between_fits=now.fit > 1),
         )
 
     def flush(self) -> None:
+        for observation in self.series.observations[-1:]:
+            self.readings.peaks.note_batches(observation.batches)
         is_open = any(entry.status is not Status.BOUNDED for entry in self.entries)
         eventful = is_open or self.outcome is Outcome.OUT_OF_MEMORY
         with self.faults.contain("writing the log"):

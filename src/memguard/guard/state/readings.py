@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from memguard.guard.state.phase_peaks import PhasePeaks
 from memguard.measure.counters.reader import Counters
 from memguard.records import Phase
 
@@ -14,6 +15,7 @@ class Readings:
         self.latest = counters.read(thorough=True)
         self.phase = Phase.BETWEEN_FITS  # the one that the program is in
         self.by_phase: Counter[Phase] = Counter()
+        self.peaks = PhasePeaks()
 
     def take(self, *, thorough: bool = False, insist: bool = False, is_ours: bool = False) -> None:
         """Put the change since the last one down to the phase, unless memguard made it."""
@@ -21,3 +23,4 @@ class Readings:
         self.latest = self.counters.read(thorough=thorough, insist=insist)
         if not is_ours:
             self.by_phase[self.phase] += self.latest.in_use - before.in_use
+            self.peaks.note(self.phase, before, self.latest)

@@ -11,7 +11,7 @@ from importlib import resources
 from typing import Any
 
 from memguard import units
-from memguard.records import Breakdown, Finding, Outcome, Sample, Status, Summary
+from memguard.records import Breakdown, Finding, Holder, Outcome, Peak, Sample, Status, Summary
 from memguard.reporting import wording
 from memguard.reporting.page import curve, source, timeline
 
@@ -26,6 +26,8 @@ class Content:
     findings: Sequence[Finding]
     distributed: bool
     breakdown: Mapping[str, Breakdown]
+    holders: Sequence[Holder]
+    peaks: Sequence[Peak]
     samples: Sequence[Sample]
     summaries: Sequence[Summary]
 

@@ -1,0 +1,63 @@
+"""Dividing what a walk found among variables, so that each byte is listed once."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from memguard.observations import Holding
+from memguard.paths import ANY_ITEM, Route, spell
+from memguard.records import HOST, Holder, Summary
+from memguard.units import KIB, MIB
+
+SMALLEST_HOLDER = 64 * KIB
+_SMALLEST_IN_A_MODEL = MIB
+_WEIGHTS = ("Parameter", "Variable")
+
+
+def holders_of(
+    holdings: Mapping[Route, Holding], less: Mapping[Route, Holding] | None = None
+) -> list[Holder]:
+    """Largest first. With ``less``, by how much each exceeds what the same route holds there."""
+    found = _Tree(holdings, less or {}).holders()
+    return sorted(found, key=lambda holder: (-holder.bytes, holder.path))
+
+
+def listed_holders(summary: Summary) -> list[Holder]:
+    """An older log gives no device, which is then known only if the process had just one."""
+    device = "" if summary.breakdown.keys() - {HOST} else HOST
+    return list(summary.holders) or [Holder(path, size, device) for path, size in summary.largest]
+
+
+class _Tree:
+    """A container is one holder, and so is a model. Other objects only lead to their attributes."""
+
+    def __init__(self, holdings: Mapping[Route, Holding], less: Mapping[Route, Holding]) -> None:
+        self._less = less
+        self._below: dict[Route, list[Holding]] = defaultdict(list)
+        for route, holding in holdings.items():
+            above = (route[:n] for n in range(len(route) - 1, 0, -1) if route[:n] in holdings)
+            self._below[next(above, ())].append(holding)
+
+    def holders(self) -> Iterator[Holder]:
+        for top in self._below[()]:
+            yield from self._divide(top, in_model=False)
+
+    def _divide(self, holding: Holding, *, in_model: bool) -> list[Holder]:
+        """What is not listed under a longer name is left for the route above."""
+        below = self._below[holding.route]
+        is_model = holding.models > sum(each.models for each in below)
+        is_bookkeeping = holding.models > 0 and holding.route[-1].startswith("._")
+        is_layer = in_model and (is_model or is_bookkeeping or holding.type_name in _WEIGHTS)
+        is_whole = holding.entries and not (is_model or is_layer)
+        parts = [
+            part
+            for each in (() if is_whole else below)
+            for part in self._divide(each, in_model=in_model or is_model)
+        ]
+        before = self._less.get(holding.route)
+        rest = holding.size - (before.size if before else 0) - sum(part.bytes for part in parts)
+        is_item = holding.route[-1] == ANY_ITEM
+        if is_layer or is_item or rest < (_SMALLEST_IN_A_MODEL if in_model else SMALLEST_HOLDER):
+            return parts
+        return [*parts, Holder(spell([holding.route]), rest, holding.device)]
