@@ -123,6 +123,10 @@ class Counters:
             return abandoned or None
         return private - self._workers_copied - sum(self._workers.ours.values()) + abandoned
 
+    def read_abandoned(self) -> int:
+        """The part of ``read_workers`` that ended workers have left in shared memory."""
+        return self._workers.abandoned()
+
     def discount_worker(self, pid: int, size: int) -> None:
         """Leave out what memguard itself has taken in a worker, for as long as that one lives."""
         self._workers.ours[pid] = size
