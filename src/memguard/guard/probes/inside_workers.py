@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from memguard.analysis import thresholds
 from memguard.analysis.requests import LookInWorkers, Request
-from memguard.analysis.thresholds import Thresholds
+from memguard.analysis.thresholds import Thresholds, explains
 from memguard.guard.fit import Fit
 from memguard.guard.probes import worker_pointers
 from memguard.guard.probes.base import Probe
@@ -53,11 +53,13 @@ class InsideWorkers(Probe):
         self._suspected_in = 0  # the epoch of the latest request
 
     def answer(self, request: Request, fit: Fit) -> bool:
-        self._suspected_in = self._series.now.epoch
-        self._follow_children()
-        self._collect()
-        self._ask()
-        pointer = self._pointer() or self._clues.in_workers
+        pointer: Pointer | None = worker_pointers.ABANDONED_BATCHES
+        if not self._is_left_by_ended_workers():
+            self._suspected_in = self._series.now.epoch
+            self._follow_children()
+            self._collect()
+            self._ask()
+            pointer = self._pointer() or self._clues.in_workers
         is_new, self._clues.in_workers = pointer != self._clues.in_workers, pointer
         return is_new
 
@@ -65,6 +67,11 @@ class InsideWorkers(Probe):
         self._collect()
         if self._inquiries and self._series.now.epoch <= self._suspected_in + 1:
             self._ask()
+
+    def _is_left_by_ended_workers(self) -> bool:
+        levels = [o.reading.workers for o in self._series.observations if o.reading.workers]
+        abandoned = self._counters.read_abandoned()
+        return bool(abandoned and levels) and explains(abandoned, levels[-1] - min(levels))
 
     def _follow_children(self) -> None:
         children = {child.pid for child in multiprocessing.active_children()}
@@ -110,7 +117,7 @@ class InsideWorkers(Probe):
 
     def _named(self) -> Pointer | None:
         survey = self._largest_survey()
-        return survey and worker_pointers.pointer_for(survey)
+        return worker_pointers.pointer_for(survey) if survey else None
 
     def _pointer(self) -> Pointer | None:
         if named := self._named():
@@ -118,4 +125,4 @@ class InsideWorkers(Probe):
         if len(self._counts) > thresholds.SUSPICION:
             return worker_pointers.pointer_for_children(self._counts[0], self._counts[-1])
         survey = self._largest_survey()
-        return survey and worker_pointers.pointer_for_unnamed(survey)
+        return worker_pointers.pointer_for_unnamed(survey) if survey else None

@@ -9,6 +9,12 @@ from memguard.units import format_bytes
 
 _COPIES = "in pages that forked workers copy from their parent"
 
+ABANDONED_BATCHES = Pointer(
+    evidence="in prefetched batches that ended workers have left as files in /dev/shm",
+    remedy="read each pass to its end, or go back to "
+    'torch.multiprocessing.set_sharing_strategy("file_descriptor"), which leaves no files',
+)
+
 
 def pointer_for(survey: Survey) -> Pointer | None:
     """None if no variable accounts for the worker's growth."""

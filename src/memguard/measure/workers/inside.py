@@ -111,8 +111,8 @@ def _with_variables(
     inherited = _most_objects(before, now) if survey.copied > survey.allocated else None
     return replace(
         survey,
-        grown=grown and _variable(grown, before),
-        inherited=inherited and _variable(inherited, before),
+        grown=_variable(grown, before) if grown else None,
+        inherited=_variable(inherited, before) if inherited else None,
     )
 
 
