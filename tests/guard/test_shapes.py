@@ -125,3 +125,11 @@ def test_each_fit_that_leaks_is_stopped():
         began = run.step
         assert run.fit(20, 100, keeping(MIB)).monitor.halt
         assert run.step - began < 300
+
+
+def test_workers_are_followed_through_a_first_pass_that_earns_no_time():
+    def leak(run):
+        run.workers = run.step * MIB
+
+    run = Run(overhead=1e-9).fit(1, 400, leak, seconds=0, sized=False, endless=True)
+    assert run.finding.kind == "worker-growth"

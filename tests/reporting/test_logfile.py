@@ -180,8 +180,8 @@ def test_an_unusable_folder_raises_oserror(tmp_path):
 
 
 def test_a_newer_format_is_refused(file):
-    edit_header(file, memguard_log=2)
-    with pytest.raises(LogError, match="log format 2, and this release reads up to 1"):
+    edit_header(file, memguard_log=3)
+    with pytest.raises(LogError, match="log format 3, and this release reads up to 2"):
         load_report(file)
 
 
