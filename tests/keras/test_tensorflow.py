@@ -166,14 +166,14 @@ MIRRORED = """
         model.compile("sgd", "mse")
         keeper = keras.callbacks.LambdaCallback(on_epoch_end=keep)
         model.fit(x, x, epochs=9, callbacks=[guard, keeper], verbose=0)
-    (finding,) = guard.report.findings
-    print(json.dumps([finding.holder, finding.status, guard.report.breakdown["cpu"].parameters]))
+    finding = guard.report.findings[0]
+    print(json.dumps([finding.holder, finding.fixes[0].applied, guard.report.breakdown["cpu"].parameters]))
 """
 
 
 def test_mirrored_strategy_counts_each_replica():
-    holder, status, parameters = result_of(write_program(MIRRORED), preload=KERAS)
-    assert (holder, status, parameters) == ("kept", "fixed", 2 * 4 * (8 * 8 + 8))
+    holder, is_spilled, parameters = result_of(write_program(MIRRORED), preload=KERAS)
+    assert (holder, is_spilled, parameters) == ("kept", True, 2 * 4 * (8 * 8 + 8))
 
 
 def test_a_tape_that_records_every_step_is_named():

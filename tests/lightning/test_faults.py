@@ -23,7 +23,7 @@ PARTS = [
     "analysis.assessment:diagnose",
     "analysis.static_waste:stale_state",
     "analysis.kinds.validation_leak:fits",
-    "analysis.limit_risk:LimitRisk.check",
+    "analysis.limit_risk:LimitRisk.danger",
     "fixes.spill.spiller:Spiller.spill",
     "reporting.text:format_finding",
     "reporting.text:format_closing",
