@@ -261,6 +261,8 @@ class Usage:
     function: str | None = None
     restraints: tuple[Restraint, ...] = ()
     is_drawn_from: bool = False  # entries are sampled or taken out, perhaps to be trained on
+    classes: frozenset[str] = frozenset()  # libraries', on and below the route: "itertools.cycle"
+    has_only_arrays: bool = False  # NumPy's or JAX's, which nobody calls tensors
 
 
 @dataclass(frozen=True, slots=True)

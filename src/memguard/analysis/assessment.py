@@ -48,7 +48,8 @@ def assess(
         if status and cause.source is Source.WORKERS:
             requests.append(LookInWorkers())
         if status and cause.source in (Source.NATIVE, Source.ORPHANS):
-            requests.append(ExplainNative(cause.searched > 0))
+            growth_seen = cause.phase, cause.device, cause.unit, cause.trend.rate
+            requests.append(ExplainNative(cause.searched > 0, *growth_seen))
         if status and _awaits_search(verdict, series, clues, entries):
             requests.append(SearchHeap(libraries=True, since=cause.trend.start.serial))
             can_wait = cause.unit == "fit" or Mark.FIT not in series[-1].at.marks

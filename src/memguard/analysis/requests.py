@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from memguard.paths import Route
-from memguard.records import Phase
+from memguard.records import HOST, Phase, Unit
 
 
 @dataclass(frozen=True)
@@ -54,3 +54,7 @@ class LookInWorkers(Request):
 @dataclass(frozen=True)
 class ExplainNative(Request):
     searched: bool  # a search of the heap has found no holder
+    phase: Phase = Phase.TRAIN
+    device: str = HOST
+    unit: Unit = "epoch"
+    rate: float = 0.0  # bytes per ``unit``

@@ -66,6 +66,17 @@ SEARCHES_TO_GIVE_UP = 5  # that did not get through the libraries
 RISES_TO_BE_SURE = 3  # of a holder's phase
 MOST_LOOKS = 16  # for it, in case it has stopped. The next walk that sees a rise asks again
 
+# Explaining native growth
+TRACED_BATCHES = 64  # tracing can double a step's time
+TRACED_SECONDS = 20.0  # after which a trace ends with its batch, and at three times that at once
+BATCHES_FOR_BASELINE = 4  # left in the pass: one for it, and enough more to stand out from it
+MOST_TRACES = 4  # an epoch's end comes in two stretches, and a leak may skip a turn
+ROOM_FOR_SYMBOLS = 1024 * MIB  # naming native functions took 245 MiB with torch alone loaded
+ROOM_FOR_TRACE = 128 * MIB  # memray's tables, and the process that reads them
+SHAPES_SAMPLED = 12  # batches
+SHAPES_THAT_VARY = 3  # two are any loader's, with its last batch
+COUNT_RISES = 3  # of threads, children or descriptors. Libraries start their pools late
+
 # When to read the counters
 CALM_SECONDS = 1.0  # between readings, while nothing grows
 READING_SHARE = 1 / 1000  # of the time, where a reading is slow

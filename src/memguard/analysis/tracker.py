@@ -122,6 +122,8 @@ class Tracker:
                 ignored=self._is_ignored(cause),
                 steps_per_epoch=progress.steps_per_epoch if has_epochs else None,
             )
+        elif cause.pointer:  # it may come after the search that the entry's cause rests on
+            entry = replace(entry, cause=replace(old, pointer=cause.pointer, usage=cause.usage))
         if is_first:
             curve = (*entry.curve[-thresholds.WALKS_KEPT :], (last.reading.time, cause.retained))
             entry = replace(entry, curve=curve)

@@ -287,6 +287,7 @@ class Monitor:
         self._record()
         history.readings.phase = phase
         self._diagnoser.tell_probes(lambda probe: probe.end_phase(ended, self._fit))
+        self._diagnoser.tell_probes(lambda probe: probe.begin_phase(phase, self._fit))
         if not thorough:
             history.flush()
 
@@ -354,6 +355,7 @@ class Monitor:
         history = self.history
         history.outcome, history.owner = outcome, None
         self._stop_watching()
+        self._diagnoser.tell_probes(lambda probe: probe.end_fit())
         history.flush()
         with history.faults.contain("writing the log"):
             history.run_log.close(history.summary)

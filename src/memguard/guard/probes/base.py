@@ -35,5 +35,12 @@ class Probe(Protocol):
         """None: memguard itself has changed the program's objects."""
         return
 
+    def begin_phase(self, phase: Phase, fit: Fit) -> None:
+        return
+
+    def end_fit(self) -> None:
+        """However it has ended."""
+        return
+
     def end_pass(self, batches: Batches) -> None:
         return

@@ -28,7 +28,7 @@ class PeakWatch:
     """
 
     def __init__(self, batch: object, *, heap: bool) -> None:
-        self._shapes = () if batch is None else _shapes(batch)
+        self._shapes = () if batch is None else shapes_in(batch)
         self.seconds = 0.0  # of processor time
         self._process = psutil.Process()
         self._heap = Heap() if heap and heap_is_counted() else None
@@ -80,7 +80,7 @@ class PeakWatch:
             self.seconds = time.thread_time()
 
 
-def _shapes(batch: object) -> tuple[tuple[int, ...], ...]:
+def shapes_in(batch: object) -> tuple[tuple[int, ...], ...]:
     """The shapes of the first few tensors in a batch."""
     shapes = []
     with Catalogue().reading("shapes") as catalogue:
