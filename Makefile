@@ -32,7 +32,7 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/bench.stamp
+bench: $(VENV)/dev.stamp
 	$(BIN)/python benchmarks/run.py
 
 $(BIN)/pip:
@@ -43,11 +43,7 @@ $(VENV)/demo.stamp: $(PINS) setup.cfg | $(BIN)/pip
 	touch $@
 
 $(VENV)/dev.stamp: $(PINS) setup.cfg | $(BIN)/pip
-	grep -vE '^(tf_keras|memray)==' $(PINS) > $(VENV)/requirements.txt
+	grep -vE '^tf_keras==' $(PINS) > $(VENV)/requirements.txt
 	$(INSTALL) --editable . --requirement $(VENV)/requirements.txt
 	$(INSTALL) --no-deps tf_keras
 	touch $@ $(VENV)/demo.stamp
-
-$(VENV)/bench.stamp: $(VENV)/dev.stamp
-	$(INSTALL) memray
-	touch $@

@@ -18,9 +18,54 @@ UNNAMED = ""  # a step with no spelling, such as from a function cache to its re
 _MOST_ALTERNATIVES = 4
 _NAME = re.compile(r"(?:^|\.|\[')([^\W\d]\w*)(?:'\])?$")
 
+# A walk reads attributes, where the user would type the property that Lightning has for them.
+_PUBLIC: tuple[tuple[Route, Route], ...] = (
+    (("._accelerator_connector", "._strategy_flag"), (".strategy",)),
+    (("._accelerator_connector", ".strategy"), (".strategy",)),
+    (("._accelerator_connector", ".accelerator"), (".accelerator",)),
+    (("._accelerator_connector", "._accelerator_flag"), (".accelerator",)),
+    (("._accelerator_connector", ".precision_plugin"), (".precision_plugin",)),
+    (("._accelerator_connector", "._precision_plugin_flag"), (".precision_plugin",)),
+    (("._accelerator_connector", ".checkpoint_io"), (".strategy", ".checkpoint_io")),
+    ((".strategy", "._checkpoint_io"), (".strategy", ".checkpoint_io")),
+    ((".strategy", "._lightning_module"), (".lightning_module",)),
+    ((".strategy", "._optimizers"), (".optimizers",)),
+    ((".strategy", ".lr_scheduler_configs"), (".lr_scheduler_configs",)),
+    (("._logger_connector", "._callback_metrics"), (".callback_metrics",)),
+    (("._logger_connector", "._logged_metrics"), (".logged_metrics",)),
+    (("._logger_connector", "._progress_bar_metrics"), (".progress_bar_metrics",)),
+    ((".predict_loop", "._predictions"), (".predict_loop", ".predictions")),
+    ((".fit_loop", "._combined_loader", "._iterables"), (".train_dataloader",)),
+    (
+        (".fit_loop", ".epoch_loop", ".val_loop", "._combined_loader", "._iterables"),
+        (".val_dataloaders",),
+    ),
+    (("model", "._trainer"), ("model", ".trainer")),
+    (("trainer", "._loggers"), ("trainer", ".loggers")),
+    ((".trainer", "._loggers"), (".trainer", ".loggers")),
+    # It notes a loader's arguments under these names, which no class could give an attribute.
+    ((".__dataset",), (".dataset",)),
+    ((".__sampler",), (".sampler",)),
+    ((".__batch_sampler",), (".batch_sampler",)),
+    ((".__collate_fn",), (".collate_fn",)),
+)
+
 
 def spell(routes: Sequence[Route]) -> str:
     """One expression for routes that share a cause: ``model.net[*].{mean,var}``."""
+    return _join(list(dict.fromkeys(map(_as_typed, routes))))
+
+
+def _as_typed(route: Route) -> Route:
+    for private, public in _PUBLIC:
+        if private[-1] in route:
+            for at in reversed(range(len(route))):
+                if route[at : at + len(private)] == private:
+                    route = (*route[:at], *public, *route[at + len(private) :])
+    return route
+
+
+def _join(routes: Sequence[Route]) -> str:
     if len({len(route) for route in routes}) == 1:
         return "".join(map(_either, zip(*routes, strict=True)))
     shared = [steps[0] for steps in _shared_start([route[:-1] for route in routes])]
@@ -61,6 +106,11 @@ def variable(route: Route) -> Route:
 def covers(patterns: Iterable[str], holder: str) -> bool:
     """Whether a pattern matches the holder or a path above it. Only ``*`` is special."""
     return any(_compile(pattern).match(holder) for pattern in patterns)
+
+
+def covers_routes(patterns: Sequence[str], routes: Sequence[Route]) -> bool:
+    """The same, whether the pattern spells a library's private attributes out or not."""
+    return bool(patterns) and (covers(patterns, spell(routes)) or covers(patterns, _join(routes)))
 
 
 @lru_cache(maxsize=256)

@@ -85,7 +85,16 @@ class Cause:
     def holder(self) -> str | None:
         if not self.holdings:
             return self.layer or (self.pointer.holder if self.pointer else None)
-        return paths.spell(list(dict.fromkeys(map(_shown, self.holdings))))
+        return paths.spell(self._shown_routes)
+
+    @property
+    def _shown_routes(self) -> list[Route]:
+        return list(dict.fromkeys(map(_shown, self.holdings)))
+
+    def is_covered_by(self, patterns: tuple[str, ...]) -> bool:
+        if self.holdings:
+            return paths.covers_routes(patterns, self._shown_routes)
+        return self.holder is not None and paths.covers(patterns, self.holder)
 
     @property
     def has_graph(self) -> bool:

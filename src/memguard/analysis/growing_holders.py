@@ -10,7 +10,7 @@ from memguard.analysis.thresholds import COUNT, SUSPICION, Thresholds
 from memguard.analysis.trend import Point
 from memguard.analysis.views import View, Walked
 from memguard.observations import Holding
-from memguard.paths import Route, covers, spell
+from memguard.paths import Route, covers_routes
 from memguard.records import Phase
 
 _Measure = Callable[[Holding, Holding], float]  # of the holding then, given the one now
@@ -69,7 +69,7 @@ def find_growers(
     for route in deepest(rises, gatherers, 1 if view.unit == "step" else SUSPICION):
         gained = view.trend(joint([latest[route]], _entries), COUNT).per_window
         kinship = _kinship(latest[route], gained, phases.get(route))
-        groups[covers(rules.ignore, spell([route])), kinship].append(latest[route])
+        groups[covers_routes(rules.ignore, [route]), kinship].append(latest[route])
     return [
         Grower(tuple(group), *(joint(group, each) for each in (_size, _units, _entries, _tensors)))
         for group in _join_namesakes(list(groups.values()))

@@ -211,11 +211,10 @@ class Tracker:
             del self._entries[least.serial]
 
     def _is_ignored(self, cause: Cause) -> bool:
-        patterns, holder = self._rules.ignore, cause.holder
-        if kinds.of(cause).KIND in patterns or (holder and paths.covers(patterns, holder)):
+        patterns, routes = self._rules.ignore, cause.routes
+        if kinds.of(cause).KIND in patterns or cause.is_covered_by(patterns):
             return True
-        spelt = [paths.spell([route]) for route in cause.routes]
-        return bool(spelt) and all(paths.covers(patterns, each) for each in spelt)
+        return bool(routes) and all(paths.covers_routes(patterns, [each]) for each in routes)
 
 
 def _describes_better(cause: Cause, entry: Entry) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from memguard import paths
 from memguard.analysis.evidence import Cause, Source
+from memguard.analysis.kinds import phrases
 from memguard.analysis.kinds.fit_leftover import is_gradient_registry
 from memguard.analysis.tracker import Entry
 from memguard.config import Config
@@ -37,9 +38,9 @@ class Job:
     @property
     def named_for_dropping(self) -> list[paths.Route]:
         cause, patterns = self.cause, self.config.drop
-        if cause.holder and paths.covers(patterns, cause.holder):
+        if cause.is_covered_by(patterns):
             return list(cause.routes)
-        return [route for route in cause.routes if paths.covers(patterns, paths.spell([route]))]
+        return [route for route in cause.routes if paths.covers_routes(patterns, [route])]
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ def _offer_drop(job: Job) -> str | None:
 
 
 def _offer_detach(job: Job) -> str | None:
+    if phrases.is_mostly_data(job.cause):
+        return None
     if job.holders.can_detach(job.cause.routes, Reach.UNSEEN):
         return 'fix="safe" lets go of these graphs, which no backward could use'
     if job.holders.can_detach(job.cause.routes, Reach.ANY):

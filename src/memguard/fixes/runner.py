@@ -19,7 +19,7 @@ from memguard.fixes.holders import HolderFixes
 from memguard.measure.walk.resolve import resolving
 from memguard.measure.walk.roots import Subject
 from memguard.observations import Observation, Reading, Round
-from memguard.records import FixResult
+from memguard.records import HOST, FixResult
 
 _FAILED = "it failed"
 _NOISE = 1 / 10  # of a window's growth: a smaller fall is not put down to the fix
@@ -52,8 +52,12 @@ class FixRunner:
 
     def offers(self, entry: Entry) -> dict[str, str]:
         hints = registry.offers(self._job(entry))
-        is_native = entry.cause.source is Source.NATIVE and entry.cause.unit != "fit"
-        if is_native and not self._config.inspect_layers:
+        cause = entry.cause
+        if cause.unit == "fit" or cause.source not in (Source.NATIVE, Source.ORPHANS):
+            return hints
+        if cause.device == HOST and not (self._config.trace_native or cause.usage.location):
+            hints["trace"] = "trace_native=True finds the line that allocates it, with memray"
+        if cause.source is Source.NATIVE and not self._config.inspect_layers:
             hints["layers"] = "inspect_layers=True searches the layers for it"
         return hints
 
@@ -66,7 +70,7 @@ class FixRunner:
         if not fixes:
             return None
         patterns = self._config.ignore
-        ignored = [r for r in routes if patterns and paths.covers(patterns, paths.spell([r]))]
+        ignored = [r for r in routes if patterns and paths.covers_routes(patterns, [r])]
         first = before = self._read()
         is_unfinished = False
         with self._holders.sparing(ignored, batch):

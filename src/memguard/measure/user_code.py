@@ -55,6 +55,10 @@ def is_user_file(path: str) -> bool:
     return not any(folder in path for folder in _INSTALLED)
 
 
+def is_our_file(path: str) -> bool:
+    return path.startswith(_OURS)
+
+
 def is_ours(cls: type) -> bool:
     return class_module(cls).partition(".")[0] == "memguard"
 

@@ -30,6 +30,8 @@ def evidence(cause: Cause) -> str:
 
 
 def remedy(cause: Cause) -> str:
+    if known := phrases.known_remedy(cause):
+        return known
     if cause.grows:
         return "keep only the best or the latest copy in memory, and the others on disk"
     return "let go of the dict once it is saved: del it, or build it inside the call that saves"

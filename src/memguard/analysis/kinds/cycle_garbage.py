@@ -26,6 +26,8 @@ def remedy(cause: Cause) -> str:
         )
     if cause.garbage and cause.garbage.models:
         return "models or graphs are built again and again: build them once, outside the loop"
+    if not (cause.garbage and any(name.endswith("Backward") for name in cause.garbage.types)):
+        return "break the reference cycle, or call gc.collect() now and then"
     return (
         "break the reference cycle; in an autograd Function, "
         "keep outputs with ctx.save_for_backward, not as attributes of ctx"

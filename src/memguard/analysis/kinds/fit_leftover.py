@@ -7,6 +7,7 @@ from memguard.analysis.kinds import phrases
 from memguard.records import Kind
 
 KIND = Kind.FIT_LEFTOVER
+_HOLD_A_MODEL = (".Trainer", ".History")
 
 
 def fits(cause: Cause) -> bool:
@@ -30,7 +31,9 @@ def remedy(cause: Cause) -> str:
             "clear_session() leaves the registry full: capture no tensor in a tf.custom_gradient "
             f"closure and use TensorFlow 2.22 or later, or {phrases.FRESH_PROCESS}"
         )
-    return "keep each fit's scores or checkpoint path, not its model, Trainer or History"
+    held = [name for name in _HOLD_A_MODEL if any(c.endswith(name) for c in cause.usage.classes)]
+    kept = " or ".join(["model", *(name[1:] for name in held)])
+    return f"keep each fit's scores or checkpoint path, not its {kept}"
 
 
 def is_gradient_registry(cause: Cause) -> bool:

@@ -23,4 +23,4 @@ def remedy(cause: Cause) -> str:
             "small kept objects split large freed blocks: write results into one preallocated "
             "tensor, or set MALLOC_MMAP_THRESHOLD_=65536"
         )
-    return "use fewer input shapes, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+    return "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"

@@ -29,6 +29,13 @@ def remedy(cause: Cause) -> str:
             "backward(create_graph=True) ties each parameter to its own .grad: use "
             "torch.autograd.grad, or call zero_grad(set_to_none=True) after the last step"
         )
+    if known := phrases.known_remedy(cause):
+        return known
+    if cause.grows and phrases.is_mostly_data(cause):
+        return (
+            "the tensors outweigh their graphs, so detach() is not enough: "
+            "keep fewer of them, or only the numbers that you need"
+        )
     if cause.phase is Phase.VALIDATION:
         return "run validation under torch.no_grad(), or store value.detach() or value.item()"
     return "store value.detach(), or value.item() for a number"

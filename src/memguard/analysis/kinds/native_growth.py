@@ -15,8 +15,9 @@ def fits(cause: Cause) -> bool:
 
 
 def evidence(cause: Cause) -> str:
+    seen = cause.pointer.evidence if cause.pointer else ""
     if cause.orphans:
-        return phrases.orphans(cause)
+        return "; ".join(filter(None, (phrases.orphans(cause), seen)))
     looked = "the model, optimizers, callbacks, data, your frames and your modules"
     if cause.searched:
         looked += f", all other modules and the garbage ({counted(cause.searched, 'object')})"
@@ -25,18 +26,19 @@ def evidence(cause: Cause) -> str:
     elif not cause.searched:
         looked += "; there was no room or no time yet to search other modules and the garbage"
     what = phrases.with_duration("in native code", cause)
-    return "; ".join(filter(None, (what, f"looked in {looked}", cause.layer_note)))
+    return "; ".join(filter(None, (what, seen, f"looked in {looked}", cause.layer_note)))
 
 
 def remedy(cause: Cause) -> str:
     if cause.layer:
         return "this layer leaks on its own: replace it, or change its library's version"
+    if cause.pointer and cause.pointer.remedy:
+        return cause.pointer.remedy
     if cause.unit == "fit":
+        return f"a library keeps something of each fit: reuse one model, or {phrases.FRESH_PROCESS}"
+    if cause.orphans:
         return (
-            "a native cache keeps compiled code for each model: reuse one model, call "
-            f"clear_session() between Keras fits, or {phrases.FRESH_PROCESS}"
+            "look at what hands tensors to native code: an extension, a gradient hook, or a "
+            "saved-tensor hook that returns its tensor without detaching it"
         )
-    return (
-        "if input shapes vary, pad to a few sizes, since kernels are cached for each; "
-        f"if nothing frees it, {phrases.FRESH_PROCESS}"
-    )
+    return 'nothing in Python can free it; on_limit="restart" would carry the run past the limit'

@@ -6,15 +6,35 @@ from memguard import paths
 from memguard.analysis.evidence import Cause
 from memguard.units import counted
 
-FRESH_PROCESS = "run each fit in a process of its own, as examples/fresh_process.py does"
+FRESH_PROCESS = "run each fit in a process of its own"
+PERSISTENT_TAPE = "a persistent tape keeps all that it records: make a new one for each step"
+CYCLE = "itertools.cycle keeps every item: use `while True: yield from loader` in its place"
+
+_FOR_CLASS = {
+    "tensorflow.GradientTape": PERSISTENT_TAPE,
+    "itertools.cycle": CYCLE,
+    "torch.PruningContainer": (
+        "each round of pruning keeps its own mask: call prune.remove(module, name) after a round"
+    ),
+    "torch._KinetoProfile": "the profiler keeps all that it records: stop it after a few steps",
+}
 
 
 def contents(cause: Cause) -> str:
     """``in 56 tensors, rising for 6 epochs``."""
     tensors, entries = cause.total("tensors"), cause.total("entries")
     if tensors:
-        return with_duration(f"in {counted(tensors, 'tensor')}", cause)
+        return with_duration(f"in {counted(tensors, tensor_noun(cause))}", cause)
     return with_duration(f"in {counted(entries, 'entry')}" if entries else "", cause)
+
+
+def tensor_noun(cause: Cause) -> str:
+    return "array" if cause.usage.has_only_arrays else "tensor"
+
+
+def is_mostly_data(cause: Cause) -> bool:
+    """Whether kept tensors outweigh their graphs, so that detaching them would free little."""
+    return 2 * (cause.total("size") - cause.total("graph_size")) > cause.retained
 
 
 def orphans(cause: Cause, held_by: str = "native code holds") -> str:
@@ -37,9 +57,16 @@ def passes_through(cause: Cause, *names: str) -> bool:
     return any(name in step for route in cause.routes for step in route for name in names)
 
 
+def known_remedy(cause: Cause) -> str | None:
+    """For a library's object that is known to keep what it is given."""
+    return next((words for cls, words in _FOR_CLASS.items() if cls in cause.usage.classes), None)
+
+
 def holder_remedy(cause: Cause, when: str) -> str:
     """What to change for a container that is never emptied."""
     type_name = cause.holdings[0].type_name
+    if known := known_remedy(cause):
+        return known
     if passes_through(cause, "Gcf"):
         return "call plt.close(figure) once each figure is saved or logged"
     if passes_through(cause, "_hooks"):
@@ -49,7 +76,8 @@ def holder_remedy(cause: Cause, when: str) -> str:
     if cause.holdings[0].metric:
         return f"call the metric's reset() {when}, or log the metric object itself"
     if any(holding.views for holding in cause.holdings):
-        return "store a .clone() or .copy() of the slice: a view keeps its whole tensor alive"
+        copy, noun = "copy" if cause.usage.has_only_arrays else "clone", tensor_noun(cause)
+        return f"store a .{copy}() of the slice: a view keeps its whole {noun} alive"
     if passes_through(cause, paths.DEFAULT):
         return "a default argument is made once and shared by all calls; default to None"
     if not cause.total("entries"):

@@ -28,8 +28,8 @@ def remedy(cause: Cause) -> str:
     if _is_compilers_cache(cause):
         return "each new function or model is compiled afresh: build it once, outside the loop"
     return (
-        "each new Python argument or input shape compiles another copy: "
-        "pass numbers as tensors, and pad batches to a few fixed shapes"
+        "each new Python argument or input shape compiles another copy: see which of them "
+        "changes between calls, then pass that number as a tensor or fix that shape"
     )
 
 

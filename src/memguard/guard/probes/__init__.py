@@ -8,6 +8,8 @@ from memguard.config import Config
 from memguard.guard.pacing.budget import Budget
 from memguard.guard.probes.base import Probe
 from memguard.guard.probes.layers import Layers
+from memguard.guard.probes.native_lines import NativeLines
+from memguard.guard.probes.native_signs import NativeSigns
 from memguard.guard.probes.phases import Phases
 from memguard.guard.probes.source import SourceReader
 from memguard.guard.probes.spikes import Spikes
@@ -27,6 +29,7 @@ def standard_probes(
     remark: Callable[[str], None],
 ) -> list[Probe]:
     owners = OwnerWalks(series, remark)
+    signs = NativeSigns(series, clues)
     return [
         owners,
         HeapWalks(series, clues, counters, owners),
@@ -35,4 +38,6 @@ def standard_probes(
         SourceReader(clues),
         Spikes(series, counters, budget),
         *([Layers(clues)] if config.inspect_layers else []),
+        signs,
+        *([NativeLines(series, signs.note_trace)] if config.trace_native else []),
     ]

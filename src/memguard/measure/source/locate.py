@@ -7,13 +7,12 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from types import FunctionType, GeneratorType
 from typing import Any
 
 from memguard import paths
-from memguard.introspect import class_name, is_a, mro, own_attributes
-from memguard.measure.source import find_store
+from memguard.introspect import class_name, is_a, mro
+from memguard.measure.source import find_store, live
 from memguard.measure.source.holder import Holder
 from memguard.measure.source.program import Program
 from memguard.measure.source.restraints import Container, find_usage
@@ -22,7 +21,6 @@ from memguard.measure.walk.resolve import Resolver
 from memguard.observations import Release, Usage
 from memguard.paths import Route
 from memguard.records import Phase
-from memguard.runtimes.base import Edge, named
 
 # Registries inside libraries, and the calls by which a program adds to them.
 _FILLED_BY = {
@@ -35,10 +33,17 @@ _FILLED_BY = {
     "_gradient_registry": ("custom_gradient",),
     "__warningregistry__": ("warn",),
     "finalize": ("finalize",),
+    "param_groups": ("add_param_group",),
     "Gcf": ("figure", "subplots", "subplot_mosaic"),
 }
-_SETTINGS_READ = 32
-_MOST_OWNERS = 256
+# The same for classes on or below the route. These come first: pruning fills a table of hooks.
+_MADE_BY = {
+    "itertools.cycle": ("cycle",),
+    "torch.PruningContainer": (
+        *("ModelPruning", "global_unstructured", "custom_from_mask", "l1_unstructured"),
+        *("random_unstructured", "ln_structured", "random_structured"),
+    ),
+}
 _COMPILED = re.compile(r"torch\.compile\((\w+)\)")
 _LOGGING_CALLS = ("debug", "info", "warning", "error", "exception", "critical")
 
@@ -75,6 +80,8 @@ def usage_search(resolver: Resolver, route: Route, phase: Phase) -> Callable[[],
     files = list(filter(is_user_file, dict.fromkeys([*files, *resolver.roots.files()])))
     words = {word for step in route for word in step.split(".")}
     calls = [call for name in words & _FILLED_BY.keys() for call in _FILLED_BY[name]]
+    classes_held, has_only_arrays = live.contents(resolver, trail)
+    calls = [call for cls in classes_held & _MADE_BY.keys() for call in _MADE_BY[cls]] or calls
     if any(is_a(obj, logging.Logger) for objects in trail for obj in objects):
         calls += _LOGGING_CALLS
     if compiled := _COMPILED.fullmatch(route[0]):
@@ -83,20 +90,30 @@ def usage_search(resolver: Resolver, route: Route, phase: Phase) -> Callable[[],
     attributes = paths.names(tuple(step for step in route[first_name:] if step[:1] != "["))
     keys = [name for name in paths.names(route[first_name:]) if name not in attributes]
     last_named = max((n for n, step in enumerate(route) if paths.names((step,))), default=0)
-    live = Container(_numbers(resolver, trail), any(is_a(obj, list) for obj in trail[last_named]))
+    is_list = any(is_a(obj, list) for obj in trail[last_named])
+    container = Container(live.numbers(resolver, trail), is_list)
+    running = live.running(resolver, trail)
     library_owners = [class_name(cls) for obj in _owner(trail) for cls in mro(type(obj))]
 
     def search() -> Usage:
         program = Program(files)
         store = find_store(
-            program, names, owners=owners, scope=scope, phase=phase, calls=calls, keys=keys
+            program,
+            names,
+            owners=owners,
+            scope=scope,
+            phase=phase,
+            calls=calls,
+            keys=keys,
+            running=running,
         )
-        usage = find_usage(program, Holder(names, owners, scope, keys), store, live)
+        usage = find_usage(program, Holder(names, owners, scope, keys), store, container)
+        usage = replace(usage, classes=classes_held, has_only_arrays=has_only_arrays)
         if not library_files or not names or calls:
             return usage
         program, inner = Program(library_files), names[-1:]
         inner_store = find_store(program, inner, owners=library_owners, scope=scope)
-        theirs = find_usage(program, Holder(inner, library_owners, scope), inner_store, live)
+        theirs = find_usage(program, Holder(inner, library_owners, scope), inner_store, container)
         caps = (each for each in theirs.restraints if each.release is Release.CAPS)
         return replace(usage, restraints=(*usage.restraints, *caps))
 
@@ -112,30 +129,6 @@ def _owner(trail: list[list[object]]) -> list[object]:
 def _files_of_owner(trail: list[list[object]]) -> list[str]:
     classes = [cls for obj in _owner(trail) for cls in mro(type(obj))[:2]]
     return list(dict.fromkeys(m.__code__.co_filename for cls in classes for m in methods(cls)))[:2]
-
-
-def _numbers(resolver: Resolver, trail: list[list[object]]) -> dict[str, float | None]:
-    """The numbers that the holder's source may name: those nearest to the holder win."""
-    near = [obj for objects in reversed(trail[:-1]) for obj in objects[:1]]
-    variables = [edge for tier in resolver.roots.tiers for edge in tier]
-
-    def attributes(obj: object) -> list[Edge]:
-        """A walk passes over a layer's settings."""
-        return [*resolver.edges(obj, _SETTINGS_READ), *named(own_attributes(obj))]
-
-    own = [edge for obj in near for edge in attributes(obj)]
-    settings = (  # in ``self.config`` or ``args``
-        edge
-        for _, obj in (*own, *variables)[:_MOST_OWNERS]
-        if not resolver.catalogue.of(obj).leaf
-        for edge in attributes(obj)
-    )
-    numbers: dict[str, float | None] = {}
-    for step, value in chain(own, variables, settings):
-        if value is None or type(value) is float or (type(value) is int and abs(value) < 2**63):
-            for name in paths.names((step,)):
-                numbers.setdefault(name, value)
-    return numbers
 
 
 def _function_of(obj: Any) -> FunctionType | None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from memguard.measure.source.holder import Holder, Match
+from memguard.measure.source.liveness import Liveness, Running
 from memguard.measure.source.names import Scope, last_name
 from memguard.measure.source.phases import PhaseMatch
 from memguard.measure.source.program import File, Program
@@ -74,6 +75,7 @@ def find_store(
     phase: Phase | None = None,
     calls: Sequence[str] = (),
     keys: Sequence[str] = (),
+    running: Running | None = None,
 ) -> Store | None:
     """The statement that stores into a holder, or ``None`` where that would be a guess.
 
@@ -86,12 +88,19 @@ def find_store(
         phase: The phase in which the holder grew.
         calls: Functions that store into a library's registry, to look for instead of the names.
         keys: Those of the names that are dict keys.
+        running: What the live program shows, which rules out statements that do not run.
     """
     program = files if isinstance(files, Program) else Program(files)
+    liveness = Liveness(program, running) if running else None
     if calls:
-        return _choose(list(_registrations(program, calls, names, owners, phase)), owners)
+        return _choose(
+            _live(_registrations(program, calls, names, owners, phase), liveness), owners
+        )
     holder = Holder(names, owners, scope, keys)
-    levels = [(n, list(_stores(program, holder, n, phase))) for n in reversed(range(len(names)))]
+    levels = [
+        (n, _live(_stores(program, holder, n, phase), liveness))
+        for n in reversed(range(len(names)))
+    ]
     if not owners:
         # With no class to go by, an attribute of the same name may belong to anything.
         for _, candidates in levels:
@@ -106,6 +115,17 @@ def find_store(
             c for c in candidates if is_deepest or c.force > Force.SETS_UP
         ]
     return _choose(last_resort, owners)
+
+
+def _live(candidates: Iterable[_Candidate], liveness: Liveness | None) -> list[_Candidate]:
+    """Those that may be running. One that only sounds like a store must be seen to be called."""
+    if liveness is None:
+        return list(candidates)
+    alive = [c for c in candidates if not liveness.is_dead(c.file, c.scope, c.line)]
+    called = [c for c in alive if not liveness.is_doubtful(c.file, c.scope)]
+    if any(c.force >= Force.FEEDS for c in called):
+        return called
+    return [c for c in alive if c in called or c.force > Force.FEEDS]
 
 
 def _stores(

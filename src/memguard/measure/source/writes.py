@@ -24,7 +24,7 @@ class Force(IntEnum):
     """How good a reason a statement is for its target to hold more than before."""
 
     SETS_UP = 0  # builds a fresh object or counts: an answer only when there is no other
-    USES = 1  # calls some method with arguments
+    USES = 1  # stores once, before the loop
     REBINDS = 2
     FEEDS = 3  # calls the object, calls a method that sounds like a store, or hands one on
     ACCUMULATES = 4  # the new value is made from the old
@@ -43,13 +43,6 @@ _ATTRIBUTE_SETTERS = _words("add_module register_buffer register_parameter __set
 _FEEDING_METHOD = re.compile(
     r"_*(add|append|push|update|record|log|write|store|save|track|register|accumulate|collect"
     r"|remember|observe|enqueue|submit|send|forward|assign)"
-)
-_READING_METHOD = re.compile(
-    r"_*(get|is_|has_|to_|named_|load|reset|clear|compute|result|pop|remove|discard|close|zero"
-    r"|sample|sort|index|count|plot|find|read|format|join|split|starts|ends|cache_|set_)"
-    r"|(to|cpu|cuda|float|half|double|type|view|reshape|size|mean|sum|std|var|min|max|norm|item"
-    r"|items|keys|values|train|eval|copy|clone|numpy|state_dict|parameters|backward"
-    r"|compile|fit|evaluate|predict|test|validate)$"
 )
 _KEEPS_NOTHING = _words("detach_ fill_ requires_grad_ share_memory_ zero_")
 _BLANKS = _words(
@@ -100,6 +93,9 @@ def find_writes(names: Names) -> Iterator[Write]:
     for node, scope in names.nodes:
         if isinstance(node, ast.Call):
             yield from _call_writes(names, node, scope)
+        elif isinstance(node, ast.withitem):  # a tape or a profiler records the block
+            for target in names.resolve(node.context_expr, scope):
+                yield Write(target, Force.FEEDS, node.context_expr.lineno, scope)
         elif isinstance(node, ast.AugAssign):
             force = Force.SETS_UP if is_blank(node.value) else Force.ACCUMULATES
             if isinstance(node.value, ast.List) and node.value.elts:
@@ -242,6 +238,11 @@ def _call_writes(names: Names, call: ast.Call, scope: Scope) -> Iterator[Write]:
                 yield Write(target, Force.FEEDS, line_of(arguments[1]), scope)
     elif name in _ADDING_FUNCTIONS and arguments:
         yield from _writes(names, arguments[0], scope, Force.ADDS)
+    elif name in ("redirect_stdout", "redirect_stderr") and arguments:
+        yield from _writes(names, arguments[0], scope, Force.FEEDS)
+    elif name == "print":
+        for stream in (keyword.value for keyword in call.keywords if keyword.arg == "file"):
+            yield from _writes(names, stream, scope, Force.ADDS)
     elif name == "setattr" and len(arguments) == 3:
         yield from _setter_writes(names, call, arguments[0], arguments[1], arguments[2], scope)
     elif receiver and name in _ATTRIBUTE_SETTERS and len(arguments) > 1:
@@ -261,9 +262,7 @@ def _method_force(call: ast.Call) -> Force | None:
         return Force.ADDS
     if is_in_place(name):
         return None if name in _KEEPS_NOTHING else Force.ACCUMULATES
-    if _FEEDING_METHOD.match(name):
-        return Force.FEEDS
-    return None if _READING_METHOD.match(name) else Force.USES
+    return Force.FEEDS if _FEEDING_METHOD.match(name) else None
 
 
 def _setter_writes(

@@ -1,0 +1,1 @@
+"""Looking at growth that no Python object holds: for signs of known causes, and with memray."""
