@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import platform
 import sys
+from collections.abc import Callable
 from functools import cache
 
 import psutil
@@ -13,6 +14,7 @@ from memguard.measure.counters.kernel import process_counters
 from memguard.measure.counters.pools import Pools
 from memguard.units import MIB
 
+_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 _WRAP = 1 << 32
 _SIGN_EXTENDED = 1 << 62
 
@@ -55,7 +57,23 @@ def heap_is_counted() -> bool:
     return False
 
 
+class _MallocInfo(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _FIELDS.split())
+
+
+@cache
+def _mallinfo2() -> Callable[[], _MallocInfo] | None:
+    function = getattr(ctypes.PyDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
+    if function is not None:
+        function.restype = _MallocInfo
+    return function
+
+
 def _counted() -> int:
+    # psutil opens libc for each reading, at which a memray tracker patches every library anew.
+    if "memray" in sys.modules and (mallinfo2 := _mallinfo2()):
+        info = mallinfo2()
+        return int(info.uordblks + info.hblkhd)
     heap = psutil.heap_info()
     return int(heap.heap_used + heap.mmap_used)
 
