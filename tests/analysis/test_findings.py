@@ -218,3 +218,15 @@ def test_each_forecast_counts_all_that_grows():
     for size in ramp(6):
         run.window(kept(size), kept(2 * size, ("CACHE",)))
     assert [finding.forecast.epoch for finding in run.findings] == [100, 100]
+
+
+METRICS = ("trainer", "._logger_connector", "._callback_metrics")
+
+
+def test_a_path_through_lightnings_internals_is_spelt_as_the_user_would():
+    assert Run().holder(ramp(6), route=METRICS).finding.holder == "trainer.callback_metrics"
+
+
+@pytest.mark.parametrize("pattern", ["trainer.callback_metrics", "".join(METRICS), "*_connector"])
+def test_a_shortened_path_is_ignored_by_either_spelling(pattern):
+    assert Run(ignore=(pattern,)).holder(ramp(6), route=METRICS).findings == []

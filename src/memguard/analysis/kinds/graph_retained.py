@@ -13,6 +13,8 @@ KIND = Kind.GRAPH_RETAINED
 def fits(cause: Cause) -> bool:
     if cause.orphans:
         return cause.orphans.gradient_graphs > 0
+    if phrases.is_mostly_data(cause):
+        return False
     return cause.has_graph and not (cause.unit == "fit" and cause.total("models"))
 
 
@@ -31,11 +33,6 @@ def remedy(cause: Cause) -> str:
         )
     if known := phrases.known_remedy(cause):
         return known
-    if cause.grows and phrases.is_mostly_data(cause):
-        return (
-            "the tensors outweigh their graphs, so detach() is not enough: "
-            "keep fewer of them, or only the numbers that you need"
-        )
     if cause.phase is Phase.VALIDATION:
         return "run validation under torch.no_grad(), or store value.detach() or value.item()"
     return "store value.detach(), or value.item() for a number"

@@ -34,7 +34,8 @@ def tensor_noun(cause: Cause) -> str:
 
 def is_mostly_data(cause: Cause) -> bool:
     """Whether kept tensors outweigh their graphs, so that detaching them would free little."""
-    return 2 * (cause.total("size") - cause.total("graph_size")) > cause.retained
+    own = cause.total("size") - cause.total("graph_size")
+    return cause.grows and 2 * own > cause.retained
 
 
 def orphans(cause: Cause, held_by: str = "native code holds") -> str:

@@ -21,6 +21,7 @@ _SIGN_EXTENDED = 1 << 62
 
 class Heap:
     def __init__(self) -> None:
+        _mallinfo2()  # now, since looking it up is as slow under a tracker as psutil is
         self._pools = Pools()
         self._wraps = _has_narrow_counters()
         self._beyond_heap: int | None = None  # the rest of the process's data, at the last reading
