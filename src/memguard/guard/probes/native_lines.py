@@ -21,6 +21,7 @@ from memguard.measure.native.lines import Line, Place, callers, gaining_lines
 from memguard.records import HOST, Phase
 
 _WITH_BATCHES = (Phase.TRAIN, Phase.VALIDATION)
+_TRIES_PER_EPOCH = 2  # its end comes in two stretches, before and after validation
 
 
 class NativeLines(Probe):
@@ -32,7 +33,7 @@ class NativeLines(Probe):
     def __init__(self, series: SeriesStore, tell: Callable[[Trace], None]) -> None:
         self._series, self._tell = series, tell
         self._growth: ExplainNative | None = None  # that is waiting for a trace
-        self._tries_left = thresholds.MOST_TRACES
+        self._tries_left = thresholds.EPOCHS_TRACED * _TRIES_PER_EPOCH
         self._capture: Capture | None = None
         self._baseline: Capture | None = None  # of one batch; the same object while that runs
         self._batches: Batches | None = None
@@ -44,7 +45,7 @@ class NativeLines(Probe):
         assert isinstance(request, ExplainNative)
         # From fit to fit, all that the running fit has made would look like the leak.
         can_trace = request.device == HOST and request.phase is not Phase.BETWEEN_FITS
-        if can_trace and self._tries_left and self._capture is None:
+        if can_trace and self._tries_left > 0 and self._capture is None:
             self._growth = request
         return False
 
@@ -56,7 +57,7 @@ class NativeLines(Probe):
         if self._capture is None:
             has_baseline = left >= thresholds.BATCHES_FOR_BASELINE
             if has_baseline or not batches.index:
-                self._start(batches, fit)
+                self._start(batches, fit, symbols=not has_baseline)
                 self._baseline = self._capture if has_baseline else None
         elif self._capture is self._baseline:
             self._capture.stop()
@@ -79,7 +80,7 @@ class NativeLines(Probe):
     def end_fit(self) -> None:
         self._discard()
 
-    def _start(self, batches: Batches | None, fit: Fit) -> None:
+    def _start(self, batches: Batches | None, fit: Fit, *, symbols: bool = True) -> None:
         room = self._series.observations[-1].reading.memory[HOST].limit
         headroom = room.headroom if room else math.inf
         self._batches, self._first = batches, batches.index if batches else 0
@@ -90,7 +91,8 @@ class NativeLines(Probe):
             if headroom < thresholds.ROOM_FOR_TRACE:
                 raise CannotTraceError("too little memory was left to run memray")
             self._capture = Capture(
-                3 * thresholds.TRACED_SECONDS, symbols=headroom >= thresholds.ROOM_FOR_SYMBOLS
+                3 * thresholds.TRACED_SECONDS,
+                symbols=symbols and headroom >= thresholds.ROOM_FOR_SYMBOLS,
             )
         except (CannotTraceError, ImportError, OSError) as error:
             self._discard()
@@ -101,7 +103,7 @@ class NativeLines(Probe):
     def _finish(self) -> None:
         assert self._capture is not None
         self._capture.stop()
-        self._tries_left -= 1
+        self._tries_left -= _TRIES_PER_EPOCH if self._batches else 1
         try:
             line = self._leaking_line()
         except CannotTraceError as error:
@@ -111,11 +113,11 @@ class NativeLines(Probe):
             if line:
                 self._tries_left = 0
                 self._tell(_trace_of(line))
-            elif not self._tries_left:
+            elif self._tries_left <= 0:
                 self._tell(Trace(failure="no allocations that memray can see account for it"))
         finally:
             # The next try waits for the next request, but for the rest of this epoch's end.
-            waiting = self._growth if self._tries_left % 2 and not self._batches else None
+            waiting = self._growth if self._tries_left % _TRIES_PER_EPOCH else None
             self._discard()
             self._growth = waiting
 
