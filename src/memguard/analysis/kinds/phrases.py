@@ -72,6 +72,8 @@ def holder_remedy(cause: Cause, when: str) -> str:
         return "call plt.close(figure) once each figure is saved or logged"
     if passes_through(cause, "_hooks"):
         return "register the hook once, or call remove() on the handle that registering returns"
+    if type_name in ("ModuleList", "ModuleDict", "Sequential"):
+        return "modules are added without end: reuse one, or merge and remove the old ones"
     if type_name == "_lru_cache_wrapper":
         return "give the cache a maxsize, or call its cache_clear()"
     if cause.holdings[0].metric:
