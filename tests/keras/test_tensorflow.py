@@ -167,7 +167,8 @@ MIRRORED = """
         keeper = keras.callbacks.LambdaCallback(on_epoch_end=keep)
         model.fit(x, x, epochs=9, callbacks=[guard, keeper], verbose=0)
     finding = guard.report.findings[0]
-    print(json.dumps([finding.holder, finding.fixes[0].applied, guard.report.breakdown["cpu"].parameters]))
+    parameters = guard.report.breakdown["cpu"].parameters
+    print(json.dumps([finding.holder, finding.fixes[0].applied, parameters]))
 """
 
 

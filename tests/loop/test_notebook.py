@@ -38,3 +38,12 @@ def test_what_the_last_traceback_holds_is_named():
     print(json.dumps(shell.user_ns["guard"].report._summaries[0].largest[0][0]))
     """)
     assert largest.startswith("sys.last_traceback")
+
+
+def test_a_line_is_given_by_its_cell():
+    report = result("""
+    loop = "for _ in guard.epochs(range(8)):\\n        kept.append(np.ones(2**17))"
+    shell.run_cell(f"kept = []\\nwith memguard.watch(None) as guard:\\n    {loop}", True)
+    print(json.dumps(str(shell.user_ns["guard"].report)))
+    """)
+    assert "where   Cell In[2], line 4" in report

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -200,9 +201,17 @@ def _extent(summaries: Sequence[Summary]) -> str:
 
 
 def _where(finding: Finding) -> str:
-    line = finding.location and short_path(finding.location)
+    line = finding.location and (_in_cell(finding.location) or short_path(finding.location))
     function = finding.function and f"in {finding.function}"
     return ", ".join(filter(None, (line, function, WHEN[finding.phase])))
+
+
+def _in_cell(location: str) -> str | None:
+    """``Cell In[3], line 2``, for as long as the shell that ran it is there to ask."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    path, _, line = location.rpartition(":")
+    name_of = getattr(getattr(shell, "compile", None), "format_code_name", lambda path: None)
+    return f"{' '.join(name)}, line {line}" if (name := name_of(path)) else None
 
 
 def _limit(forecast: Forecast, unit: str) -> str:
