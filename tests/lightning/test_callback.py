@@ -234,7 +234,8 @@ def test_metrics_reach_the_csv_logger_and_leave_the_users_rows_alone():
 
     guarded = rows("guarded", MemGuard(metrics=True))
     ours = [row for row in guarded if "memguard/host_in_use_mib" in row]
-    assert [int(row["step"]) for row in ours] == list(range(BATCHES - 1, 8 * BATCHES, BATCHES))
+    ends = list(range(BATCHES - 1, 8 * BATCHES, BATCHES))
+    assert [int(row["step"]) for row in ours] == [*ends, ends[-1]]
     assert [row for row in guarded if row not in ours] == rows("bare")
 
 
@@ -243,7 +244,7 @@ def test_metrics_reach_tensorboard():
     logger = L.loggers.TensorBoardLogger(".")
     fit(KeepsValidationOutputs(), MemGuard(metrics=True), logger=logger)
     leaks = events.EventAccumulator(logger.log_dir).Reload().Scalars("memguard/leaks")
-    assert [event.value for event in leaks] == [0] * 3 + [1] * 5
+    assert [event.value for event in leaks] == [0] * 3 + [1] * 6
 
 
 class WithData(KeepsValidationOutputs):

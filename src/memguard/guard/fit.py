@@ -26,6 +26,7 @@ class Fit:
     can_halt: bool = True  # False where one process could not take the others with it
     has_session: bool = False  # a Keras session, which a fix may clear
     saving: Saving = field(default_factory=Saving)
+    on_finding: Callable[[Finding], object] | None = None
     thread: int = field(default_factory=threading.get_ident)  # whose frames are the program's
 
     @property

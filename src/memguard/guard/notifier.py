@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
 from memguard.analysis.limit_risk import Standing
 from memguard.analysis.tracker import Entry
@@ -11,8 +13,8 @@ from memguard.errors import LeakWarning
 from memguard.guard import faults
 from memguard.guard.fit import Fit, Halt
 from memguard.guard.state.history import History
-from memguard.records import Outcome, Status
-from memguard.reporting import console, text
+from memguard.records import Finding, Outcome, Status
+from memguard.reporting import alerts, console, text
 from memguard.reporting.limits import running_out
 
 
@@ -25,12 +27,18 @@ class Notifier:
         self._on_leak = history.config.on_leak if fit.can_halt else "warn"
         self._halts_at_limit = history.config.on_limit != "warn" and fit.can_halt and fit.training
         self._is_training = fit.training
-        self._warnings: list[tuple[str, str | None]] = []  # with the line that leaks
+        self._on_finding = fit.on_finding
+        self._statuses = {entry.serial: entry.status for entry in history.entries}
+        self._unspoken: deque[Callable[[], object]] = deque()  # each may run the user's code
         self._closing = ""
 
     def tell(self, news: Iterable[Entry]) -> None:
         told = self._told
         for entry in news:
+            finding = self._history.finding(entry)
+            if self._on_finding and self._statuses.get(entry.serial) is not entry.status:
+                self._unspoken.append(partial(self._on_finding, finding))
+            self._statuses[entry.serial] = entry.status
             if entry.status is not Status.CONFIRMED:
                 if entry.status is Status.FIXED or entry.serial in told.warned_of:
                     console.say(self._words(entry))
@@ -38,12 +46,13 @@ class Notifier:
                 continue
             told.has_warned = True
             if self._on_leak == "raise":
-                halt, finding = self.halt or Halt(), self._history.finding(entry)
+                self._unspoken.append(partial(alerts.log_confirmed, self._words(entry), finding))
+                halt = self.halt or Halt()
                 message = "\n".join(filter(None, (halt.message, self._words(entry))))
                 self.halt = replace(halt, leaks=(*halt.leaks, finding), message=message)
                 continue
             if entry.serial not in told.warned_of:
-                self._warnings.append((self._words(entry), entry.cause.usage.location))
+                self._unspoken.append(partial(_warn, self._words(entry), finding))
             told.warned_of.add(entry.serial)
             if self._on_leak == "stop":
                 self.halt = self.halt or Halt()
@@ -63,10 +72,9 @@ class Notifier:
             faults.warn(f"memguard: {remark}")
 
     def speak(self) -> None:
-        """Called outside any containment: a filter that makes errors of warnings is meant."""
-        while self._warnings:
-            words, location = self._warnings.pop(0)
-            console.warn(words, LeakWarning, location)
+        """Called outside any containment: an error from a filter or ``on_finding`` is meant."""
+        while self._unspoken:
+            self._unspoken.popleft()()
         if self._closing:
             console.say(self._closing)
             self._closing = ""
@@ -86,3 +94,8 @@ class Notifier:
     def _words(self, entry: Entry) -> str:
         history = self._history
         return text.format_finding(history.finding(entry), distributed=history.ranks > 1)
+
+
+def _warn(words: str, finding: Finding) -> None:
+    is_shown = alerts.log_confirmed(words, finding)
+    console.warn(words, LeakWarning, finding.location, is_shown=is_shown)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from memguard import signals
@@ -14,6 +15,7 @@ from memguard.guard.fit import Fit
 from memguard.guard.monitor import Monitor
 from memguard.guard.state.call_sites import history_for
 from memguard.guard.state.history import History
+from memguard.records import Finding
 from memguard.reporting.log.child_reports import ChildReports
 from memguard.reporting.report import Report
 
@@ -23,6 +25,7 @@ _MOST_HISTORIES = 32
 class Session:
     def __init__(self, config: Config, child_reports: ChildReports | None = None) -> None:
         self.config = config
+        self.on_finding: Callable[[Finding], object] | None = None
         self.faults = Faults()  # those outside any fit
         self._child_reports = child_reports or ChildReports()
         self._histories: deque[History] = deque(maxlen=_MOST_HISTORIES)
@@ -31,7 +34,7 @@ class Session:
         return self  # a tuner trains with copies, and the user reads the original's report
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Session, (self.config, self._child_reports)
+        return Session, (self.config, self._child_reports), {"on_finding": self.on_finding}
 
     @property
     def may_halt(self) -> bool:
@@ -43,7 +46,8 @@ class Session:
         """Start watching a fit. None means that it runs unwatched."""
         if self.config.enabled:
             with self.faults.contain("watching"):
-                started, fit = time.perf_counter(), describe()
+                started = time.perf_counter()
+                fit = replace(describe(), on_finding=self.on_finding)
                 history = history_for(self.config, fit)
                 history.run_log.child_reports = self._child_reports
                 if history not in self._histories:

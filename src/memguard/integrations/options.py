@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from memguard.config import Config, resolve_config
+from memguard.errors import ConfigError
 from memguard.guard.session import Session
+from memguard.records import Finding
 from memguard.reporting.report import Report
 
 # None cannot stand for "not given" here, since it means "never write". It is a plain string
@@ -39,6 +41,7 @@ class Configured:
         spill_dir: Where the ``spill`` fix keeps its files.
         metrics: Send ``memguard/...`` scalars to the framework's loggers.
         enabled: False makes the callback inert.
+        on_finding: Called with the ``Finding`` at each change of its status.
 
     Raises:
         memguard.ConfigError: If a setting, or the file, cannot be used.
@@ -64,8 +67,11 @@ class Configured:
         spill_dir: str | Path | None = None,
         metrics: bool | None = None,
         enabled: bool | None = None,
+        on_finding: Callable[[Finding], object] | None = None,
         **misspelt: object,
     ) -> None:
+        if on_finding is not None and not callable(on_finding):
+            raise ConfigError(f"on_finding must be a function, not {type(on_finding).__name__}")
         given = {
             "fix": fix,
             "drop": drop,
@@ -87,6 +93,7 @@ class Configured:
             overrides["log_dir"] = log_dir
         super().__init__()
         self._session = Session(resolve_config(config, overrides | misspelt))
+        self._session.on_finding = on_finding
 
     @property
     def config(self) -> Config:

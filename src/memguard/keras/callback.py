@@ -8,6 +8,7 @@ from typing import Any
 
 from memguard.errors import MemGuardError
 from memguard.integrations.adapter import Adapter, Controls
+from memguard.integrations.metrics_feed import MetricsFeed
 from memguard.records import Phase
 
 try:
@@ -40,6 +41,8 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
     _supports_tf_logs = True  # the same, in tf_keras
     _training = _endless = False
     _epoch = 0
+    _feed: MetricsFeed | None = None
+    _batch_metrics: dict[str, float] | None = None  # once this epoch has proved long
     _first_epoch: int | None = None
     _model_reference: weakref.ref[Any] | None = None
 
@@ -58,17 +61,18 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         return self._model_reference and self._model_reference()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_model_reference": None}
+        return super().__getstate__() | {"_model_reference": None, "_feed": None}
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._first_epoch = None
         self._find_restart()
         self._begin(training=True)
+        self._feed = MetricsFeed(self._monitor) if self._monitor and self.config.metrics else None
         if self._restarter and self._restarter.point:
             resume.skip_to(self.model, self._restarter.point.epoch)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch = epoch
+        self._epoch, self._batch_metrics = epoch, None
         if self._first_epoch is None:
             self._first_epoch = epoch
             self._halting(self._resume, always=True)
@@ -87,15 +91,22 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if monitor := self._monitor:
             monitor.end_batch(batch, Phase.TRAIN)
+            if self._feed and logs is not None:
+                if self._feed.is_due():
+                    self._batch_metrics = self._feed.take()
+                logs.update(self._batch_metrics or {})  # in each, as loggers pick their own batches
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self._monitor:
             self._monitor.enter(Phase.EPOCH_END)
-            if self.config.metrics and logs is not None:
-                logs.update(self._monitor.history.metrics())
+            if self._feed and logs is not None:
+                logs.update(self._feed.take())
 
     def on_train_end(self, logs: Any = None) -> None:
+        feed, self._feed = self._feed, None
         self._end()
+        if feed and logs is not None:
+            logs.update(feed.take())  # the last epoch has only now been judged
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._begin_evaluation()

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from memguard.integrations.adapter import Adapter
+from memguard.integrations.metrics_feed import MetricsFeed
 from memguard.lightning import internals
 from memguard.lightning import trainer as trainers
 from memguard.lightning.packages import Callback
@@ -28,6 +29,7 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
 
     _in_epoch = _has_trained = False
     _controls: Any = None  # those of the fit that is under way
+    _feed: MetricsFeed | None = None
     _evaluated = 0  # batches, counted over all the loaders of one pass
 
     # The Trainer assigns methods of the model to these, which would keep the model alive.
@@ -64,6 +66,8 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
     ) -> None:
         if self._monitor:
             self._monitor.end_batch(batch_idx, Phase.TRAIN)
+        if self._feed and self._feed.is_due() and not trainer.is_last_batch:
+            self._log_metrics(trainer)
         # Stopping as an epoch starts would run the epoch-end hooks over no batch at all.
         if self._may_halt and self._is_time_to_agree(batch_idx, self._controls):
             can_wait = self._restarter is not None and trainer.is_last_batch
@@ -73,16 +77,18 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._monitor:
             self._monitor.enter(Phase.EPOCH_END)
-            if self.config.metrics:
-                with self._session.faults.contain("logging metrics", may_block=True):
-                    trainers.log(trainer, self._monitor.history.metrics())
+            self._log_metrics(trainer)
         if self._wants_restart_now(self._controls):
             restart = partial(self._restart, self._controls, between_epochs=True)
             internals.before_next_epoch(trainer, restart)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         internals.cancel_before_next_epoch(trainer)
-        self._end()
+        try:
+            self._end()
+        finally:
+            self._log_metrics(trainer)  # the last epoch has only now been judged
+            self._feed = None
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._begin_evaluation(trainer, trainer.num_val_batches)
@@ -143,12 +149,19 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         self._fail(exception)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_controls": None, "_may_halt": False}
+        return super().__getstate__() | {"_controls": None, "_feed": None, "_may_halt": False}
 
     def _begin(self, trainer: Any) -> None:
         self._in_epoch = self._has_trained = False
         self._controls = trainers.TrainerControls(trainer)
         self._begin_fit(lambda: trainers.describe(trainer), training=trainers.is_fitting(trainer))
+        is_fed = self.config.metrics and self._trains
+        self._feed = MetricsFeed(self._monitor) if self._monitor and is_fed else None
+
+    def _log_metrics(self, trainer: Any) -> None:
+        if self._feed:
+            with self._session.faults.contain("logging metrics", may_block=True):
+                trainers.log(trainer, self._feed.take())
 
     def _start_training(self, trainer: Any, pl_module: Any, batch_idx: int) -> None:
         """A resumed fit may start in the middle of an epoch, and skip the hook for its start."""

@@ -30,18 +30,21 @@ def say(text: str) -> None:
         sys.stderr.flush()
 
 
-def warn(text: str, category: type[Warning], location: str | None = None) -> None:
+def warn(
+    text: str, category: type[Warning], location: str | None = None, *, is_shown: bool = False
+) -> None:
     """Issue a warning from ``"path:line"``, or else from the user's own line on the stack.
 
     Many scripts switch all warnings off, and a run that is then killed must have been told. So only
     a filter that names memguard's warnings silences them. Raises only if a filter says ``error``.
+    ``is_shown`` says that the user has these words already, so that only such a filter matters.
     """
     path, line, module = _origin(location)
     warning = category(_encodable(text))
     action = _action(warning, module, line)
     if action == "error":
         raise warning
-    if action != "ignore":
+    if action != "ignore" and not is_shown:
         try:
             with _clear_of_progress_bars():
                 # Without the line of source, which would read as a part of the advice.
