@@ -192,6 +192,14 @@ class Monitor:
         self._notifier.close()
 
     @_event
+    def leave(self, *, quietly: bool = False) -> None:
+        """End a fit that is found to be over, too late for a last look at what it held."""
+        self.history.epochs += self._in_epoch
+        self._end(Outcome.FINISHED)
+        if not quietly:
+            self._notifier.close()
+
+    @_event
     def fail(self, error: BaseException) -> None:
         if not (death := death_of(error)):
             self._end(Outcome.FAILED)
