@@ -10,12 +10,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from operator import length_hint
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from memguard.guard.fit import Fit
 from memguard.guard.monitor import Monitor
+from memguard.integrations import torch_hooks
 from memguard.integrations.adapter import Adapter
 from memguard.integrations.checkpoints import save_loop_state
+from memguard.integrations.follower import Follower
 from memguard.integrations.ranks import from_first_rank, on_any_rank, torch_ranks
 from memguard.integrations.restart.loops import ResumableLoop
 from memguard.introspect import instance_dict, is_a
@@ -46,6 +48,8 @@ def watch(
                 with guard.phase("validation"):
                     ...
 
+    A PyTorch loop may also mark nothing, and is then followed by its optimizer and its loaders.
+
     Args:
         model: A torch module, a Keras or TensorFlow model, or a pytree of JAX arrays.
         optimizer: An optimizer, a list of them, or a pytree of optimizer state.
@@ -55,7 +59,7 @@ def watch(
         **options: ``config`` and the options, as for the callbacks.
     """
     guard = Watch(**options)
-    guard._follow(_LoopControls(model, optimizer, save, state))
+    guard._follow(LoopControls(model, optimizer, save, state))
     return guard
 
 
@@ -63,7 +67,7 @@ class _Stop(BaseException):
     """Leaves the ``with`` block from inside a loop that has no ``epochs`` to end."""
 
 
-class _LoopControls:
+class LoopControls:
     def __init__(
         self,
         model: object,
@@ -82,6 +86,9 @@ class _LoopControls:
         self.first_epoch: int | None = None
         self._model = _reference(model)
         self._optimizers = [_reference(each) for each in _listed(optimizer)]
+
+    def model(self) -> object:
+        return self._model()
 
     def subject(self) -> Subject:
         alive = [found for each in self._optimizers if (found := each()) is not None]
@@ -120,15 +127,16 @@ class Watch(Adapter):
     stopped = False
     """Whether memguard ended the loop."""
 
-    def _follow(self, controls: _LoopControls) -> None:
+    def _follow(self, controls: LoopControls) -> None:
         self._controls = controls
-        self._started = self._entered = False
+        self._started = self._entered = self._is_marked = self._wants_a_look = False
+        self._follower: Follower | None = None
         self._phase = Phase.TRAIN
         self._batches = dict.fromkeys(_PHASES, 0)
         self._hooks = ExitStack()
 
     def __enter__(self) -> Watch:
-        self._started = self.stopped = False
+        self._started = self.stopped = self._is_marked = False
         self._controls.first_epoch = None
         self._entered = True
         rank, ranks = torch_ranks()
@@ -136,12 +144,17 @@ class Watch(Adapter):
         if restarter := self._prepare_restart(rank, ranks):
             restarter.find_point(partial(from_first_rank, model=subject().model))
         self._begin_fit(lambda: Fit(subject, rank=rank, ranks=ranks, has_session=has_session))
+        if "torch" in sys.modules:
+            with self._session.faults.contain("following the loop"):
+                self._follower = _UntilMarked(self) if self._monitor else None
+                self._hooks.callback(torch_hooks.listen(self._follower or torch_hooks.Listener()))
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> bool:
         self._hooks.close()
+        self._follower = None
         self._controls.own_save, self._controls.state, self._entered = None, [], False
         if error is not None and not isinstance(error, _Stop):
             self._fail(error)
@@ -151,7 +164,7 @@ class Watch(Adapter):
 
     def epochs(self, epochs: Iterable[_Item]) -> Iterator[_Item]:
         """Yield from ``epochs``, judging each as the loop comes round."""
-        self._check_entered()
+        self._note_mark()
         first = epochs.start if type(epochs) is range and epochs.step == 1 else 0  # a resume
         with suppress(OverflowError):
             if self._monitor and (planned := length_hint(epochs)):
@@ -170,9 +183,13 @@ class Watch(Adapter):
 
     def step(self) -> None:
         """Call after each batch, to catch leaks and limits inside an epoch or without epochs."""
+        if not self._is_marked:
+            self._note_mark()
         if not self._started:
-            self._check_entered()
             self._begin_epoch(0, endless=True)
+        self._step()
+
+    def _step(self) -> None:
         phase = self._phase
         done = self._batches[phase] = self._batches[phase] + 1
         if self._monitor and phase in (Phase.TRAIN, Phase.VALIDATION):
@@ -181,24 +198,21 @@ class Watch(Adapter):
         if can_agree and self._restarter and self._can_wait_for_the_epochs_end(phase, done):
             return
         if can_agree and self._is_time_to_agree(done, self._controls) and self._must_end():
-            raise _Stop
+            self._leave_the_loop()
+
+    def _leave_the_loop(self) -> NoReturn:
+        raise _Stop
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Mark part of an epoch as ``validation``, ``checkpoint``, ``epoch_end`` or ``train``."""
         if name not in _PHASES:
             raise ValueError(f"phase cannot be {name!r}: expected one of {', '.join(_PHASES)}")
-        self._check_entered()
+        self._note_mark()
         if not self._started:
             self._begin_epoch(0, endless=True)
-        outer, self._phase = self._phase, Phase(name)
-        monitor = self._monitor
-        if monitor and self._phase is Phase.VALIDATION:
-            self._batches[Phase.VALIDATION] = 0
-            monitor.begin_validation()
-            monitor.between_batches(0, Phase.VALIDATION)
-        elif monitor:
-            monitor.enter(self._phase)
+        outer, monitor = self._phase, self._monitor
+        self._begin_phase(Phase(name))
         try:
             yield
         finally:
@@ -210,6 +224,15 @@ class Watch(Adapter):
             has_steps = self._batches[Phase.TRAIN] > 0
             is_over = outer is Phase.TRAIN and (has_steps or inner is Phase.TRAIN)
             monitor.enter(Phase.EPOCH_END if is_over else outer)
+
+    def _begin_phase(self, phase: Phase) -> None:
+        self._phase, monitor = phase, self._monitor
+        if monitor and phase is Phase.VALIDATION:
+            self._batches[Phase.VALIDATION] = 0
+            monitor.begin_validation()
+            monitor.between_batches(0, Phase.VALIDATION)
+        elif monitor:
+            monitor.enter(phase)
 
     def _resume(self, first: int) -> int:
         """Put back what a restart saved, and return the first epoch that is yet to be run."""
@@ -232,22 +255,24 @@ class Watch(Adapter):
             return not self._monitor.must_cut_validation(is_saved=False)
         return phase is Phase.TRAIN and done == self._length
 
-    def _check_entered(self) -> None:
+    def _note_mark(self) -> None:
+        """From the loop's first mark on, only its own count."""
         if not self._entered:
             raise RuntimeError("use the guard inside its block: with memguard.watch(...) as guard:")
+        if self._follower and not self._is_marked:
+            self._follower.stop_telling()
+        self._is_marked = True
 
     def _begin_epoch(self, number: int, *, endless: bool) -> None:
         batches, self._batches[Phase.TRAIN] = self._batches[Phase.TRAIN], 0
         self._started, self._length = True, batches
         self._current_controls()
-        self._hooks.close()
         if self._monitor:
             self._monitor.begin_epoch(number, batches or None, endless=endless)
             self._monitor.between_batches(0, Phase.TRAIN)
-            if not batches and self._monitor.wants_a_look_in_training:
-                _after_torch_steps(self._monitor.look_in_training, self._hooks)
+            self._wants_a_look = not batches and self._monitor.wants_a_look_in_training
 
-    def _current_controls(self) -> _LoopControls:
+    def _current_controls(self) -> LoopControls:
         """The process group may be made, or destroyed, inside the block."""
         self._controls.ranks = torch_ranks()[1] if self._may_halt else 1
         return self._controls
@@ -257,12 +282,62 @@ class Watch(Adapter):
         return self.stopped
 
 
-def _after_torch_steps(act: Callable[[], None], until: ExitStack) -> None:
-    """Through torch's global hook, which leaves the user's optimizer as it is."""
-    optimizers = sys.modules.get("torch.optim.optimizer")
-    if register := getattr(optimizers, "register_optimizer_step_post_hook", None):
-        thread = threading.get_ident()
-        until.enter_context(register(lambda *_: act() if threading.get_ident() == thread else None))
+class InferredMarks:
+    """Marks a watched loop from outside, for a ``Follower``."""
+
+    def __init__(self, guard: Watch) -> None:
+        self._guard = guard
+        self._is_paused = False
+        self.step = guard._step
+
+    def model(self) -> object:
+        return self._guard._controls.model()
+
+    def epoch(self, *, endless: bool) -> None:
+        guard = self._guard
+        guard._controls.epoch += guard._started
+        guard._begin_epoch(guard._controls.epoch, endless=endless)
+
+    def begin_validation(self) -> None:
+        self._is_paused = False
+        self._guard._begin_phase(Phase.VALIDATION)
+
+    def validation_batch(self) -> None:
+        if self._is_paused and self._guard._monitor:
+            self._guard._monitor.enter(Phase.VALIDATION)
+        self._is_paused = False
+        self._guard._step()
+
+    def pause_validation(self) -> None:
+        self._is_paused = True
+        if self._guard._monitor:
+            self._guard._monitor.enter(Phase.EPOCH_END)
+
+    def end_validation(self) -> None:
+        guard = self._guard
+        guard._phase = Phase.TRAIN
+        if guard._monitor:
+            guard._monitor.end_validation()
+            guard._monitor.enter(Phase.TRAIN)
+
+
+class _UntilMarked(Follower):
+    """Takes over at the second step with no mark: ``guard.step()`` follows the first."""
+
+    def __init__(self, guard: Watch) -> None:
+        super().__init__()
+        self._guard = guard
+
+    def stepped(self, optimizer: Any) -> None:
+        guard = self._guard
+        if guard._is_marked:
+            if guard._wants_a_look and guard._monitor:
+                guard._wants_a_look = False
+                guard._monitor.look_in_training()
+            return
+        if self.steps == 1 and self.marks is None:
+            self.tell(InferredMarks(guard))
+        super().stepped(optimizer)
 
 
 def _unwrapped(optimizer: object) -> object:

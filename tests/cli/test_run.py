@@ -73,7 +73,7 @@ def test_settings_reach_the_script_through_the_run_folder(tmp_path):
     overrides = {"fix": ["trim", "collect"], "log_dir": tmp_path / "out"}
     assert resolve_config(saved, {}) == resolve_config(tmp_path / "in.yaml", overrides)
     assert saved.parents[1] == tmp_path / "out"
-    assert done.stderr == "memguard: no Lightning or Keras fit was logged\n"
+    assert done.stderr.startswith("memguard: nothing was guarded: no Lightning, Keras")
 
 
 def test_a_framework_that_cannot_be_guarded_still_imports(tmp_path):

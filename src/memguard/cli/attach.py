@@ -6,6 +6,7 @@ import copy
 import functools
 import importlib
 import inspect
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -14,6 +15,8 @@ from typing import Any
 from memguard import signals
 from memguard.reporting.console import say
 from memguard.reporting.text import format_block
+
+_announced: set[str] = set()
 
 
 def guard_trainers(package: ModuleType) -> None:
@@ -37,6 +40,7 @@ def guard_trainers(package: ModuleType) -> None:
             if not any(isinstance(callback, MemGuard) for callback in self.trainer.callbacks):
                 # A new list: the Trainer's is the very one that the user passed.
                 self.trainer.callbacks = reorder([*self.trainer.callbacks, MemGuard()])
+            _announce("a Lightning Trainer")
 
     connector._attach_model_callbacks = attach_with_guard
 
@@ -54,9 +58,53 @@ def guard_fits(keras: ModuleType) -> None:
                 args = (*args[:position], callbacks, *args[position + 1 :])
             else:
                 kwargs["callbacks"] = _with_guard(kwargs.get("callbacks"), self, keras)
+            _announce("a Keras fit")
         return fit(self, *args, **kwargs)
 
     keras.Model.fit = fit_with_guard
+
+
+def guard_transformers(module: ModuleType) -> None:
+    """Give each of Hugging Face's Trainers a callback as it trains, unless it has one."""
+    train = module.Trainer.train
+
+    @functools.wraps(train)
+    def train_with_guard(self: Any, *args: Any, **kwargs: Any) -> Any:
+        run = train
+        with _or_unguarded():
+            from memguard.transformers import MemGuard
+            from memguard.transformers.callback import around_train
+
+            if not any(isinstance(each, MemGuard) for each in self.callback_handler.callbacks):
+                self.add_callback(MemGuard())
+            run = around_train(train)  # if the import was the first, this call began without it
+            _announce("a Hugging Face Trainer")
+        return run(self, *args, **kwargs)
+
+    module.Trainer.train = train_with_guard
+
+
+def guard_loops(_torch: ModuleType) -> None:
+    """Guard each loop that steps an optimizer, where no callback or ``watch`` does."""
+    from memguard.auto.scout import Scout
+    from memguard.integrations.torch_hooks import listen_everywhere
+
+    listen_everywhere(Scout(_announce, _complain))
+
+
+def _announce(what: str) -> None:
+    """Once, and where a launcher of ranks has numbered them, only on the first."""
+    is_first = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
+    if is_first and what not in _announced:
+        from memguard.config import resolve_config
+
+        _announced.add(what)
+        if resolve_config(None, {}).enabled:
+            say(format_block(f"guarding {what}"))
+
+
+def _complain(error: Exception) -> None:
+    say(format_block(f"this fit runs unguarded: {error!r}"))
 
 
 def _with_guard(callbacks: Any, model: Any, keras: ModuleType) -> Any:
@@ -94,4 +142,4 @@ def _or_unguarded() -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            say(format_block(f"this fit runs unguarded: {error!r}"))
+            _complain(error)

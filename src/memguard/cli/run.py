@@ -1,12 +1,15 @@
-"""Run an unedited script with every Lightning or Keras fit guarded."""
+"""Run an unedited script with its training guarded."""
 
 from __future__ import annotations
 
 import argparse
 import os
+import signal
 import sys
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import yaml
@@ -22,16 +25,23 @@ from memguard.reporting.log.folders import RUN_DIR, given_folder, slurm_name, st
 from memguard.reporting.log.reader import has_living_author, load_report
 from memguard.reporting.text import format_block
 
-_OPTIONS_WITH_A_VALUE = ("--config", "--fix")
+_OPTIONS_WITH_A_VALUE = ("--config", "--fix", "--set")
 _STARTUP_FOLDER = Path(__file__).absolute().with_name("startup")
 _KILLED = (-9, 128 + 9)  # by SIGKILL, directly or as a launcher passes it on
 _WAIT_FOR_RANKS = 60  # seconds. Until they have ended they hold their memory
+_WAIT_FOR_A_FIT = 30  # seconds, which most imports and set-ups take less than
+_SOUGHT = "Lightning, Keras or Hugging Face fit, and no step of a torch optimizer"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--config FILE] [--fix LEVEL] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.usage = (
+        "%(prog)s [--config FILE] [--fix LEVEL] [--set KEY=VALUE] (SCRIPT | -m MODULE) [ARGS ...]"
+    )
     parser.add_argument("--config", metavar="FILE", help="YAML settings (see memguard init)")
     parser.add_argument("--fix", metavar="LEVEL", help="off, safe, aggressive, or names: a,b")
+    parser.add_argument(
+        "--set", metavar="KEY=VALUE", action="append", default=[], help="any option; repeatable"
+    )
 
 
 def split_arguments(argv: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -48,7 +58,9 @@ def split_arguments(argv: Sequence[str]) -> tuple[list[str], list[str]]:
 
 def execute(arguments: argparse.Namespace) -> int:
     _check_program(arguments.program)
-    config = resolve_config(arguments.config, _overrides(arguments.fix))
+    config = resolve_config(
+        arguments.config, dict(map(_setting, arguments.set)) | _overrides(arguments.fix)
+    )
     name = slurm_name() or stamp(time.time(), os.getpid())
     folder = given_folder() or log_root(config).absolute() / name
     settings = _save_settings(config, folder)
@@ -60,7 +72,9 @@ def execute(arguments: argparse.Namespace) -> int:
         LAUNCHER: str(os.getpid()),
         "PYTHONPATH": os.pathsep.join(search_path),
     }
-    status, restarts = _run_to_the_end([sys.executable, *arguments.program], environment, folder)
+    command = [sys.executable, *arguments.program]
+    with _warning_if_idle(folder) if config.enabled else nullcontext():
+        status, restarts = _run_to_the_end(command, environment, folder)
     if config.enabled:
         _explain(status, folder, has_restarted=restarts > 0)
     return supervisor.end_like(status)
@@ -86,12 +100,44 @@ def _run_to_the_end(
         say(format_block("starting the program again"))
 
 
+@contextmanager
+def _warning_if_idle(folder: Path) -> Iterator[None]:
+    def look() -> None:
+        try:
+            load_report(folder)
+        except LogError:
+            say(format_block(f"nothing is guarded yet: no {_SOUGHT}, in {_WAIT_FOR_A_FIT} s"))
+
+    timer = threading.Timer(_WAIT_FOR_A_FIT, look)
+    timer.daemon = True
+    if sys.platform == "win32":
+        timer.start()
+    else:  # a thread inherits the mask, and must take none of the signals that are passed on
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        timer.start()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
 def _check_program(program: list[str]) -> None:
     if program in ([], ["-m"]):
         raise CommandError("name a script, or a module after -m (see memguard run --help)")
     if not program[0].startswith("-m") and not os.path.exists(program[0]):
         advice = " (leave out the interpreter)" if program[0].startswith("python") else ""
         raise CommandError(f"no such script: {program[0]}{advice}")
+
+
+def _setting(assignment: str) -> tuple[str, object]:
+    """Values stay as typed, so a pattern needs no quotes. Only a null and a list are YAML's."""
+    key, equals, value = (part.strip() for part in assignment.partition("="))
+    if not (key and equals):
+        raise CommandError(f"--set takes KEY=VALUE, not {assignment!r}")
+    if value.startswith("[") and value.endswith("]"):
+        return key, value[1:-1].strip() or []
+    return key, None if value in ("", "~") or value.lower() == "null" else value
 
 
 def _overrides(fix: str | None) -> dict[str, object]:
@@ -122,7 +168,7 @@ def _explain(status: int, folder: Path, *, has_restarted: bool) -> None:
         report = load_report(folder)
     except LogError:
         if status == 0 or status in _KILLED:
-            say(format_block("no Lightning or Keras fit was logged"))
+            say(format_block(f"nothing was guarded: no {_SOUGHT}"))
         return
     died_with_findings = report.outcome == Outcome.KILLED and (report.findings or report.notes)
     if has_restarted or status in _KILLED or (status != 0 and died_with_findings):

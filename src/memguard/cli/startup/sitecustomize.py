@@ -21,6 +21,8 @@ _INSTALLERS = {
     "pytorch_lightning": "guard_trainers",
     "keras": "guard_fits",
     "tf_keras": "guard_fits",
+    "transformers.trainer": "guard_transformers",
+    "torch": "guard_loops",
 }
 
 

@@ -1,0 +1,67 @@
+"""Finding the module that an optimizer trains, without running any of the program's code."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from functools import partial
+from itertools import chain, compress, starmap, tee
+from typing import Any
+
+from memguard.introspect import instance_dict
+from memguard.measure.user_code import is_user_class
+
+
+def parameters_of(optimizer: object) -> list[Any]:
+    groups = instance_dict(optimizer).get("param_groups", ())
+    return [parameter for group in groups for parameter in group["params"]]
+
+
+def models_of(optimizer: object) -> list[Any]:
+    """The fewest outermost modules that hold its parameters, the one with the most first."""
+    wanted, modules = set(map(id, parameters_of(optimizer))), _all_modules()
+    inner = {id(child) for module in modules for child in _members(module, "_modules").values()}
+    held = [(parameters_below(m) & wanted, m) for m in modules if id(m) not in inner]
+    models = []
+    for parameters, module in sorted(held, key=lambda pair: -len(pair[0])):
+        if parameters & wanted:
+            models.append(_unwrapped(module))
+            wanted -= parameters
+    return models
+
+
+def _all_modules() -> list[Any]:
+    """In one native call: no other thread may run while a list of all objects exists."""
+    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
+    is_module = partial(type.__subclasscheck__, sys.modules["torch"].nn.Module)
+    return list(compress(objects, map(is_module, map(type, again))))
+
+
+def _members(module: object, table: str) -> dict[str, Any]:
+    members = instance_dict(module).get(table)
+    if not issubclass(type(members), dict):  # TorchScript's, or not yet made
+        return {}
+    return {name: each for name, each in list(dict.items(members)) if each is not None}  # type: ignore[arg-type]
+
+
+def parameters_below(module: object) -> set[int]:
+    found, seen, waiting = set[int](), set[int](), [module]
+    while waiting:
+        if id(each := waiting.pop()) not in seen:
+            seen.add(id(each))
+            found.update(map(id, _members(each, "_parameters").values()))
+            waiting += _members(each, "_modules").values()
+    return found
+
+
+def _unwrapped(module: object) -> object:
+    """Inside a library's modules that add nothing to one other, as DDP and ``compile`` make."""
+    children = _members(module, "_modules")
+    is_list = any(name.isdigit() for name in children)
+    if is_list or is_user_class(type(module)) or _members(module, "_parameters"):
+        return module
+    inner = {
+        id(each) for child in children.values() for each in _members(child, "_modules").values()
+    }
+    outer = {id(child): child for child in children.values() if id(child) not in inner}
+    return _unwrapped(*outer.values()) if len(outer) == 1 else module

@@ -1,0 +1,5 @@
+"""The callback for Hugging Face's ``Trainer``."""
+
+from memguard.transformers.callback import MemGuard
+
+__all__ = ["MemGuard"]
