@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[1]
 # What each takes seconds to import, the parts that it imports late included.
 TORCH = ("torch", "torch._dynamo", "lightning.pytorch")
 KERAS = ("keras",)
+TRANSFORMERS = ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2")
 _SECONDS = 300
 
 

@@ -1,0 +1,159 @@
+"""Training loops that know nothing of memguard. The arguments name one, and ``leaky`` or not."""
+
+import itertools
+import resource
+import sys
+import threading
+
+import psutil
+import torch
+from torch.utils.data import DataLoader
+
+from memguard.cli.attach import guard_loops
+
+kept = []
+
+
+def keep(into=kept, size=2**17):
+    if "leaky" in sys.argv:
+        into.append(torch.ones(size))
+
+
+def trainee():
+    net = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 1))
+    return net, torch.optim.Adam(net.parameters())
+
+
+def loader(batches=6):
+    return DataLoader(torch.randn(batches, 8), shuffle=True)
+
+
+def step(net, optimizer, x):
+    optimizer.zero_grad()
+    net(x).square().mean().backward()
+    optimizer.step()
+
+
+def local_variable():
+    (net, optimizer), train, held_out, outputs = trainee(), loader(), loader(3), []
+    for _ in range(8):
+        for x in train:
+            net.train()
+            step(net, optimizer, x)
+        net.eval()
+        for _ in held_out:
+            keep(outputs)
+
+
+def two_optimizers():
+    critic, artist, train = trainee(), trainee(), loader(10)
+    for _ in range(8):
+        for number, x in enumerate(train):
+            step(*critic, x)
+            if number % 5 == 4:
+                step(*artist, x)
+            keep()
+
+
+def no_loader():
+    net, optimizer = trainee()
+    for number in range(400):
+        step(net, optimizer, torch.randn(4, 8))
+        if number % 40 == 39:
+            net.eval()
+            keep(size=2**19)
+            net.train()
+
+
+def new_loaders_and_accumulation():
+    net, optimizer = trainee()
+    for _ in range(8):
+        for number, (x, y) in enumerate(zip(loader(8), loader(8), strict=False)):
+            net(x + y).sum().backward()
+            if number % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+        outputs = []
+        with torch.no_grad():
+            for _ in itertools.chain(loader(2), loader(2), loader(2), loader(2)):
+                outputs.append(torch.ones(2**18))
+                keep()
+
+
+def folds():
+    for _ in range(8):
+        net, optimizer = trainee()
+        net.table = torch.ones(2**19)
+        for x in loader():
+            step(net, optimizer, x)
+        if "leaky" in sys.argv:
+            kept.append(net)
+
+
+def on_a_thread():
+    thread = threading.Thread(target=two_optimizers)
+    thread.start()
+    thread.join()
+
+
+def accelerate():
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True)
+    net, optimizer, train, held_out = accelerator.prepare(*trainee(), loader(), loader(4))
+    for _ in range(8):
+        net.train()
+        for x in train:
+            accelerator.backward(net(x).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+        net.eval()
+        for _ in held_out:
+            keep()
+
+
+def fabric():
+    from lightning.fabric import Fabric
+
+    fabric = Fabric(accelerator="cpu")
+    (net, optimizer), train = fabric.setup(*trainee()), fabric.setup_dataloaders(loader())
+    for _ in range(8):
+        for x in train:
+            fabric.backward(net(x).sum())
+            optimizer.step()
+            keep()
+
+
+def compiled():
+    (net, optimizer), train = trainee(), loader()
+    net = torch.compile(net, backend="eager", fullgraph=True)
+    update = torch.compile(optimizer.step, backend="eager")
+    for _ in range(8):
+        for x in train:
+            net(x).sum().backward()
+            update()
+            keep()
+
+
+def out_of_memory():
+    (net, optimizer), hoard = trainee(), []
+    for number in range(200):
+        step(net, optimizer, torch.randn(4, 8))
+        if number == 1:
+            most = psutil.Process().memory_info().data + 300 * 2**20
+            resource.setrlimit(resource.RLIMIT_DATA, (most, resource.RLIM_INFINITY))
+        hoard.append(torch.ones(2**21))
+
+
+def watched():
+    import memguard
+
+    net, optimizer = trainee()
+    step(net, optimizer, torch.randn(4, 8))
+    with memguard.watch(net, optimizer) as guard:
+        for _ in guard.epochs(range(8)):
+            step(net, optimizer, torch.randn(4, 8))
+
+
+guard_loops(torch)
+globals()[sys.argv[1]]()

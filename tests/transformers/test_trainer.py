@@ -1,0 +1,82 @@
+"""``memguard.transformers.MemGuard`` in the real Trainer."""
+
+import json
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+import memguard
+from tests.programs import TRANSFORMERS, run_python
+
+pytestmark = [
+    pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers"),
+    pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA"),
+]
+
+SCRIPT = Path(__file__).with_name("fine_tune.py")
+OFTEN = {"eval_strategy": "steps", "eval_steps": 3, "save_strategy": "steps", "save_steps": 4}
+
+
+def fine_tune(job, leaky="", folder="run"):
+    late = {"LEAKY": leaky, "MEMGUARD_RUN_DIR": str(Path(folder).absolute())}
+    return run_python(SCRIPT, json.dumps(job), preload=TRANSFORMERS, late=late)
+
+
+def result(done):
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    ("hook", "phase"), [("step", "train"), ("evaluation", "validation"), ("save", "checkpoint")]
+)
+def test_one_epoch_confirms_a_leak_in_its_phase_and_the_logger_hears_before_it_closes(hook, phase):
+    job = {"leak": hook, "rows": 48, "arguments": OFTEN, "guard": {"metrics": True}}
+    done = fine_tune(job)
+    assert result(done)[2][-2:] == [1, "closed"], done.stderr
+    (finding,) = memguard.load_report("run").findings
+    assert (finding.holder, finding.phase, finding.status) == ("kept", phase, "confirmed")
+
+
+def test_a_healthy_run_is_quiet_and_has_the_same_weights():
+    arguments = {**OFTEN, "num_train_epochs": 2, "eval_on_start": True}
+    job = {"arguments": arguments, "two_sets": True, "rows": 12}
+    done = fine_tune(job)
+    assert "memguard: no leak found in 2 epochs" in done.stderr
+    assert result(done) == result(fine_tune(job | {"guard": {"enabled": False}}))
+
+
+def test_a_death_is_explained():
+    done = fine_tune({"rows": 120}, leaky="1")
+    assert "memguard: out of memory during training" in done.stderr
+
+
+def test_on_limit_stop_leaves_a_checkpoint():
+    done = fine_tune({"rows": 120, "guard": {"on_limit": "stop"}}, leaky="1")
+    (state,) = Path("out").glob("memguard-*/checkpoint-*/trainer_state.json")
+    assert json.loads(state.read_text())["global_step"] == result(done)[1] < 120
+    assert str(state.parent) in done.stderr
+
+
+@pytest.mark.parametrize(("rows", "epochs"), [(100, 1), (10, 10)])
+def test_a_restart_ends_with_the_same_weights(rows, epochs):
+    job = {"rows": rows, "arguments": {"num_train_epochs": epochs}}
+    job["guard"] = {"on_limit": "restart"}
+    assert (done := fine_tune(job, leaky="1")).returncode == 75, done.stderr[-3000:]
+    for _ in range(3):
+        done = fine_tune(job, leaky="1") if done.returncode == 75 else done
+    assert result(done) == result(fine_tune(job, folder="unbroken"))
+
+
+@pytest.mark.slow
+def test_two_ranks_stop_together():
+    job = {"leak": "step", "rows": 400, "guard": {"on_leak": "stop"}}
+    job["arguments"] = {"ddp_backend": "gloo"}
+    ranks = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
+    ranks += ("--local-addr=127.0.0.1",)
+    done = run_python(*ranks, SCRIPT, json.dumps(job), MEMGUARD_RUN_DIR=str(Path("run").absolute()))
+    assert result(done)[1] < 200
+    report = memguard.load_report("run")
+    assert ([f.ranks for f in report.findings], report.outcome) == ([(0, 1)], "stopped")
