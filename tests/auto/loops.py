@@ -35,14 +35,14 @@ def step(net, optimizer, x):
 
 
 def local_variable():
-    (net, optimizer), train, held_out, outputs = trainee(), loader(), loader(3), []
+    (net, optimizer), train, held_out, answers = trainee(), loader(), loader(3), []
     for _ in range(8):
         for x in train:
             net.train()
             step(net, optimizer, x)
         net.eval()
         for _ in held_out:
-            keep(outputs)
+            keep(answers)
 
 
 def two_optimizers():
@@ -127,12 +127,20 @@ def fabric():
 def compiled():
     (net, optimizer), train = trainee(), loader()
     net = torch.compile(net, backend="eager", fullgraph=True)
-    update = torch.compile(optimizer.step, backend="eager")
     for _ in range(8):
         for x in train:
             net(x).sum().backward()
-            update()
+            optimizer.step()
             keep()
+
+
+def compiled_optimizer():
+    net, optimizer = trainee()
+    update = torch.compile(optimizer.step, backend="eager")
+    for x in loader():
+        net(x).sum().backward()
+        update()
+    print(int(optimizer.state[net[0].weight]["step"]))
 
 
 def out_of_memory():

@@ -8,13 +8,13 @@ import pytest
 import memguard
 from tests.cli.launch import memguard_run, run, write_script
 from tests.findings import the_finding, what
-from tests.programs import TORCH, run_python
+from tests.programs import TORCH, first_only, run_python
 
 torch = pytest.importorskip("torch")
 
 LOOPS = Path(__file__).with_name("loops.py")
-SHAPES = [
-    ("local_variable", "outputs", "validation", "8 epochs"),
+SHAPES = first_only(
+    pytest.param("local_variable", "answers", "validation", "8 epochs"),
     ("two_optimizers", "kept", "train", "8 epochs"),
     ("no_loader", "kept", "validation", "1 epoch"),
     ("new_loaders_and_accumulation", "kept", "validation", "8 epochs"),
@@ -23,7 +23,7 @@ SHAPES = [
     ("accelerate", "kept", "validation", "8 epochs"),
     ("fabric", "kept", "train", "8 epochs"),
     ("compiled", "kept", "train", "8 epochs"),
-]
+)
 
 
 def follow(*arguments, settings=""):
@@ -34,19 +34,21 @@ def follow(*arguments, settings=""):
     return done
 
 
-@pytest.mark.parametrize(("shape", "holder", "phase", "extent"), SHAPES, ids=[s[0] for s in SHAPES])
+@pytest.mark.parametrize(("shape", "holder", "phase", "extent"), SHAPES)
 class TestShapes:
     def test_the_leak_is_named(self, shape, holder, phase, extent):
         done = follow(shape, "leaky")
-        assert f"1 leak confirmed in {extent}\n" in done.stderr, done.stderr
-        (finding,) = memguard.load_report("run").findings
+        report = memguard.load_report("run")
+        assert f"1 leak confirmed in {extent}\n" in str(report), done.stderr
+        (finding,) = report.findings
         assert (finding.holder, finding.phase) == (holder, phase or finding.phase)
 
     def test_a_healthy_run_gets_a_first_line_and_a_last(self, shape, holder, phase, extent):
         done = follow(shape)
         said = [line for line in done.stderr.splitlines() if "memguard" in line]
         assert said[0] == "memguard: guarding a PyTorch loop (Sequential, Adam)"
-        assert said[-1].startswith(f"memguard: no leak found in {extent}"), done.stderr
+        assert said[-1].startswith("memguard: no leak found"), done.stderr
+        assert f"no leak found in {extent}" in str(memguard.load_report("run"))
         assert (done.returncode, memguard.load_report("run").outcome) == (0, "finished")
 
 
@@ -63,6 +65,11 @@ class TestLimits:
         assert (done.returncode, memguard.load_report("run").outcome) == (1, "stopped")
         (path,) = Path("run").glob("*.pt")
         assert "0.weight" in torch.load(path)["model"]
+
+
+@pytest.mark.slow
+def test_a_compiled_optimizer_is_left_alone():
+    assert follow("compiled_optimizer").stdout == "6\n"
 
 
 def test_it_gives_way_to_watch():

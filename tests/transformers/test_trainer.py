@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import memguard
-from tests.programs import TRANSFORMERS, run_python
+from tests.programs import TRANSFORMERS, first_only, run_python
 
 pytestmark = [
     pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers"),
@@ -30,7 +30,8 @@ def result(done):
 
 
 @pytest.mark.parametrize(
-    ("hook", "phase"), [("step", "train"), ("evaluation", "validation"), ("save", "checkpoint")]
+    ("hook", "phase"),
+    first_only(("evaluation", "validation"), ("step", "train"), ("save", "checkpoint")),
 )
 def test_one_epoch_confirms_a_leak_in_its_phase_and_the_logger_hears_before_it_closes(hook, phase):
     job = {"leak": hook, "rows": 48, "arguments": OFTEN, "guard": {"metrics": True}}
@@ -60,11 +61,13 @@ def test_on_limit_stop_leaves_a_checkpoint():
     assert str(state.parent) in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "epochs"), [(100, 1), (10, 10)])
 def test_a_restart_ends_with_the_same_weights(rows, epochs):
     job = {"rows": rows, "arguments": {"num_train_epochs": epochs}}
     job["guard"] = {"on_limit": "restart"}
-    assert (done := fine_tune(job, leaky="1")).returncode == 75, done.stderr[-3000:]
+    done = fine_tune(job, leaky="1")
+    assert done.returncode == 75, done.stderr[-3000:]
     for _ in range(3):
         done = fine_tune(job, leaky="1") if done.returncode == 75 else done
     assert result(done) == result(fine_tune(job, folder="unbroken"))

@@ -44,6 +44,10 @@ class _Pass:
     is_exhausted: bool = False
     has_fed: bool = False  # a step has followed one of its batches
 
+    def is_over(self, loader: weakref.ref[Any] | None) -> bool:
+        """A loader that was made for one pass is gone at once, and is like no other."""
+        return loader is not None and loader() is self.loader() is not None
+
 
 class Follower(torch_hooks.Listener):
     """A step is one of the leading optimizer. An epoch is a pass over the loader that feeds it."""
@@ -114,7 +118,7 @@ class Follower(torch_hooks.Listener):
             marks.validation_batch()
             return
         feeder = self._feeder
-        is_next_pass = feeder and feeder is not this and feeder.loader() is this.loader()
+        is_next_pass = feeder and feeder is not this and this.is_over(feeder.loader)
         if self._is_validating and (this.has_fed or is_next_pass):
             self._end_validation(marks)
         if is_next_pass and this.draws == 1:
@@ -150,7 +154,7 @@ class Follower(torch_hooks.Listener):
         """Of loaders that feed a step together, the epochs stay those of the first to be seen."""
         feeder, this.has_fed = self._feeder, True
         self._held_out.pop(id(this.loader()), None)
-        if feeder and feeder.loader() is not this.loader():
+        if feeder and not this.is_over(feeder.loader):
             is_drawn_too = feeder.drawn_at == self.steps and not feeder.is_exhausted
             if is_drawn_too:
                 return
@@ -159,8 +163,7 @@ class Follower(torch_hooks.Listener):
         self._feeder = this
 
     def _is_held_out(self, this: _Pass, marks: Marks) -> bool:
-        known = self._held_out.get(id(this.loader()))
-        return (known is not None and known() is this.loader()) or self._is_in_eval_mode(marks)
+        return this.is_over(self._held_out.get(id(this.loader()))) or self._is_in_eval_mode(marks)
 
     def _is_in_eval_mode(self, marks: Marks) -> bool:
         return self._trains_in_train_mode and not _is_in_train_mode(marks.model())
