@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.programs import KERAS, ROOT, TORCH, run_python
+from tests.programs import KERAS, ROOT, TORCH, TRANSFORMERS, run_python
 
 EXAMPLES = ROOT / "examples"
 
@@ -134,6 +134,24 @@ def test_plain_loop_names_the_losses_that_keep_their_graphs():
     line = leaking_line("plain_loop.py")
     assert diagnoses(done.stdout) == [("graph-retained", "val_losses", line)]
     assert "during validation" in done.stdout
+
+
+@needs("transformers", "accelerate")
+@pytest.mark.slow
+def test_transformers_fit_names_the_logits():
+    done = run_example("transformers_fit.py", TRANSFORMERS)
+
+    line = leaking_line("transformers_fit.py")
+    assert diagnoses(done.stderr) == [("validation-leak", "all_logits", line)]
+
+
+@needs("torch")
+@pytest.mark.slow
+def test_unedited_loop_is_guarded_by_the_command():
+    done = run_python("-m", "memguard", "run", EXAMPLES / "unedited_loop.py")
+
+    line = leaking_line("unedited_loop.py")
+    assert diagnoses(done.stderr) == [("validation-leak", "predictions", line)]
 
 
 @needs("keras", "jax")

@@ -204,6 +204,18 @@ def test_a_missing_framework_is_named_and_the_unrelated_memguard_is_not(no_frame
     assert "pip install memguard" not in error.replace("memguard-ml", "")
 
 
+@pytest.mark.slow
+def test_torch_alone_is_enough_to_guard_an_unedited_loop(wheel, tmp_path):
+    require("torch")
+    others = (*(name for name in LIGHTNING if name != "torch"), "transformers", "accelerate")
+    environment = Environment(tmp_path, wheel, without=others + KERAS)
+
+    done = run(environment.memguard, "run", write_program(example("unedited_loop.py")))
+
+    assert "validation-leak: predictions grows" in done.stderr
+    assert "pip install transformers" in environment.import_error("memguard.transformers")
+
+
 def test_a_plain_loop_and_the_command_need_no_framework(no_framework):
     script = write_program(
         """

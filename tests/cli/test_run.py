@@ -76,6 +76,24 @@ def test_settings_reach_the_script_through_the_run_folder(tmp_path):
     assert done.stderr.startswith("memguard: nothing was guarded: no Lightning, Keras")
 
 
+def test_set_gives_any_option(tmp_path):
+    write_script(tmp_path, "import os; print(os.environ['MEMGUARD_CONFIG'])")
+    settings = "patience=3", "ignore=*.cache", "fix=[trim, collect]", "log_dir=null"
+    done = memguard_run(tmp_path, *(w for each in settings for w in ("--set", each)), "train.py")
+    wanted = {"patience": 3, "ignore": "*.cache", "fix": ["trim", "collect"], "log_dir": None}
+    assert resolve_config(done.stdout.strip(), {}) == resolve_config(wanted, {})
+    for bad, words in [("patience", "KEY=VALUE"), ("patients=3", "patience")]:
+        done = memguard_run(tmp_path, "--set", bad, "train.py")
+        assert (done.returncode, words in done.stderr) == (2, True)
+
+
+def test_having_nothing_to_guard_is_said_while_the_script_runs(tmp_path):
+    write_script(tmp_path, "import sys, time; time.sleep(1); print('over', file=sys.stderr)")
+    impatient = "from memguard.cli import main, run; run._WAIT_FOR_A_FIT = 0; main.main()"
+    done = run(tmp_path, sys.executable, "-c", impatient, "run", "train.py")
+    assert "nothing is guarded yet" in done.stderr.partition("over\n")[0]
+
+
 def test_a_framework_that_cannot_be_guarded_still_imports(tmp_path):
     (tmp_path / "keras.py").write_text("VERSION = 99")
     write_script(tmp_path, "import keras; print(keras.VERSION, type(keras.__loader__).__name__)")
