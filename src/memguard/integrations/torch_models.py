@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from functools import partial
-from itertools import chain, compress, starmap, tee
+from itertools import chain, compress, starmap
 from typing import Any
 
 from memguard.introspect import instance_dict
@@ -32,9 +32,15 @@ def models_of(optimizer: object) -> list[Any]:
 
 def _all_modules() -> list[Any]:
     """In one native call: no other thread may run while a list of all objects exists."""
-    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
+    objects: list[object] = []
     is_module = partial(type.__subclasscheck__, sys.modules["torch"].nn.Module)
-    return list(compress(objects, map(is_module, map(type, again))))
+    fill = map(objects.extend, starmap(gc.get_objects, [()]))
+    choose = compress(objects, map(is_module, map(type, objects)))
+    empty = map(list.clear, [objects])  # it holds itself, and so would keep the whole heap
+    try:
+        return list(chain(filter(None, fill), choose, filter(None, empty)))
+    finally:
+        objects.clear()
 
 
 def _members(module: object, table: str) -> dict[str, Any]:
