@@ -239,6 +239,17 @@ def test_metrics_reach_the_csv_logger_and_leave_the_users_rows_alone():
     assert [row for row in guarded if row not in ours] == rows("bare")
 
 
+def test_metrics_go_out_inside_a_long_epoch():
+    from tests.lightning import tiny
+
+    options = {**tiny.QUIET, "logger": L.loggers.CSVLogger(".", "long"), "limit_val_batches": 0}
+    trainer = L.Trainer(**options, max_epochs=1, callbacks=[MemGuard(metrics=True)])
+    trainer.fit(KeepsValidationOutputs(), tiny.loader(120))
+    with open("long/version_0/metrics.csv") as file:
+        steps = [int(row["step"]) for row in csv.DictReader(file) if row["memguard/leaks"]]
+    assert steps[0] < steps[-1] == 119
+
+
 def test_metrics_reach_tensorboard():
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     logger = L.loggers.TensorBoardLogger(".")

@@ -38,7 +38,7 @@ class Scout(Listener):
         self._guard: AutoGuard | None = None
         self._thread: threading.Thread | None = None
         self._known: dict[int, weakref.ref[Any]] = {}  # the optimizers of this fit
-        self._declined: weakref.ref[Any] | None = None
+        self._declined: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._site: _Site = ()
         self._began_at = 0
         self._followers = _Followers()
@@ -69,10 +69,10 @@ class Scout(Listener):
         """Returns whether its steps count."""
         thread = threading.current_thread()
         is_elsewhere = self._thread and self._thread is not thread and self._thread.is_alive()
-        if self._has_failed or is_elsewhere or (self._declined and self._declined() is optimizer):
+        if self._has_failed or is_elsewhere or id(optimizer) in self._declined:
             return False
         if (site := _call_site()) is None:
-            self._declined = weakref.ref(optimizer)
+            self._declined[id(optimizer)] = optimizer
             self.displaced()
             return False
         follower = self._followers.own
