@@ -41,6 +41,7 @@ def test_one_epoch_confirms_a_leak_in_its_phase_and_the_logger_hears_before_it_c
     assert (finding.holder, finding.phase, finding.status) == ("kept", phase, "confirmed")
 
 
+@pytest.mark.slow
 def test_a_healthy_run_is_quiet_and_has_the_same_weights():
     arguments = {**OFTEN, "num_train_epochs": 2, "eval_on_start": True}
     job = {"arguments": arguments, "two_sets": True, "rows": 12}
@@ -49,6 +50,7 @@ def test_a_healthy_run_is_quiet_and_has_the_same_weights():
     assert result(done) == result(fine_tune(job | {"guard": {"enabled": False}}))
 
 
+@pytest.mark.slow
 def test_a_death_is_explained():
     done = fine_tune({"rows": 120}, leaky="1")
     assert "memguard: out of memory during training" in done.stderr
