@@ -189,12 +189,14 @@ class Watch(Adapter):
             self._begin_epoch(0, endless=True)
         self._step()
 
-    def _step(self) -> None:
+    def _step(self, *, is_inferred: bool = False) -> None:
         phase = self._phase
         done = self._batches[phase] = self._batches[phase] + 1
         if self._monitor and phase in (Phase.TRAIN, Phase.VALIDATION):
             self._monitor.between_batches(done, phase)
-        can_agree = self._may_halt and (phase is Phase.TRAIN or self._controls.ranks == 1)
+        # Only steps that the program marks are known to be the same on all ranks.
+        is_shared = phase is Phase.TRAIN and not is_inferred
+        can_agree = self._may_halt and (is_shared or self._controls.ranks == 1)
         if can_agree and self._restarter and self._can_wait_for_the_epochs_end(phase, done):
             return
         if can_agree and self._is_time_to_agree(done, self._controls) and self._must_end():
@@ -261,6 +263,7 @@ class Watch(Adapter):
             raise RuntimeError("use the guard inside its block: with memguard.watch(...) as guard:")
         if self._follower and not self._is_marked:
             self._follower.stop_telling()
+            self._started, self._batches[Phase.TRAIN] = False, 0
         self._is_marked = True
 
     def _begin_epoch(self, number: int, *, endless: bool) -> None:
@@ -288,7 +291,9 @@ class InferredMarks:
     def __init__(self, guard: Watch) -> None:
         self._guard = guard
         self._is_paused = False
-        self.step = guard._step
+
+    def step(self) -> None:
+        self._guard._step(is_inferred=True)
 
     def model(self) -> object:
         return self._guard._controls.model()
@@ -306,7 +311,7 @@ class InferredMarks:
         if self._is_paused and self._guard._monitor:
             self._guard._monitor.enter(Phase.VALIDATION)
         self._is_paused = False
-        self._guard._step()
+        self.step()
 
     def pause_validation(self) -> None:
         self._is_paused = True

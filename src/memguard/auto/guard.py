@@ -95,6 +95,12 @@ class AutoGuard(Watch):
     def end(self) -> None:
         self._end_fit(self._controls)
 
+    def doubt(self, words: str) -> None:
+        """Something went unwatched, so the run gets no all-clear."""
+        if self._monitor:
+            self._monitor.history.remark(words)
+            self._monitor.history.told.has_warned = True
+
     def give_way(self) -> None:
         """To a callback or a ``watch``, which will have the last word."""
         if monitor := self._let_go():
@@ -108,6 +114,8 @@ class AutoGuard(Watch):
         elif monitor and self._is_in_function and monitor.history.entries:
             monitor.leave()  # its variables are gone, which would read as a leak that has ended
         else:
+            if monitor and self._is_in_function and _has_risen_lately(monitor):
+                self.doubt("memory rose in the last epoch, and was freed before it could be named")
             try:
                 self.end()
             except LeakError as late:  # nothing that is raised now changes the exit status
@@ -115,7 +123,7 @@ class AutoGuard(Watch):
 
     def _shortfall(self, ranks: int) -> str | None:
         if self._may_halt and ranks > 1:
-            return "an unedited loop on several ranks is only warned; memguard.watch can stop it"
+            return "an unedited loop on several ranks is only warned; guard.step() can stop it"
         if self.config.on_limit == "warn":
             return None
         return (
@@ -130,6 +138,12 @@ class AutoGuard(Watch):
         self.end()
         console.say(text.format_block("ending the program, since its loop cannot be left"))
         raise SystemExit(_STOPPED)
+
+
+def _has_risen_lately(monitor: Monitor) -> bool:
+    history = monitor.history
+    ends = [o.reading.total for o in history.series.observations if o.at.is_boundary]
+    return bool(ends) and history.readings.latest.total - max(ends) >= history.rules.substantial
 
 
 def _variables_in(error: BaseException) -> list[Edge]:

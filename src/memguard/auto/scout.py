@@ -6,6 +6,7 @@ import atexit
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,7 @@ _TRAINERS = ("lightning.pytorch.", "pytorch_lightning.", "keras.", "transformers
 _LEAST_STEPS_OF_A_FIT = 4  # an optimizer that is replaced sooner belongs to an inner loop
 _MOST_OPTIMIZERS = 64
 
+_SHORT_FIT, _MOST_SHORT_FITS = 1.0, 16  # seconds; enough fits for any verdict
 _Site = tuple[tuple[str, int], ...]
 
 
@@ -40,14 +42,17 @@ class Scout(Listener):
         self._known: dict[int, weakref.ref[Any]] = {}  # the optimizers of this fit
         self._declined: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._site: _Site = ()
-        self._began_at = 0
+        self._began_at = self._short_fits = 0
+        self._began = 0.0
         self._followers = _Followers()
         self._ends_at_exit = self._has_failed = False
 
     def stepped(self, optimizer: Any) -> None:
         known = self._known.get(id(optimizer))
-        if (known and known() is optimizer) or self._meet(optimizer):
-            self._followers.own.stepped(optimizer)
+        follower = self._followers.own
+        is_ours = follower.marks is not None or self._thread is threading.current_thread()
+        if (is_ours and known and known() is optimizer) or self._meet(optimizer):
+            follower.stepped(optimizer)
 
     def opened(self, loader: Any, iterator: Any) -> None:
         self._followers.own.opened(loader, iterator)
@@ -69,6 +74,8 @@ class Scout(Listener):
         """Returns whether its steps count."""
         thread = threading.current_thread()
         is_elsewhere = self._thread and self._thread is not thread and self._thread.is_alive()
+        if is_elsewhere and self._guard:
+            self._guard.doubt("another thread took steps too, and only one is followed")
         if self._has_failed or is_elsewhere or id(optimizer) in self._declined:
             return False
         if (site := _call_site()) is None:
@@ -80,7 +87,8 @@ class Scout(Listener):
         has_trained = follower.steps - self._began_at >= _LEAST_STEPS_OF_A_FIT
         is_successor = site == self._site or not alive
         if self._thread is not thread or (has_trained and is_successor):
-            if not (self._guard and self._guard.trains_the_same_model(optimizer)):
+            goes_on = self._thread is thread and self._guard is not None
+            if not (goes_on and self._is_the_same_fit(optimizer)):
                 self._end(lambda guard: guard.end())
                 alive = {}
             follower.follow(optimizer)
@@ -94,6 +102,13 @@ class Scout(Listener):
                 self._complain(error)
         return True
 
+    def _is_the_same_fit(self, optimizer: Any) -> bool:
+        """A great many short ones, as of an attack on each sample, cannot each pay for a fit."""
+        if self._guard and self._guard.trains_the_same_model(optimizer):
+            return True
+        self._short_fits += time.monotonic() - self._began < _SHORT_FIT
+        return self._short_fits > _MOST_SHORT_FITS
+
     def _add(self, optimizer: Any, site: _Site) -> None:
         from memguard.auto.guard import AutoGuard  # not every process that imports torch trains
 
@@ -102,7 +117,7 @@ class Scout(Listener):
             return
         follower, guard = self._followers.own, AutoGuard()
         self._guard, self._thread = guard, threading.current_thread()
-        self._site, self._began_at = site, follower.steps
+        self._site, self._began_at, self._began = site, follower.steps, time.monotonic()
         if guard.config.enabled:
             follower.tell(guard.begin(optimizer, self._announce))
         if not self._ends_at_exit:

@@ -18,7 +18,8 @@ _LOGGER.addHandler(logging.NullHandler())  # or logging's last resort would prin
 def log_confirmed(words: str, finding: Finding) -> bool:
     """Returns whether the same words, shown as a warning, would reach a reader twice."""
     _LOGGER.warning("%s", words, extra={"finding": finding})
-    handlers = list(_handlers())
+    # A filter may have dropped the record, and a rare double is better than silence.
+    handlers = [] if _LOGGER.filters else [each for each in _handlers() if not each.filters]
     if getattr(warnings.showwarning, "__module__", None) == "logging":  # ``captureWarnings``
         return bool(handlers)
     return not _are_warnings_recorded() and any(map(_prints, handlers))
