@@ -114,6 +114,10 @@ class Runtime(Protocol):
     def reader(self, cls: type) -> Reader | None:
         """How to read instances of ``cls``, if it is one of this library's types."""
 
+    def natively_held(self) -> tuple[type, ...]:
+        """The types of array whose Python objects its native code may keep alive."""
+        return ()
+
     def reading(self) -> AbstractContextManager[object]:
         """The context in which this library's readers are safe to call."""
         return nullcontext()

@@ -139,6 +139,9 @@ class Torch(Runtime):
             return _METRIC
         return next((reader for base, reader in _READERS if derives(cls, base)), None)
 
+    def natively_held(self) -> tuple[type, ...]:
+        return torch.Tensor, torch.nn.Parameter
+
     def reading(self) -> AbstractContextManager[object]:
         context: AbstractContextManager[object] = torch._C.DisableTorchFunction()
         return context

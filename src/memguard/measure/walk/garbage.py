@@ -13,7 +13,7 @@ from typing import Any
 from memguard import turns
 from memguard.introspect import by_type
 from memguard.measure.walk.catalogue import Catalogue
-from memguard.measure.walk.tracked import list_tracked
+from memguard.measure.walk.tracked import list_instances, list_tracked
 from memguard.observations import Garbage, Orphans
 from memguard.records import HOST
 from memguard.runtimes.base import stride_for
@@ -24,6 +24,7 @@ _MOST_YOUNG = 30_000
 _MOST_SIZED = 10_000  # dead objects of one type; more are sized from a sample
 _MOST_LOOSE = 200_000  # references from garbage to objects that the collector does not track
 _ORPHANS_AMONG = 40_000  # the same number of newest objects in every scan, so that scans compare
+_MOST_BLOCKS = 3_000_000  # in a heap that is looked through whole for them, in a tenth of a second
 _CALLBACKS = {id(FunctionType), id(MethodType)}
 _REGISTRIES = {id(list), id(tuple)}
 # The list of objects, and the argument of getrefcount. Called through ``map``, it counts the same
@@ -56,6 +57,12 @@ class Scan:
         self._ownerless = [
             obj for obj in compress(newest, map(not_, inner)) if catalogue.of(obj).reader.array
         ]
+        types = [cls for runtime in catalogue.runtimes for cls in runtime.natively_held()]
+        if objects and types and not young_only and sys.getallocatedblocks() < _MOST_BLOCKS:
+            tensors = {id(each): each for each in list_instances(types, _ORPHANS_AMONG)}
+            for known in tensors.keys() & map(id, compress(objects, inner)):
+                del tensors[known]
+            self._ownerless += tensors.values()
         unreferenced = [] if young_only else list(compress(objects, map(not_, inner)))
         self.callbacks = _callbacks_among(unreferenced)
         """Functions and methods that only native code refers to."""

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import gc
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain, compress, repeat
+from itertools import chain, compress, repeat, starmap
 from operator import is_, is_not, itemgetter
 from typing import Any, NamedTuple
 
@@ -47,6 +47,25 @@ def list_tracked(most: int, *, young_only: bool) -> Tracked:
     objects, is_whole = _with_tuples(listed, most)
     listed.clear()
     return Tracked(objects, is_all and is_whole)
+
+
+def list_instances(types: Iterable[type], most: int) -> list[Any]:
+    """The last of exactly these types, wherever they are.
+
+    A full collection puts what native code holds before all that it leads to, however new it is.
+    """
+    everything: list[Any] = []
+    found: list[Any] = []
+    is_wanted = map(set(map(id, types)).__contains__, map(id, map(type, everything)))
+    atomic.commit(
+        [],
+        [
+            partial(everything.extend, chain.from_iterable(starmap(gc.get_objects, [()]))),
+            partial(found.extend, compress(everything, is_wanted)),
+            partial(everything.clear),
+        ],
+    )
+    return found[-most:]
 
 
 def _newest_but_tuples(generation: int | None, most: int) -> tuple[list[Any], bool]:
