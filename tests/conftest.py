@@ -67,6 +67,12 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+def pytest_collection_finish():
+    """Hide the frameworks from the collector, or each full collection would take a second."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_terminal_summary(terminalreporter, config):
     if config.getoption("gpu"):
         terminalreporter.write_line(f"gpu tests: {describe_cuda()}")

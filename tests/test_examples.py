@@ -111,6 +111,7 @@ def test_lightning_fit_names_the_validation_outputs():
 
 
 @needs_keras
+@pytest.mark.slow
 def test_keras_fit_names_the_other_callback():
     done = run_example("keras_fit.py", KERAS)
 
@@ -155,6 +156,7 @@ def test_unedited_loop_is_guarded_by_the_command():
 
 
 @needs("keras", "jax")
+@pytest.mark.slow
 def test_fresh_process_gives_each_fit_a_process_and_keeps_the_parent_flat():
     done = run_example("fresh_process.py", (), KERAS_BACKEND="jax")  # the quickest to import
 
@@ -199,6 +201,7 @@ class TestOptunaSearch:
 
 @needs_keras
 @needs("keras_tuner")
+@pytest.mark.slow
 def test_keras_tuner_search_is_reported_by_the_users_own_callback():
     done = run_example("keras_tuner_search.py", KERAS)
 

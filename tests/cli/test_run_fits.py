@@ -91,6 +91,7 @@ print({"keras", "tensorflow", "jax"} & set(sys.modules))
 
 
 @pytest.mark.parametrize("strategy", first_only("ddp", "ddp_spawn"))
+@pytest.mark.slow
 def test_every_rank_is_guarded(tmp_path, strategy):
     main = f"""
 if __name__ == "__main__":
@@ -103,6 +104,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+@pytest.mark.slow
 def test_a_killed_script_is_diagnosed_from_its_log(tmp_path):
     main = """
 class Doomed(Model):

@@ -9,6 +9,7 @@ import memguard
 from memguard.fixes.detach import Reach, detach
 from memguard.units import MIB
 from tests.findings import the_finding
+from tests.programs import TORCH, result_of, write_program
 
 torch = pytest.importorskip("torch")
 
@@ -55,15 +56,20 @@ def test_a_tensor_that_resizes_goes_on_and_is_not_called_fixed():
 
 @pytest.mark.recent_torch
 def test_a_bank_that_is_edited_in_place_is_not_called_fixed():
+    """In a process of its own, since only resident memory shows it."""
+    program = write_program("""
+    import json, memguard, torch
+
     bank = []
-
-    def decay():
-        for entry in bank:
-            entry.mul_(0.99)
-        bank.extend(torch.ones(2**18) for _ in range(4))
-
-    finding = watched(decay, epochs=20, fix="safe")
-    assert (finding.status, finding.fixes[0].applied) == ("confirmed", True)
+    with memguard.watch(None, fix="safe") as guard:
+        for _ in guard.epochs(range(20)):
+            for entry in bank:
+                entry.mul_(0.99)
+            bank.extend(torch.ones(2**18) for _ in range(4))
+    (finding,) = guard.report.findings
+    print(json.dumps([finding.status, finding.fixes[0].applied]))
+    """)
+    assert result_of(program, preload=TORCH) == ["confirmed", True]
 
 
 def used_up(make=lambda x: x):

@@ -100,6 +100,7 @@ def test_on_limit_stop_saves_a_model_that_resumes():
     assert int(resumed.optimizer.iterations) == len(kept) + 3
 
 
+@pytest.mark.slow
 def test_models_kept_from_earlier_fits():
     guard, models = MemGuard(), []
     gc.collect()
@@ -137,6 +138,7 @@ REPEATED_FITS = """
 """
 
 
+@pytest.mark.slow
 def test_the_gradient_registry_is_named_and_weakened():
     kind, holder, status, rate, heap = result_of(
         write_program(REPEATED_FITS), "safe", preload=KERAS
@@ -172,6 +174,7 @@ MIRRORED = """
 """
 
 
+@pytest.mark.slow
 def test_mirrored_strategy_counts_each_replica():
     holder, is_spilled, parameters = result_of(write_program(MIRRORED), preload=KERAS)
     assert (holder, is_spilled, parameters) == ("kept", True, 2 * 4 * (8 * 8 + 8))

@@ -22,6 +22,7 @@ def notes():
     return [json.loads(Path(f"rank{rank}.json").read_text()) for rank in (0, 1)]
 
 
+@pytest.mark.slow
 def test_each_rank_logs_and_watching_adds_no_collective():
     assert run(leaking=[1], options={"log_dir": "logs"}) == [["model.kept", [1]]]
     (folder,) = Path("logs").iterdir()
@@ -32,6 +33,7 @@ def test_each_rank_logs_and_watching_adds_no_collective():
     assert notes() == watched
 
 
+@pytest.mark.slow
 def test_after_spawn_the_parent_reports_a_shared_cause_once():
     assert run("ddp_spawn", leaking=[0, 1], options={"log_dir": None}) == [["model.kept", [0, 1]]]
 

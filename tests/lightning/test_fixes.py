@@ -33,6 +33,7 @@ def fixed(model_class, epochs=12, *, batches=4, **options):
     """The finding and the model, after checking that the weights are those of a bare run."""
     bare = model_class()
     fit(bare, max_epochs=epochs, data=loader(batches))
+    gc.collect()  # or its Trainer would be freed during the next fit, and hide a rise
     guard, model = MemGuard(**options), model_class()
     fit(model, guard, max_epochs=epochs, data=loader(batches))
     assert digest(model.parameters()) == digest(bare.parameters())

@@ -42,6 +42,7 @@ def test_under_a_real_limit_the_bare_run_dies():
     assert "allocate" in done.stderr or "MemoryError" in done.stderr
 
 
+@pytest.mark.slow
 def test_under_a_real_limit_drop_lets_it_finish(bare):
     assert run(options={"drop": "model.kept"}, rlimit=200)["weights"] == bare["weights"]
 

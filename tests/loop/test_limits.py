@@ -10,7 +10,7 @@ from tests.programs import KERAS, TORCH, result_of, write_program
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA and fork")
 
 PRELUDE = """
-    import json, os, resource, signal, sys
+    import json, os, resource, signal, sys, time
     import numpy as np, psutil, torch
     import memguard
     from tests.limits import limit_above_now
@@ -85,6 +85,7 @@ def test_a_killed_worker_is_recognised():
 
         def __getitem__(self, index):
             if index == 9:
+                time.sleep(0.5)  # or a batch on its way would fail first, with a broken connection
                 os.kill(os.getpid(), signal.SIGKILL)
             return index
 

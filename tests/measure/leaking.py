@@ -46,9 +46,6 @@ def small_heap():
     """Hide what earlier tests imported from the collector, so that each collection is quick."""
     gc.collect()
     gc.freeze()
-    yield
-    gc.unfreeze()
-    gc.collect()
 
 
 def cases(leaks):

@@ -13,6 +13,12 @@ from memguard.measure.counters.reader import Counters
 from memguard.units import GIB, MIB
 
 
+@pytest.fixture(autouse=True)
+def _through_psutil(monkeypatch):
+    """Also where another test has imported memray."""
+    monkeypatch.setattr(heap, "_mallinfo2", lambda: None)
+
+
 @pytest.fixture
 def _unknown_allocator():
     heap.heap_is_counted.cache_clear()

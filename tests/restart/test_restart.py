@@ -69,6 +69,7 @@ def test_lightning_ends_with_the_same_weights_early_stop_and_best_checkpoint(job
     assert re.match(r"memguard: 1 leak confirmed in \d+ epochs, with \d restart", str(report))
 
 
+@pytest.mark.slow
 def test_lightning_restarts_inside_an_epoch_that_does_not_fit_and_says_so():
     done = to_the_end(LIGHTNING, {"guard": True, "batches": 90, "trainer": {"max_epochs": 1}})
     assert result(done)[1] == 90
@@ -82,6 +83,7 @@ def test_a_stream_that_would_begin_again_for_ever_ends_in_a_stop():
     assert "not restarting: the epoch's stream" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_later_fit_stops_and_says_why():
     done = once(LIGHTNING, {"guard": True, "earlier": True})
     assert done.returncode == 0
@@ -111,6 +113,7 @@ def test_torchrun_relaunches_all_ranks():
 
 
 @pytest.mark.parametrize("backend", first_only("tensorflow", "jax", "torch"))
+@pytest.mark.slow
 def test_keras_ends_with_the_same_weights_history_and_log(backend):
     pytest.importorskip(backend)
     done = to_the_end(KERAS_RUN, {}, backend=backend)
@@ -118,6 +121,7 @@ def test_keras_ends_with_the_same_weights_history_and_log(backend):
     assert SAME in done.stderr
 
 
+@pytest.mark.slow
 def test_a_loop_ends_with_the_same_weights_and_one_report():
     assert result(to_the_end(LOOP, {})) == [unbroken(LOOP, {})[0], "finished", 1]
 

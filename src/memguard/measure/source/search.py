@@ -156,6 +156,8 @@ def _registrations(
                 runs_once = file.phases.runs_once(scope, use.lineno) or is_constructor(scope)
                 receivers = file.names.resolve(getattr(use, "func", use), scope)
                 is_named = any(step.name in names for each in receivers for step in each.steps)
+                if any(w.line == use.lineno and w.target.variable in names for w in file.writes):
+                    is_named, runs_once = True, False  # this is the call that made the holder
                 yield _Candidate(
                     file,
                     scope,

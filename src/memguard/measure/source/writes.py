@@ -42,7 +42,7 @@ _ADDING_FUNCTIONS = _words("heappush insort insort_left insort_right setitem")
 _ATTRIBUTE_SETTERS = _words("add_module register_buffer register_parameter __setattr__")
 _FEEDING_METHOD = re.compile(
     r"_*(add|append|push|update|record|log|write|store|save|track|register|accumulate|collect"
-    r"|remember|observe|enqueue|submit|send|forward|assign)"
+    r"|remember|observe|enqueue|submit|send|forward|assign|frombytes|fromlist|fromfile)"
 )
 _KEEPS_NOTHING = _words("detach_ fill_ requires_grad_ share_memory_ zero_")
 _BLANKS = _words(
