@@ -26,6 +26,12 @@ def _no_young_garbage():
     gc.collect(1)
 
 
+@pytest.fixture(autouse=True)
+def _exact_counters(monkeypatch):
+    """A thousand tests leave a heap that is slow to count, and memguard would then estimate."""
+    monkeypatch.setattr("memguard.measure.counters.reader._SLOW_HEAP_READ", float("inf"))
+
+
 @pytest.fixture
 def wait_for_poll(monkeypatch):
     """Holds a batch at its peak until the polling thread has seen it, however busy the machine."""

@@ -41,6 +41,12 @@ def test_a_fix_is_proven_though_each_window_leaves_a_different_remainder():
     assert run.finding.growth_bytes == 32 * MIB
 
 
+def test_one_round_does_not_prove_a_fix():
+    run = Run().holder(ramp(6))
+    spill(run, BASE)
+    assert (run.finding.status, run.finding.fixes[0].applied) == ("confirmed", True)
+
+
 def test_memory_that_comes_back_between_rounds_is_not_fixed():
     run = Run().holder(ramp(6, 32 * MIB))
     spill(run, BASE)

@@ -59,13 +59,6 @@ def test_spill_keeps_every_value_and_keeps_holding():
 
 
 @pytest.mark.recent_torch
-def test_a_finding_is_fixed_only_once_later_windows_measure_flat():
-    finding, _, _ = fixed(KeepsTrainingOutputs, epochs=2, fix="safe")
-    assert finding.status in ("suspected", "confirmed")
-    assert only_fix(finding).applied
-
-
-@pytest.mark.recent_torch
 def test_a_spill_that_cannot_write_says_so_and_loses_nothing():
     finding, model, bare = fixed(KeepsTrainingOutputs, fix="safe", spill_dir="/dev/null/spill")
     assert (finding.status, only_fix(finding).applied) == ("confirmed", False)
