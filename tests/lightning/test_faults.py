@@ -16,7 +16,7 @@ MemGuard = pytest.importorskip("memguard.lightning").MemGuard
 PARTS = [
     "measure.counters.reader:Counters.read",
     "measure.counters.limits:HostLimits.read",
-    "measure.counters.peaks:PeakWatch.__init__",
+    "guard.probes.spikes:Spikes.begin_batch",
     "measure.walk.walker:Walk.run",
     "measure.walk.resolve:Resolver.level",
     "guard.probes.source:usage_search",
