@@ -85,6 +85,7 @@ SUDDEN_LEAK = 64 * MIB  # per step. A leak this fast may begin after any calm
 LONGEST_DOZE = 256  # epochs left unread. Beyond that, a reading is a small part of their cost
 CALM_STRIDE = 8  # the fewest batches between readings while nothing grows, however little room
 BATCHES_BETWEEN_AGREEMENTS = 8  # of ranks, on whether to halt: each is a collective
+WORKERS_REST = 2  # times the steps so far, until flat workers are read again in a first pass
 WALKS_IN_A_WORKER = 4  # each holds up its next batch, and the first that finds growth mostly tells
 SEARCHES_FOR_LOADERS = 12  # each reads the whole heap, and workers may be new in every epoch
 SHARED_DISCOUNT = 8  # batches from workers come and go, and must not look like a climb

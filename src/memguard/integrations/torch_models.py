@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 from functools import partial
-from itertools import chain, compress, starmap
 from typing import Any
 
 from memguard.introspect import instance_dict
 from memguard.measure.user_code import is_user_class
+from memguard.measure.walk.tracked import list_by_type
 
 
 def parameters_of(optimizer: object) -> list[Any]:
@@ -31,16 +30,7 @@ def models_of(optimizer: object) -> list[Any]:
 
 
 def _all_modules() -> list[Any]:
-    """In one native call: no other thread may run while a list of all objects exists."""
-    objects: list[object] = []
-    is_module = partial(type.__subclasscheck__, sys.modules["torch"].nn.Module)
-    fill = map(objects.extend, starmap(gc.get_objects, [()]))
-    choose = compress(objects, map(is_module, map(type, objects)))
-    empty = map(list.clear, [objects])  # it holds itself, and so would keep the whole heap
-    try:
-        return list(chain(filter(None, fill), choose, filter(None, empty)))
-    finally:
-        objects.clear()
+    return list_by_type(partial(type.__subclasscheck__, sys.modules["torch"].nn.Module))
 
 
 def _members(module: object, table: str) -> dict[str, Any]:

@@ -20,7 +20,8 @@ class Doze:
     def note_epoch(self, reading: Reading, *, has_leads: bool) -> None:
         """One that was read."""
         has_risen = reading.total >= self._high + self._rules.named_floor / 2
-        self._high = max(self._high, reading.total) if has_risen else self._high
+        if has_risen:
+            self._high = reading.total
         self._flat_epochs = 0 if has_leads or has_risen else self._flat_epochs + 1
         is_calm = self._flat_epochs > self._rules.patience
         most = min(reading.headroom / thresholds.SUDDEN_LEAK, thresholds.LONGEST_DOZE)

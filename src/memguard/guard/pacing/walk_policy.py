@@ -150,13 +150,11 @@ class WalkPolicy:
         return waited >= enough and not explains(rise, cause.growth_between(before.at, last.at))
 
     def _follows_workers(self, last: Observation) -> bool:
-        read = [(o.at, o.reading.workers) for o in self.series if o.reading.workers is not None][
-            -2:
-        ]
-        is_rising = len(read) > 1 and read[1][1] - read[0][1] >= self.rules.unnamed_floor
+        read = [(o.at, o.reading.workers) for o in self.series if o.reading.workers is not None]
+        is_rising = len(read) > 1 and read[-1][1] - read[-2][1] >= self.rules.unnamed_floor
         is_known = any(e.is_leak and e.cause.source is Source.WORKERS for e in self.entries)
         if not last.at.is_boundary:  # the first pass may be the only one
-            share = thresholds.CALM_RISE if is_rising and not is_known else thresholds.OPENING
+            share = thresholds.CALM_RISE if is_rising and not is_known else thresholds.WORKERS_REST
             is_due = last.at.step >= (1 + share) * (read[-1][0].step if read else 0)
             return last.at.epoch == 1 and last.at.step > thresholds.WARM_UP_STEPS and is_due
         return last.at.boundaries <= OPENING + 1 or is_rising != is_known

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
@@ -34,6 +35,13 @@ def own_use(process: psutil.Process) -> OwnUse:
 def anonymous_rss(process: psutil.Process) -> int:
     info = process.memory_info()
     return int(info.rss - getattr(info, "shared", 0))
+
+
+def anonymous_rss_of(pid: int | None) -> int:
+    """Of another process, and 0 if that has ended or cannot be read."""
+    with suppress(psutil.Error):
+        return anonymous_rss(psutil.Process(pid))
+    return 0
 
 
 def _peak_rss(process: psutil.Process) -> int:

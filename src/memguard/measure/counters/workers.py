@@ -6,11 +6,10 @@ import math
 import multiprocessing
 import time
 from collections import deque
-from contextlib import suppress
 
 import psutil
 
-from memguard.measure.counters.process import anonymous_rss
+from memguard.measure.counters.process import anonymous_rss, anonymous_rss_of
 from memguard.measure.counters.shared_files import abandoned_bytes
 
 _MOST_REMEMBERED = 4096
@@ -45,16 +44,17 @@ class WorkerMemory:
         """Exactly, which takes ten milliseconds for each. None if there are none."""
         started = time.monotonic()
         private = {pid: self._private(pid) for pid in _children()}
-        self._inherited = {pid: _resident(pid) - size for pid, size in private.items()}
+        self._inherited = {pid: anonymous_rss_of(pid) - size for pid, size in private.items()}
         self._next_read = time.monotonic() + _REST * (time.monotonic() - started)
         self.ours = {pid: size for pid, size in self.ours.items() if pid in private}
         return sum(private.values()) if private else None
 
     def estimate(self) -> int:
         """Quickly, from what has become resident since. That misses copied pages for a while."""
-        resident = {pid: _resident(pid) for pid in _children()}
-        if resident and time.monotonic() >= self._next_read:
+        children = _children()
+        if children and time.monotonic() >= self._next_read:
             return self.read() or 0
+        resident = {pid: anonymous_rss_of(pid) for pid in children}
         self._inherited = {pid: self._inherited.get(pid, now) for pid, now in resident.items()}
         return sum(max(0, now - self._inherited[pid]) for pid, now in resident.items())
 
@@ -76,9 +76,3 @@ class WorkerMemory:
 
 def _children() -> list[int | None]:
     return [child.pid for child in multiprocessing.active_children()]
-
-
-def _resident(pid: int | None) -> int:
-    with suppress(psutil.Error):
-        return anonymous_rss(psutil.Process(pid))
-    return 0

@@ -54,18 +54,31 @@ def list_instances(types: Iterable[type], most: int) -> list[Any]:
 
     A full collection puts what native code holds before all that it leads to, however new it is.
     """
+    return list_by_type(id, set(map(id, types)).__contains__)[-most:]
+
+
+def list_by_type(*tests: Callable[[Any], object]) -> list[Any]:
+    """Those whose type, passed through each of these native functions in turn, gives true.
+
+    In one native call: no other thread may run while a list of all objects exists.
+    """
     everything: list[Any] = []
     found: list[Any] = []
-    is_wanted = map(set(map(id, types)).__contains__, map(id, map(type, everything)))
-    atomic.commit(
-        [],
-        [
-            partial(everything.extend, chain.from_iterable(starmap(gc.get_objects, [()]))),
-            partial(found.extend, compress(everything, is_wanted)),
-            partial(everything.clear),
-        ],
-    )
-    return found[-most:]
+    is_wanted: Iterable[object] = map(type, everything)
+    for test in tests:
+        is_wanted = map(test, is_wanted)
+    try:
+        atomic.commit(
+            [],
+            [
+                partial(everything.extend, chain.from_iterable(starmap(gc.get_objects, [()]))),
+                partial(found.extend, compress(everything, is_wanted)),
+                partial(everything.clear),
+            ],
+        )
+    finally:
+        everything.clear()  # it holds itself, and so would keep the whole heap
+    return found
 
 
 def _newest_but_tuples(generation: int | None, most: int) -> tuple[list[Any], bool]:

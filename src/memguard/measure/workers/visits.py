@@ -17,11 +17,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
-
 from memguard import turns
 from memguard.introspect import instance_dict
-from memguard.measure.counters.process import anonymous_rss
+from memguard.measure.counters.process import anonymous_rss_of
 from memguard.measure.workers.survey import Survey, Variable
 
 _SHORTEST_TIMEOUT = 30  # seconds. A survey's pause must never trip the loader's own ``timeout``
@@ -93,7 +91,7 @@ def loader_workers() -> list[Worker]:
         # A ``for`` statement's iterator has no name. And unlike a list of all objects, this search
         # writes to none of them, so it copies no page in a forked worker.
         teams = [_workers_of(obj) for obj in gc.get_referrers(cls) if type(obj) is cls]
-    return [max(team, key=_resident) for team in teams if team]
+    return [max(team, key=lambda worker: anonymous_rss_of(worker.pid)) for team in teams if team]
 
 
 def _workers_of(iterator: object) -> list[Worker]:
@@ -104,9 +102,3 @@ def _workers_of(iterator: object) -> list[Worker]:
     # A forked process also has the iterators of its parent.
     own = [pair for pair in pairs if instance_dict(pair[0]).get("_parent_pid") == os.getpid()]
     return [Worker(process.pid, own[0][0].pid, weakref.ref(indices)) for process, indices in own]
-
-
-def _resident(worker: Worker) -> int:
-    with suppress(psutil.Error):
-        return anonymous_rss(psutil.Process(worker.pid))
-    return 0

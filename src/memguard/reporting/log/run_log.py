@@ -82,7 +82,8 @@ class RunLog:
     def read_others(self, *, earlier: bool) -> tuple[list[Summary], list[Sample]]:
         """The other ranks' logs, and with ``earlier`` those from before a restart."""
         if (self._ranks > 1 or earlier) and self.folder is not None:
-            own, since = Author.current(), 0 if earlier else Author.current().started - _CLOCK_SKEW
+            own = Author.current()
+            since = 0 if earlier else own.started - _CLOCK_SKEW
             with suppress(LogError):  # none has had reason to write
                 return read_run(self.folder, but=own, written_since=since)
         return [], []
