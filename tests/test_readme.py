@@ -1,16 +1,18 @@
-"""The README's snippets run as written, and the manual's links lead somewhere."""
+"""The manual's snippets run as written, its outputs are real, and its links lead somewhere."""
 
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
 
 import memguard
-from tests.programs import ROOT, run_python
+from tests.programs import ROOT, run_python, write_program
 
 README = (ROOT / "README.md").read_text()
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *DOCS]
 
 
 def snippet(language, word):
@@ -68,20 +70,87 @@ def test_the_commands():
     Path("train.py").write_text(
         "from tests.lightning.tiny import *\nfit(KeepsValidationOutputs(), max_epochs=10)\n"
     )
-    for line in snippet("console", "memguard run").splitlines():
+    for line in snippet("console", "--html").splitlines():
         done = run_python("-m", *shlex.split(line.removeprefix("$ ")))
         assert done.returncode == 0, done.stderr
     assert "1 leak fixed" in Path("report.html").read_text(encoding="utf-8")
 
 
+LOOP = """
+import os, signal, torch
+
+def main():
+    for epoch in range(8):
+        for x in torch.utils.data.DataLoader(data):
+            net(x).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            {step}
+
+net, data = torch.nn.Linear(256, 256), torch.ones(50, 256)
+optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+outputs, unused_copy = [], torch.ones(2**20)
+main()
+"""
+SYMPTOMS = {
+    "Killed with no traceback": (
+        "outputs.append(torch.ones(2**16)); epoch < 6 or os.kill(os.getpid(), signal.SIGKILL)"
+    ),
+    "Memory is high but steady": "pass",
+}
+
+
+def wording_of(line):
+    """Without its figures, and without the lists of sizes, whose order and parts vary."""
+    line = re.sub(r"(at least )?\d[\d.,]*( [KMG]?i?B)?", "N", " ".join(line.split()))
+    return re.sub(r"^(memory cpu: N \(baseline N|peak cpu: N).*", r"\1", line)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+@pytest.mark.parametrize("symptom", SYMPTOMS)
+def test_a_symptoms_commands_print_what_the_page_shows(symptom, monkeypatch):
+    pytest.importorskip("torch")
+    page = (ROOT / "docs" / "symptoms.md").read_text(encoding="utf-8")
+    section = page.partition(f"## {symptom}\n")[2]
+    commands, shown = re.findall(r"```\w*\n(.*?)```", section, re.DOTALL)[:2]
+    write_program(LOOP.format(step=SYMPTOMS[symptom]), "train.py")
+    Path("memguard.yaml").write_text("memory_limit: 1 GiB")
+    monkeypatch.setenv("MEMGUARD_CONFIG", "memguard.yaml")
+
+    for line in commands.splitlines():
+        done = run_python("-m", *shlex.split(line.removeprefix("$ "), comments=True))
+
+    assert set(map(wording_of, shown.splitlines())) <= set(map(wording_of, done.stdout.split("\n")))
+
+
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    prose = re.sub(r"`[^`]*`", "", prose_of(page))
     for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", prose):
         target = page.parent / path if path else page
         assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [
-                heading.lower().replace(" ", "-").replace("`", "") for heading in headings
-            ]
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    manual = README.partition("## Manual")[2]
+    assert [page.name for page in DOCS if f"(docs/{page.name})" not in manual] == []
+
+
+def test_the_files_that_use_private_interfaces_exist():
+    section = prose_of(ROOT / "docs" / "architecture.md").partition("## Private interfaces")[2]
+    rows = [line for line in section.splitlines() if line.startswith("|")]
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", "\n".join(rows))
+    assert paths
+    assert [path for path in paths if not (ROOT / "src" / "memguard" / path).exists()] == []
