@@ -14,7 +14,7 @@ def fits(cause: Cause) -> bool:
     if cause.total("stale"):
         return True
     is_whole_model = cause.unit == "fit" and cause.total("models") > 0
-    if not cause.holdings or is_whole_model or cause.has_graph:
+    if not cause.holdings or is_whole_model or cause.has_graph or phrases.is_optimizer_state(cause):
         return False
     # What has the weights' shapes and is stored at every step is their gradients or updates.
     is_stepwise = cause.unit == "step" or cause.entry_rate > COPIES_PER_WINDOW

@@ -58,6 +58,16 @@ def passes_through(cause: Cause, *names: str) -> bool:
     return any(name in step for route in cause.routes for step in route for name in names)
 
 
+def is_optimizer_state(cause: Cause) -> bool:
+    """Whether it is the table in which a torch optimizer keeps state by parameter."""
+    # The classes are also those below the holder, where an optimizer counts among ``models``.
+    is_in_optimizer = "torch.Optimizer" in cause.usage.classes and not cause.total("models")
+    return is_in_optimizer and all(
+        holding.route[-1] == ".state" and holding.type_name == "defaultdict"
+        for holding in cause.holdings
+    )
+
+
 def known_remedy(cause: Cause) -> str | None:
     """For a library's object that is known to keep what it is given."""
     return next((words for cls, words in _FOR_CLASS.items() if cls in cause.usage.classes), None)
@@ -68,6 +78,11 @@ def holder_remedy(cause: Cause, when: str) -> str:
     type_name = cause.holdings[0].type_name
     if known := known_remedy(cause):
         return known
+    if is_optimizer_state(cause):
+        return (
+            "the optimizer keeps the state of each parameter that it has ever updated: as you "
+            "replace one, call the optimizer's state.pop(old, None), or change the old one in place"
+        )
     if passes_through(cause, "Gcf"):
         return "call plt.close(figure) once each figure is saved or logged"
     if passes_through(cause, "_hooks"):
