@@ -90,7 +90,7 @@ def test_a_handler_can_end_a_save_that_hangs(monkeypatch):
         pytest.fail("the handler was put off")
 
     signal.signal(signal.SIGUSR1, handler)
-    monkeypatch.setattr("memguard.loop.save_loop_state", hangs)
+    monkeypatch.setattr("memguard.loop.controls.save_loop_state", hangs)
     kept, limit = [], limit_above_now(400 * MIB)
     with (  # noqa: PT012
         pytest.raises(TimeoutError),

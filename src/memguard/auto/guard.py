@@ -19,7 +19,9 @@ from memguard.integrations.follower import Marks
 from memguard.integrations.ranks import torch_ranks
 from memguard.integrations.torch_models import models_of, parameters_below, parameters_of
 from memguard.introspect import class_name
-from memguard.loop import InferredMarks, LoopControls, Watch
+from memguard.loop.adapter import LoopAdapter
+from memguard.loop.controls import LoopControls
+from memguard.loop.inferred import InferredMarks
 from memguard.measure.user_code import is_user_file, user_frames
 from memguard.measure.walk.roots import Subject
 from memguard.reporting import console, text
@@ -63,11 +65,14 @@ class _FoundControls(LoopControls):
         return f"saved a checkpoint to {save_loop_state(whole, optimizers, monitor)}"
 
 
-class AutoGuard(Watch):
-    _controls: _FoundControls
+class AutoGuard(LoopAdapter):
+    controls: _FoundControls
+
+    def __init__(self) -> None:
+        super().__init__(_FoundControls(), {})
 
     def begin(self, optimizer: object, announce: Callable[[str], None]) -> Marks:
-        self._follow(controls := _FoundControls())
+        controls = self.controls
         controls.add(optimizer)
         rank, ranks = torch_ranks()
         frames = user_frames(threading.get_ident())
@@ -84,16 +89,16 @@ class AutoGuard(Watch):
 
     def add(self, optimizer: object) -> None:
         if self._monitor:
-            self._controls.add(optimizer)
+            self.controls.add(optimizer)
 
     def trains_the_same_model(self, optimizer: object) -> bool:
         """As one does that is made anew for each stage or epoch."""
         own = set(map(id, parameters_of(optimizer)))
-        models = self._controls.models if self._monitor else ()
+        models = self.controls.models if self._monitor else ()
         return any(own & parameters_below(model()) for model in models)
 
     def end(self) -> None:
-        self._end_fit(self._controls)
+        self._end_fit(self.controls)
 
     def doubt(self, words: str) -> None:
         """Something went unwatched, so the run gets no all-clear."""
@@ -109,7 +114,7 @@ class AutoGuard(Watch):
     def end_with_the_process(self, error: BaseException | None) -> None:
         monitor = self._monitor
         if error is not None:
-            self._controls.unwound = _variables_in(error)
+            self.controls.unwound = _variables_in(error)
             self._fail(error)
         elif monitor and self._is_in_function and monitor.history.entries:
             monitor.leave()  # its variables are gone, which would read as a leak that has ended
@@ -132,7 +137,7 @@ class AutoGuard(Watch):
         )
 
     def _current_controls(self) -> LoopControls:
-        return self._controls
+        return self.controls
 
     def _leave_the_loop(self) -> NoReturn:
         self.end()

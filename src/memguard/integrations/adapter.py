@@ -120,6 +120,10 @@ class Adapter(Configured):
         halt = self._agreed_halt(controls)
         return halt is not None and halt.save and not halt.message
 
+    def _restart_if_wanted(self, controls: Controls) -> None:
+        if self._wants_restart_now(controls):
+            self._restart(controls, between_epochs=True)
+
     def _restart(self, controls: Controls, *, between_epochs: bool) -> None:
         """End the process. If it cannot be done, say why and return, so that a stop follows."""
         restarter, monitor, saved = self._restarter, self._monitor, None

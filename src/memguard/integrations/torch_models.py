@@ -1,4 +1,4 @@
-"""Finding the module that an optimizer trains, without running any of the program's code."""
+"""Reading an optimizer, and finding the module that it trains, without running their code."""
 
 from __future__ import annotations
 
@@ -14,6 +14,12 @@ from memguard.measure.walk.tracked import list_by_type
 def parameters_of(optimizer: object) -> list[Any]:
     groups = instance_dict(optimizer).get("param_groups", ())
     return [parameter for group in groups for parameter in group["params"]]
+
+
+def inner_optimizer(optimizer: object) -> object:
+    """Fabric and Accelerate hand out wrappers that pass for the optimizer and hold no state."""
+    attributes = instance_dict(optimizer)
+    return attributes.get("_optimizer", attributes.get("optimizer", optimizer))
 
 
 def models_of(optimizer: object) -> list[Any]:

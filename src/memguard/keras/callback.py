@@ -161,10 +161,6 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
             resume.skip_to(self.model, None)  # or every later fit would begin there
             resume.resume(self.model, call.variables(), self._restarter)
 
-    def _restart_if_wanted(self, controls: Controls) -> None:
-        if self._wants_restart_now(controls):
-            self._restart(controls, between_epochs=True)
-
     def _begin(self, *, training: bool) -> None:
         self._training, params = training, self.params or {}
         self._begin_fit(

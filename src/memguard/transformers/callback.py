@@ -55,8 +55,8 @@ class MemGuard(Adapter, TrainerCallback):  # type: ignore[misc]
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._end_evaluation()
-        if self._controls and self._wants_restart_now(self._controls):
-            self._restart(self._controls, between_epochs=True)
+        if self._controls:
+            self._restart_if_wanted(self._controls)
         if self._monitor:
             is_only = self._epoch == 0 and state.max_steps <= (self._length or state.max_steps)
             self._monitor.begin_epoch(self._epoch, self._length, endless=is_only)

@@ -13,7 +13,7 @@ from memguard.guard.fit import Fit
 from memguard.guard.monitor import Monitor
 from memguard.integrations.checkpoints import checkpoint_name
 from memguard.integrations.ranks import on_any_rank
-from memguard.introspect import instance_dict
+from memguard.integrations.torch_models import inner_optimizer
 from memguard.measure.walk.roots import Subject
 
 _PRINTERS = ("transformers.trainer_callback", "transformers.utils.notebook")  # their modules
@@ -28,7 +28,7 @@ def describe(trainer: Any, args: Any, state: Any, model: Any, *, training: bool)
         if (trainer := find_trainer()) is None:
             return Subject(find_model())
         data = [(name, getattr(trainer, name)) for name in ("train_dataset", "eval_dataset")]
-        optimizer = instance_dict(trainer.optimizer).get("optimizer", trainer.optimizer)
+        optimizer = inner_optimizer(trainer.optimizer)
         return Subject(
             model=find_model(),
             optimizers=[] if optimizer is None else [optimizer],

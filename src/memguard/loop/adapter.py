@@ -1,0 +1,178 @@
+"""A plain loop's marks, made or inferred, translated into the monitor's events."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from operator import length_hint
+from typing import Any, NoReturn, TypeVar
+
+from memguard.guard.faults import Faults
+from memguard.guard.fit import Fit
+from memguard.integrations.adapter import Adapter
+from memguard.integrations.ranks import from_first_rank, torch_ranks
+from memguard.loop.controls import LoopControls
+from memguard.records import Phase
+
+_Item = TypeVar("_Item")
+PHASES = (Phase.TRAIN, Phase.VALIDATION, Phase.CHECKPOINT, Phase.EPOCH_END)
+
+
+class _Stop(BaseException):
+    """Leaves the ``with`` block from inside a loop that has no ``epochs`` to end."""
+
+
+class LoopAdapter(Adapter):
+    """It knows where the loop is, and ends or restarts it where that is safe."""
+
+    def __init__(self, controls: LoopControls, options: Mapping[str, Any]) -> None:
+        super().__init__(**options)
+        self.controls = controls
+        self.has_started = self.stopped = self._wants_a_look = False
+        self._phase = Phase.TRAIN
+        self._batches = dict.fromkeys(PHASES, 0)
+        self._last_epochs_batches = 0
+
+    @property
+    def faults(self) -> Faults:
+        return self._session.faults
+
+    def enter_block(self) -> bool:
+        """Returns whether the fit is watched."""
+        self.has_started = self.stopped = False
+        self.controls.first_epoch = None
+        rank, ranks = torch_ranks()
+        subject, has_session = self.controls.subject, "keras" in sys.modules
+        if restarter := self._prepare_restart(rank, ranks):
+            restarter.find_point(partial(from_first_rank, model=subject().model))
+        self._begin_fit(lambda: Fit(subject, rank=rank, ranks=ranks, has_session=has_session))
+        return self._monitor is not None
+
+    def exit_block(self, error: BaseException | None) -> bool:
+        """Returns False for an error that is the program's."""
+        self.controls.own_save, self.controls.state = None, []
+        if error is not None and not isinstance(error, _Stop):
+            self._fail(error)
+            return False
+        self._end_fit(self._current_controls())
+        return True
+
+    def epochs(self, epochs: Iterable[_Item]) -> Iterator[_Item]:
+        first = epochs.start if type(epochs) is range and epochs.step == 1 else 0  # a resume
+        with suppress(OverflowError):
+            if self._monitor and (planned := length_hint(epochs)):
+                self._monitor.planned_epochs = first + planned
+        resumes_at = self._resume(first)
+        for number, epoch in enumerate(epochs, first):
+            if number < resumes_at:
+                continue
+            self.controls.epoch = number
+            if self.has_started:
+                self._restart_if_wanted(self._current_controls())
+            self.begin_epoch(number, endless=False)
+            if self._must_end():
+                return
+            yield epoch
+
+    def begin_epoch(self, number: int, *, endless: bool) -> None:
+        batches, self._batches[Phase.TRAIN] = self._batches[Phase.TRAIN], 0
+        self.has_started, self._last_epochs_batches = True, batches
+        self._current_controls()
+        if self._monitor:
+            self._monitor.begin_epoch(number, batches or None, endless=endless)
+            self._monitor.between_batches(0, Phase.TRAIN)
+            self._wants_a_look = not batches and self._monitor.wants_a_look_in_training
+
+    def forget_the_epoch(self) -> None:
+        self.has_started, self._batches[Phase.TRAIN] = False, 0
+
+    def step(self, *, is_inferred: bool = False) -> None:
+        phase = self._phase
+        done = self._batches[phase] = self._batches[phase] + 1
+        if self._monitor and phase in (Phase.TRAIN, Phase.VALIDATION):
+            self._monitor.between_batches(done, phase)
+        # Only steps that the program marks are known to be the same on all ranks.
+        is_shared = phase is Phase.TRAIN and not is_inferred
+        can_agree = self._may_halt and (is_shared or self.controls.ranks == 1)
+        if can_agree and self._restarter and self._can_wait_for_the_epochs_end(phase, done):
+            return
+        if can_agree and self._is_time_to_agree(done, self.controls) and self._must_end():
+            self._leave_the_loop()
+
+    def look_if_wanted(self) -> None:
+        """After an optimizer's step, in a loop that may mark none."""
+        if self._wants_a_look and self._monitor:
+            self._wants_a_look = False
+            self._monitor.look_in_training()
+
+    @contextmanager
+    def phase(self, phase: Phase) -> Iterator[None]:
+        outer, monitor = self._phase, self._monitor
+        self.begin_phase(phase)
+        try:
+            yield
+        finally:
+            inner, self._phase = self._phase, outer
+        if monitor and inner is Phase.VALIDATION:
+            monitor.end_validation()
+        if monitor:
+            # Unmarked code that follows may train, so only steps can tell it from the epoch's end.
+            has_steps = self._batches[Phase.TRAIN] > 0
+            is_over = outer is Phase.TRAIN and (has_steps or inner is Phase.TRAIN)
+            monitor.enter(Phase.EPOCH_END if is_over else outer)
+
+    def begin_phase(self, phase: Phase) -> None:
+        self._phase, monitor = phase, self._monitor
+        if monitor and phase is Phase.VALIDATION:
+            self._batches[Phase.VALIDATION] = 0
+            monitor.begin_validation()
+            monitor.between_batches(0, Phase.VALIDATION)
+        elif monitor:
+            monitor.enter(phase)
+
+    def charge_to(self, phase: Phase) -> None:
+        """Put what follows down to this phase, while the pass under way stays open."""
+        if self._monitor:
+            self._monitor.enter(phase)
+
+    def return_to_training(self) -> None:
+        self._phase = Phase.TRAIN
+        if self._monitor:
+            self._monitor.end_validation()
+            self._monitor.enter(Phase.TRAIN)
+
+    def _resume(self, first: int) -> int:
+        """Put back what a restart saved, and return the first epoch that is yet to be run."""
+        restarter, controls = self._restarter, self.controls
+        if controls.first_epoch is not None:  # a second loop over epochs would be repeated whole
+            controls.first_epoch = sys.maxsize
+            return first
+        controls.first_epoch = first
+        if restarter is None or restarter.point is None:
+            return first
+        controls.first_epoch = max(first, restarter.point.epoch)
+        if (resumable := controls.resumable(between_epochs=True)).is_restorable:
+            resumable.load(restarter.folder)
+            first = controls.first_epoch
+        _, restore_random_states = restarter.load()
+        restore_random_states()
+        return first
+
+    def _can_wait_for_the_epochs_end(self, phase: Phase, done: int) -> bool:
+        if phase is Phase.VALIDATION and self._monitor:
+            return not self._monitor.must_cut_validation(is_saved=False)
+        return phase is Phase.TRAIN and done == self._last_epochs_batches
+
+    def _current_controls(self) -> LoopControls:
+        """The process group may be made, or destroyed, inside the block."""
+        self.controls.ranks = torch_ranks()[1] if self._may_halt else 1
+        return self.controls
+
+    def _must_end(self) -> bool:
+        self.stopped |= self._may_halt and self._obey(self._current_controls())
+        return self.stopped
+
+    def _leave_the_loop(self) -> NoReturn:
+        raise _Stop

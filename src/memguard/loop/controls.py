@@ -1,0 +1,92 @@
+"""What memguard has of a plain loop: its model and optimizers, and the ways to save them."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from memguard.guard.monitor import Monitor
+from memguard.integrations.checkpoints import save_loop_state
+from memguard.integrations.ranks import on_any_rank
+from memguard.integrations.restart.loops import ResumableLoop
+from memguard.integrations.torch_models import inner_optimizer
+from memguard.introspect import instance_dict, is_a
+from memguard.measure.walk.roots import Subject, find_variable, variable_of
+
+
+class LoopControls:
+    def __init__(
+        self,
+        model: object,
+        optimizer: object,
+        save: Callable[[], object] | None,
+        state: Iterable[object],
+    ) -> None:
+        self.own_save, self.state = save, list(state)
+        for each in self.state:
+            if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
+                kind = type(each).__name__
+                raise TypeError(
+                    f"state cannot hold a {kind}: it needs state_dict and load_state_dict"
+                )
+        self.ranks, self.epoch = 1, 0
+        self.first_epoch: int | None = None
+        self._model = _reference(model)
+        self._optimizers = [_reference(each) for each in _listed(optimizer)]
+
+    def model(self) -> object:
+        return self._model()
+
+    def subject(self) -> Subject:
+        alive = [found for each in self._optimizers if (found := each()) is not None]
+        return Subject(self._model(), list(map(inner_optimizer, alive)))
+
+    def on_any_rank(self, flag: bool) -> bool:
+        return on_any_rank(flag, self._model())
+
+    def save(self, monitor: Monitor | None) -> str | None:
+        if self.own_save is not None:
+            self.own_save()
+        if self.own_save is not None or monitor is None:
+            return None
+        subject = self.subject()
+        if path := save_loop_state(subject.model, subject.optimizers, monitor):
+            return f"saved a checkpoint to {path}"
+        return "no checkpoint was written: pass save= to memguard.watch for this model"
+
+    def save_may_fail(self) -> bool:
+        return self.own_save is None
+
+    def stop(self, *, at_once: bool) -> None:
+        """The loop's own methods end it."""
+
+    def resumable(self, *, between_epochs: bool) -> ResumableLoop:
+        subject = self.subject()
+        others = [*subject.optimizers, *self.state]
+        return ResumableLoop(
+            subject.model, others, self.own_save, self.epoch, self.first_epoch, between_epochs
+        )
+
+
+def _listed(optimizer: Any) -> list[object]:
+    """A tuple of optimizers is several; a tuple of arrays or named tuples is one JAX state."""
+    if (is_a(optimizer, list) or is_a(optimizer, tuple)) and all(map(instance_dict, optimizer)):
+        return list(optimizer)
+    return [] if optimizer is None else [optimizer]
+
+
+def _reference(obj: object) -> Callable[[], object]:
+    """A way to get at the object later that does not keep it alive.
+
+    A JAX loop replaces its pytrees at every step, so those are followed by their variable's name.
+    """
+    thread = threading.get_ident()
+    if any(is_a(obj, plain) for plain in (dict, list, tuple)):
+        name = variable_of(obj, thread)
+        return lambda: name and find_variable(name, thread)
+    try:
+        return weakref.ref(obj)
+    except TypeError:
+        return lambda: None
