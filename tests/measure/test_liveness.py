@@ -5,7 +5,9 @@ import textwrap
 import pytest
 
 from memguard.measure.source import find_store
+from memguard.measure.source.holder import Holder
 from memguard.measure.source.liveness import Running
+from memguard.measure.source.program import Program
 
 PROGRAM = """
 class Net:
@@ -15,6 +17,7 @@ class Net:
         self.is_due = x.is_large
 {body}
 """
+KEPT = Holder(["kept"], ["Net"])
 SETTINGS = {"debug": False, "mode": "fast", "is_due": False, "training": False}
 
 
@@ -41,7 +44,7 @@ def test_a_statement_must_store_and_run(tmp_path, body):
     file, text = tmp_path / "net.py", PROGRAM.format(body=textwrap.indent(body, " " * 8))
     file.write_text(text)
     marked = [n for n, line in enumerate(text.splitlines(), 1) if line.endswith("# <-")]
-    store = find_store([str(file)], ["kept"], owners=["Net"], running=Running(SETTINGS))
+    store = find_store(Program([str(file)]), KEPT, running=Running(SETTINGS))
     assert ([store.line] if store else []) == marked
 
 
@@ -49,4 +52,4 @@ def test_a_statement_must_store_and_run(tmp_path, body):
 def test_in_a_method_that_nothing_calls_only_a_sure_store_counts(tmp_path, call, is_found):
     file = tmp_path / "net.py"
     file.write_text(f"class Net:\n    def write(self, x):\n        self.kept.{call}(x)\n")
-    assert bool(find_store([str(file)], ["kept"], owners=["Net"], running=Running())) is is_found
+    assert bool(find_store(Program([str(file)]), KEPT, running=Running())) is is_found

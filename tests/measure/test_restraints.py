@@ -26,8 +26,8 @@ def usage(tmp_path):
         )
         (tmp_path / "train.py").write_text(source)
         program = Program([str(tmp_path / "train.py")])
-        store = find_store(program, ["kept"], owners=["Net"])
-        holder = Holder(["kept"], ["Net"], None, [])
+        holder = Holder(["kept"], ["Net"])
+        store = find_store(program, holder)
         return find_usage(program, holder, store, Container(NUMBERS, is_list))
 
     return usage

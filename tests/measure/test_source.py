@@ -8,12 +8,14 @@ import warnings
 import pytest
 
 from memguard.measure.source import find_store
+from memguard.measure.source.holder import Holder
+from memguard.measure.source.program import Program
 from memguard.records import Phase
 
 
 @pytest.fixture
 def check(tmp_path):
-    def check(programs, path, **evidence):
+    def check(programs, path, *, owners=(), scope=None, keys=(), **evidence):
         files, expected = [], None
         for index, program in enumerate([programs] if isinstance(programs, str) else programs):
             file = tmp_path / f"module{index}.py"
@@ -23,7 +25,7 @@ def check(tmp_path):
             for number, line in enumerate(program.splitlines(), 1):
                 if line.endswith("# <-"):
                     expected = f"{file}:{number}"
-        store = find_store(files, path.split("."), **evidence)
+        store = find_store(Program(files), Holder(path.split("."), owners, scope, keys), **evidence)
         assert (store and store.location) == expected
 
     return check
@@ -378,7 +380,7 @@ def test_a_registration_may_be_a_decorator(check):
 def test_a_notebook_cell_is_read_from_the_line_cache(monkeypatch):
     lines = ["def step(x):\n", "    LOG.append(x)\n"]
     monkeypatch.setitem(linecache.cache, "<cell-3>", (0, None, lines, "<cell-3>"))
-    store = find_store(["<cell-3>"], ["LOG"])
+    store = find_store(Program(["<cell-3>"]), Holder(["LOG"]))
     assert (store.location, store.function) == ("<cell-3>:2", "step")
     assert "<cell-3>" in linecache.cache
 
@@ -395,7 +397,7 @@ def test_bad_files_are_passed_over_and_nothing_is_left_behind(tmp_path):
     files = [str(tmp_path / name) for name in ["missing.py", *contents]]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert find_store(files, ["LOG"]).location == f"{files[-1]}:2"
+        assert find_store(Program(files), Holder(["LOG"])).location == f"{files[-1]}:2"
     assert not caught
     assert not set(files) & set(linecache.cache)
 
@@ -403,5 +405,6 @@ def test_bad_files_are_passed_over_and_nothing_is_left_behind(tmp_path):
 def test_a_search_makes_no_cyclic_garbage(tmp_path):
     (tmp_path / "net.py").write_text(HOOKS)
     gc.collect()
-    assert find_store([str(tmp_path / "net.py")], ["seen"], owners=["Net"], phase=Phase.TRAIN)
+    files = [str(tmp_path / "net.py")]
+    assert find_store(Program(files), Holder(["seen"], ["Net"]), phase=Phase.TRAIN)
     assert gc.collect() == 0

@@ -20,9 +20,9 @@ class Match(IntEnum):
 
 @dataclass(frozen=True)
 class Holder:
-    names: Sequence[str]
-    owners: Sequence[str]
-    scope: str | None
+    names: Sequence[str]  # its variables, attributes and string keys, from the root down
+    owners: Sequence[str] = ()  # the nearest user-defined object's class, then that one's bases
+    scope: str | None = None  # the function whose local or closure variable ``names[0]`` is
     keys: Collection[str] = ()  # those of the names that are dict keys
 
     def match(self, write: Write, level: int, source: Names) -> Match:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
 from itertools import chain, islice
 
 from memguard import paths
@@ -22,20 +21,39 @@ _LONGEST_SETTING = 64
 _ARRAY_LIBRARIES = ("numpy", "jax", "jaxlib")
 
 
-def numbers(resolver: Resolver, trail: Trail) -> dict[str, float | None]:
+def nearby(resolver: Resolver, trail: Trail) -> list[Edge]:
+    """The attributes of the holder's owners, the program's variables, and their attributes."""
+    near = [obj for objects in reversed(trail[:-1]) for obj in objects[:1]]
+    variables = [edge for tier in resolver.roots.tiers for edge in tier]
+
+    def attributes(obj: object) -> list[Edge]:
+        """A walk passes over a layer's settings."""
+        return [*resolver.edges(obj, _SETTINGS_READ), *named(own_attributes(obj))]
+
+    own = [edge for obj in near for edge in attributes(obj)]
+    settings = (  # in ``self.config`` or ``args``
+        edge
+        for _, obj in (*own, *variables)[:_MOST_OWNERS]
+        if not resolver.catalogue.of(obj).leaf
+        for edge in attributes(obj)
+    )
+    return [*own, *variables, *settings]
+
+
+def numbers(nearby: list[Edge]) -> dict[str, float | None]:
     """The numbers that the holder's source may name: those nearest to the holder win."""
     found: dict[str, float | None] = {}
-    for step, value in _nearby(resolver, trail):
+    for step, value in nearby:
         if value is None or type(value) is float or (type(value) is int and abs(value) < 2**63):
             for name in paths.names((step,)):
                 found.setdefault(name, value)
     return found
 
 
-def running(resolver: Resolver, trail: Trail) -> Running:
+def running(resolver: Resolver, trail: Trail, nearby: list[Edge]) -> Running:
     """A name counts as a setting only if it has one value wherever it is found."""
     values: dict[str, set[object]] = defaultdict(set)
-    for step, value in _nearby(resolver, trail):
+    for step, value in nearby:
         kind = type(value)
         is_short_text = type(value) is str and len(value) <= _LONGEST_SETTING
         is_plain = value is None or kind is bool or kind is int or is_short_text
@@ -66,22 +84,3 @@ def contents(resolver: Resolver, trail: Trail) -> tuple[frozenset[str], bool]:
 
 def _package(cls: type) -> str:
     return class_module(cls).partition(".")[0]
-
-
-def _nearby(resolver: Resolver, trail: Trail) -> Iterator[Edge]:
-    """The attributes of the holder's owners, the program's variables, and their attributes."""
-    near = [obj for objects in reversed(trail[:-1]) for obj in objects[:1]]
-    variables = [edge for tier in resolver.roots.tiers for edge in tier]
-
-    def attributes(obj: object) -> list[Edge]:
-        """A walk passes over a layer's settings."""
-        return [*resolver.edges(obj, _SETTINGS_READ), *named(own_attributes(obj))]
-
-    own = [edge for obj in near for edge in attributes(obj)]
-    settings = (  # in ``self.config`` or ``args``
-        edge
-        for _, obj in (*own, *variables)[:_MOST_OWNERS]
-        if not resolver.catalogue.of(obj).leaf
-        for edge in attributes(obj)
-    )
-    return chain(own, variables, settings)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -14,38 +12,15 @@ from memguard import paths
 from memguard.introspect import class_name, is_a, mro
 from memguard.measure.source import find_store, live
 from memguard.measure.source.holder import Holder
+from memguard.measure.source.live import Trail
 from memguard.measure.source.program import Program
+from memguard.measure.source.registries import filling_calls
 from memguard.measure.source.restraints import Container, find_usage
 from memguard.measure.user_code import is_user_class, is_user_file, methods
 from memguard.measure.walk.resolve import Resolver
-from memguard.observations import Release, Usage
+from memguard.observations import Release, Restraint, Usage
 from memguard.paths import Route
 from memguard.records import Phase
-
-# Registries inside libraries, and the calls by which a program adds to them.
-_FILLED_BY = {
-    "_forward_hooks": ("register_forward_hook",),
-    "_forward_pre_hooks": ("register_forward_pre_hook",),
-    "_backward_hooks": ("register_full_backward_hook", "register_backward_hook", "register_hook"),
-    "_post_accumulate_grad_hooks": ("register_post_accumulate_grad_hook",),
-    "_global_forward_hooks": ("register_module_forward_hook",),
-    "_global_forward_pre_hooks": ("register_module_forward_pre_hook",),
-    "_gradient_registry": ("custom_gradient",),
-    "__warningregistry__": ("warn",),
-    "finalize": ("finalize",),
-    "param_groups": ("add_param_group",),
-    "Gcf": ("figure", "subplots", "subplot_mosaic"),
-}
-# The same for classes on or below the route. These come first: pruning fills a table of hooks.
-_MADE_BY = {
-    "itertools.cycle": ("cycle",),
-    "torch.PruningContainer": (
-        *("ModelPruning", "global_unstructured", "custom_from_mask", "l1_unstructured"),
-        *("random_unstructured", "ln_structured", "random_structured"),
-    ),
-}
-_COMPILED = re.compile(r"torch\.compile\((\w+)\)")
-_LOGGING_CALLS = ("debug", "info", "warning", "error", "exception", "critical")
 
 
 def usage_search(resolver: Resolver, route: Route, phase: Phase) -> Callable[[], Usage]:
@@ -53,12 +28,39 @@ def usage_search(resolver: Resolver, route: Route, phase: Phase) -> Callable[[],
 
     The files that define the objects on the route come first.
     """
+    trail = resolver.trail(route, most=8)
+    holder, defining = _holder_in_source(resolver, route, trail)
+    files = list(filter(is_user_file, dict.fromkeys([*defining, *resolver.roots.files()])))
+    library_files = [f for f in (*defining[:1], *_files_of_owner(trail)) if not is_user_file(f)]
+    library_owners = [class_name(cls) for obj in _owner(trail) for cls in mro(type(obj))]
+    classes, has_only_arrays = live.contents(resolver, trail)
+    calls = filling_calls(route, trail, classes)
+    nearby = live.nearby(resolver, trail)
+    container = Container(live.numbers(nearby), _is_list(route, trail))
+    running = live.running(resolver, trail, nearby)
+
+    def search() -> Usage:
+        program = Program(files)
+        store = find_store(program, holder, phase=phase, calls=calls, running=running)
+        usage = find_usage(program, holder, store, container)
+        restraints = usage.restraints
+        if library_files and holder.names and not calls:
+            inner = Holder(holder.names[-1:], library_owners, holder.scope)
+            restraints += _library_caps(Program(library_files), inner, container)
+        return replace(
+            usage, restraints=restraints, classes=classes, has_only_arrays=has_only_arrays
+        )
+
+    return search
+
+
+def _holder_in_source(resolver: Resolver, route: Route, trail: Trail) -> tuple[Holder, list[str]]:
+    """What the source calls it, and the files that define what is on its route, nearest first."""
     files: list[str] = []
     owners: list[str] = []
     scope = resolver.roots.scopes.get(route[0])
     is_variable = len(route) == 1 or all(name != route[0] for name, _ in resolver.roots.reserved)
     first_name = 0 if is_variable else 1  # the program has its own word for "model"
-    trail = resolver.trail(route, most=8)
     for depth, objects in enumerate(trail[:-1], start=1):
         for obj in objects[:1]:
             if function := next(filter(None, map(_function_of, objects[:2])), None):
@@ -73,60 +75,31 @@ def usage_search(resolver: Resolver, route: Route, phase: Phase) -> Callable[[],
             elif classes := _user_classes(obj):
                 scope, owners = None, list(map(class_name, classes))
                 files[:0] = [m.__code__.co_filename for cls in classes for m in methods(cls)]
-    # A library's own buffer has its cap in the library, though the user cannot change that line.
-    library_files = [
-        file for file in (*files[:1], *_files_of_owner(trail)) if not is_user_file(file)
-    ]
-    files = list(filter(is_user_file, dict.fromkeys([*files, *resolver.roots.files()])))
-    words = {word for step in route for word in step.split(".")}
-    calls = [call for name in words & _FILLED_BY.keys() for call in _FILLED_BY[name]]
-    classes_held, has_only_arrays = live.contents(resolver, trail)
-    calls = [call for cls in classes_held & _MADE_BY.keys() for call in _MADE_BY[cls]] or calls
-    if any(is_a(obj, logging.Logger) for objects in trail for obj in objects):
-        calls += _LOGGING_CALLS
-    if compiled := _COMPILED.fullmatch(route[0]):
-        calls.append(compiled[1])
-    names = [_as_written(name, owners) for name in paths.names(route[first_name:])]
-    attributes = paths.names(tuple(step for step in route[first_name:] if step[:1] != "["))
-    keys = [name for name in paths.names(route[first_name:]) if name not in attributes]
+    steps = route[first_name:]
+    names = paths.names(steps)
+    attributes = paths.names(tuple(step for step in steps if step[:1] != "["))
+    keys = [name for name in names if name not in attributes]
+    return Holder([_as_written(name, owners) for name in names], owners, scope, keys), files
+
+
+def _is_list(route: Route, trail: Trail) -> bool:
     last_named = max((n for n, step in enumerate(route) if paths.names((step,))), default=0)
-    is_list = any(is_a(obj, list) for obj in trail[last_named])
-    container = Container(live.numbers(resolver, trail), is_list)
-    running = live.running(resolver, trail)
-    library_owners = [class_name(cls) for obj in _owner(trail) for cls in mro(type(obj))]
-
-    def search() -> Usage:
-        program = Program(files)
-        store = find_store(
-            program,
-            names,
-            owners=owners,
-            scope=scope,
-            phase=phase,
-            calls=calls,
-            keys=keys,
-            running=running,
-        )
-        usage = find_usage(program, Holder(names, owners, scope, keys), store, container)
-        usage = replace(usage, classes=classes_held, has_only_arrays=has_only_arrays)
-        if not library_files or not names or calls:
-            return usage
-        program, inner = Program(library_files), names[-1:]
-        inner_store = find_store(program, inner, owners=library_owners, scope=scope)
-        theirs = find_usage(program, Holder(inner, library_owners, scope), inner_store, container)
-        caps = (each for each in theirs.restraints if each.release is Release.CAPS)
-        return replace(usage, restraints=(*usage.restraints, *caps))
-
-    return search
+    return any(is_a(obj, list) for obj in trail[last_named])
 
 
-def _owner(trail: list[list[object]]) -> list[object]:
+def _library_caps(library: Program, holder: Holder, container: Container) -> tuple[Restraint, ...]:
+    """A library's own buffer has its cap in the library, though the user cannot change that."""
+    usage = find_usage(library, holder, find_store(library, holder), container)
+    return tuple(each for each in usage.restraints if each.release is Release.CAPS)
+
+
+def _owner(trail: Trail) -> list[object]:
     """The nearest object above the holder that is no plain container."""
     above = (objects[0] for objects in reversed(trail[:-1]) if objects)
     return [obj for obj in above if not any(is_a(obj, base) for base in (list, dict, tuple))][:1]
 
 
-def _files_of_owner(trail: list[list[object]]) -> list[str]:
+def _files_of_owner(trail: Trail) -> list[str]:
     classes = [cls for obj in _owner(trail) for cls in mro(type(obj))[:2]]
     return list(dict.fromkeys(m.__code__.co_filename for cls in classes for m in methods(cls)))[:2]
 

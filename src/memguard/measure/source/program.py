@@ -39,6 +39,8 @@ _Statements = Callable[[File], list[_Kind]]
 
 
 class Program:
+    """``paths`` come likeliest first."""
+
     def __init__(self, paths: Sequence[str]) -> None:
         self._texts = {path: _read(path) for path in paths}
         self._files: dict[str, File | None] = {}

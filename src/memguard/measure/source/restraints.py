@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from memguard.measure.source.holder import Holder, Match
-from memguard.measure.source.names import last_name
+from memguard.measure.source.names import ANY, last_name
 from memguard.measure.source.program import File, Program
 from memguard.measure.source.search import Store
 from memguard.measure.source.uses import Act, Use, period_of
@@ -17,9 +17,8 @@ from memguard.measure.source.writes import Force
 from memguard.observations import Release, Restraint, Usage
 from memguard.records import Phase
 
-Numbers = Mapping[
-    str, float | None
-]  # the program's, by name. None is a setting that is switched off
+# The program's, by name. None is a setting that is switched off.
+Numbers = Mapping[str, float | None]
 
 _OPERATORS = {
     ast.Add: operator.add,
@@ -70,7 +69,7 @@ def _uses(
     """Those of the holder and, marked False, those of what holds it."""
     for level, name in enumerate(holder.names):
         for file, use in program.writes_through(name, lambda file: file.uses):
-            named = [use.target.variable, *(s.name for s in use.target.steps if s.name != "*")]
+            named = [use.target.variable, *(s.name for s in use.target.steps if s.name != ANY)]
             is_near = store is not None and use.scope is store.scope
             least = Match.DOUBTFUL if is_near else Match.PLAUSIBLE
             if named[-1] == name and holder.match(use, level, file.names) >= least:

@@ -67,36 +67,27 @@ class _Candidate:
 
 
 def find_store(
-    files: Sequence[str] | Program,
-    names: Sequence[str],
+    program: Program,
+    holder: Holder,
     *,
-    owners: Sequence[str] = (),
-    scope: str | None = None,
     phase: Phase | None = None,
     calls: Sequence[str] = (),
-    keys: Sequence[str] = (),
     running: Running | None = None,
 ) -> Store | None:
     """The statement that stores into a holder, or ``None`` where that would be a guess.
 
+    Where the user's code never stores into the deepest of the holder's names, the answer is the
+    line that feeds its parent.
+
     Args:
-        files: The user's source files, likeliest first.
-        names: The holder's variables, attributes and string keys from the root down. Where the
-            user's code never stores into the deepest, the answer is the line that feeds its parent.
-        owners: The class names, in method resolution order, of the nearest user-defined object.
-        scope: The function whose local or closure variable ``names[0]`` is.
         phase: The phase in which the holder grew.
         calls: Functions that store into a library's registry, to look for instead of the names.
-        keys: Those of the names that are dict keys.
         running: What the live program shows, which rules out statements that do not run.
     """
-    program = files if isinstance(files, Program) else Program(files)
+    names, owners = holder.names, holder.owners
     liveness = Liveness(program, running) if running else None
     if calls:
-        return _choose(
-            _live(_registrations(program, calls, names, owners, phase), liveness), owners
-        )
-    holder = Holder(names, owners, scope, keys)
+        return _choose(_live(_registrations(program, holder, calls, phase), liveness), owners)
     levels = [
         (n, _live(_stores(program, holder, n, phase), liveness))
         for n in reversed(range(len(names)))
@@ -141,12 +132,9 @@ def _stores(
 
 
 def _registrations(
-    program: Program,
-    calls: Sequence[str],
-    names: Sequence[str],
-    owners: Sequence[str],
-    phase: Phase | None,
+    program: Program, holder: Holder, calls: Sequence[str], phase: Phase | None
 ) -> Iterator[_Candidate]:
+    names, owners = holder.names, holder.owners
     for file in program.mentioning(*calls):
         for node, scope in file.names.nodes:
             uses = [node] if isinstance(node, ast.Call) else getattr(node, "decorator_list", ())

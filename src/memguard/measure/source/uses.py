@@ -106,15 +106,15 @@ def _assignment_acts(place: ast.expr, value: ast.expr, scope: Scope, names: Name
         elif any(_is_own_index(key, scope) for key in keys):
             yield place.value, Act.INDEXES, None
         elif isinstance(place.slice, ast.Constant):
-            yield from _rebinding_acts(place, value, scope, names)
+            yield from _rebinding_acts(place, value)
         elif not isinstance(place.slice, ast.UnaryOp):
             yield place.value, Act.OVERWRITES, None
     else:
         whole = place.value if isinstance(place, ast.Subscript) else place
-        yield from _rebinding_acts(whole, value, scope, names)
+        yield from _rebinding_acts(whole, value)
 
 
-def _rebinding_acts(place: ast.expr, value: ast.expr, scope: Scope, names: Names) -> _Found:
+def _rebinding_acts(place: ast.expr, value: ast.expr) -> _Found:
     while isinstance(value, ast.Call) and is_trim(value) and not value.args:
         value = getattr(value.func, "value", ast.Constant(0))  # ``.clone()`` and the like
     if isinstance(value, ast.Subscript) and (kept := _kept_by_slicing(value.slice)):
