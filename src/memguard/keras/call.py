@@ -9,16 +9,13 @@ import json
 import os
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from memguard.guard.fit import Fit
-from memguard.guard.monitor import Monitor
-from memguard.integrations.checkpoints import checkpoint_stem, save_keras_model
 from memguard.integrations.ranks import torch_ranks
 from memguard.introspect import class_name, instance_dict
-from memguard.keras.resume import ResumableModel
 from memguard.measure.walk.frame_locals import read_locals
 from memguard.measure.walk.roots import Subject
 
@@ -33,10 +30,15 @@ def variables(entries: tuple[str, ...] = ("fit", "evaluate", "predict")) -> Mapp
     return {}
 
 
+def callbacks_in(call: Mapping[str, object]) -> Sequence[Any]:
+    """Given the call's variables, once Keras has built its list."""
+    return getattr(call.get("callbacks"), "callbacks", ())
+
+
 def describe(model: Any, params: Mapping[str, Any], *, training: bool) -> Fit:
     found = variables()
     model_reference = weakref.ref(model)
-    siblings = _weakly(*getattr(found.get("callbacks"), "callbacks", ()))
+    siblings = _weakly(*callbacks_in(found))
     sources = _weakly(found.get("x"), found.get("validation_data"))
 
     def subject() -> Subject:
@@ -61,51 +63,6 @@ def describe(model: Any, params: Mapping[str, Any], *, training: bool) -> Fit:
         can_halt=ranks == 1,  # Keras has no way for processes to agree
         has_session=True,
     )
-
-
-class ModelControls:
-    ranks = 1  # with more, nothing asks for a halt
-
-    def __init__(self, model: Any, epoch: int = 0, first_epoch: int = 0) -> None:
-        self._model, self._epoch, self._first_epoch = model, epoch, first_epoch
-
-    def on_any_rank(self, flag: bool) -> bool:
-        return flag
-
-    def save(self, monitor: Monitor | None) -> str:
-        assert monitor is not None
-        path = save_keras_model(self._model, checkpoint_stem(monitor))
-        loader = "load_model" if path.suffix == ".keras" else "load_weights"
-        return f"resume with {loader}({str(path)!r}) and fit(..., initial_epoch={monitor.epoch})"
-
-    def save_may_fail(self) -> bool:
-        return True
-
-    def stop(self, *, at_once: bool) -> None:
-        self._model.stop_training = True
-        for callback in getattr(variables().get("callbacks"), "callbacks", ()):
-            if getattr(callback, "delete_checkpoint", False):
-                _spare_backup(callback)
-
-    def resumable(self, *, between_epochs: bool) -> ResumableModel:
-        found = variables(("fit",))
-        return ResumableModel(self._model, found, self._epoch, self._first_epoch, between_epochs)
-
-
-def _spare_backup(callback: Any) -> None:
-    """BackupAndRestore takes a stop for the end of training, and would delete its backup."""
-    if "on_train_end" in vars(callback):
-        return
-
-    def end_and_keep(logs: Any = None) -> None:
-        del callback.on_train_end
-        callback.delete_checkpoint = False
-        try:
-            callback.on_train_end(logs)
-        finally:
-            callback.delete_checkpoint = True
-
-    callback.on_train_end = end_and_keep
 
 
 def is_endless(params: Mapping[str, Any]) -> bool:

@@ -20,6 +20,7 @@ except ImportError as error:
     ) from error
 
 from memguard.keras import call, failures, resume
+from memguard.keras.controls import ModelControls
 
 _STEP_FUNCTIONS = ("train_function", "test_function", "predict_function")
 
@@ -146,8 +147,8 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         return int(steps) if steps is not None and steps > 0 else None
 
     @property
-    def _controls(self) -> call.ModelControls:
-        return call.ModelControls(self.model, self._epoch, self._first_epoch or 0)
+    def _controls(self) -> ModelControls:
+        return ModelControls(self.model, self._epoch, self._first_epoch or 0)
 
     def _find_restart(self) -> None:
         """As early as can be, but ``fit`` gives no parameters to a list that it did not build."""

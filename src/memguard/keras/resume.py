@@ -13,6 +13,7 @@ import keras
 from memguard.errors import MemGuardError
 from memguard.integrations.checkpoints import sync_keras_state
 from memguard.integrations.restart.restarter import Restarter
+from memguard.keras.call import callbacks_in
 
 _VARIABLES = "variables.pickle"
 # What EarlyStopping, ModelCheckpoint, ReduceLROnPlateau and History remember.
@@ -135,5 +136,4 @@ def _variables(model: Any) -> list[Any]:
 def _own_callbacks(call: Mapping[str, Any]) -> list[Any]:
     kinds = keras.callbacks
     known = kinds.EarlyStopping, kinds.ModelCheckpoint, kinds.ReduceLROnPlateau, kinds.History
-    siblings = getattr(call.get("callbacks"), "callbacks", ())
-    return [callback for callback in siblings if isinstance(callback, known)]
+    return [callback for callback in callbacks_in(call) if isinstance(callback, known)]
