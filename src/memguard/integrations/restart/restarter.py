@@ -17,7 +17,6 @@ from typing import Any, Protocol
 
 from memguard.guard import faults
 from memguard.guard.monitor import Monitor
-from memguard.integrations.restart import random_states
 from memguard.integrations.restart.point import (
     LAUNCHER,
     Point,
@@ -26,6 +25,7 @@ from memguard.integrations.restart.point import (
     read_point,
     state_folder,
 )
+from memguard.measure import random_streams
 from memguard.reporting import console, text
 from memguard.reporting.log.folders import DEFAULT_ROOT, RUN_DIR, given_folder, run_name, slurm_name
 
@@ -84,7 +84,7 @@ class Restarter:
     def load(self) -> tuple[Any, Callable[[], None]]:
         """What ``Resumable.save`` returned, and a function that puts the random states back."""
         extras, states = pickle.loads((self.folder / f"rank{self._rank}.pickle").read_bytes())
-        return extras, lambda: random_states.restore(states)
+        return extras, lambda: random_streams.restore(states)
 
     def announce(self, monitor: Monitor | None) -> None:
         if self.point and monitor:
@@ -123,7 +123,7 @@ class Restarter:
 
         With ``may_fail`` a failure reaches every rank. Without, the others may be in a collective.
         """
-        states, before = random_states.capture(), self.point
+        states, before = random_streams.capture(), self.point
         run = self._run or (monitor and monitor.history.run_log.folder) or self._new_folder()
         doubts = list(dict.fromkeys([*(before.doubts if before else ()), *resumable.doubts()]))
         epochs = [*(before.epochs if before else ()), resumable.epoch]

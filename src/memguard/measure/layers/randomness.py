@@ -6,23 +6,22 @@ import pickle
 import random
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
+
+from memguard.measure.random_streams import all_streams, host_streams
 
 _QUIET_SECONDS = 0.05
 _QUIET_ATTEMPTS = 40
 _PRIVATE_SEED = 0x6D656D67
-
-_Stream = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
 def streams_are_quiet() -> bool:
     """Wait for prefetching threads to stop drawing: a restore would rewind their draws too."""
     before = None
     for _ in range(_QUIET_ATTEMPTS):
-        states = [get() for get, _ in _host_streams()]
+        states = [stream.get() for stream in host_streams()]
         now = pickle.dumps([s.tolist() if hasattr(s, "tolist") else s for s in states])
         if now == before:
             return True
@@ -34,31 +33,11 @@ def streams_are_quiet() -> bool:
 @contextmanager
 def preserved_streams() -> Iterator[None]:
     with ExitStack() as stack:
-        for get, put in [*_host_streams(), *_accelerator_streams()]:
-            stack.callback(put, get())
+        for stream in all_streams():
+            stack.callback(stream.put, stream.get())
         if "tensorflow" in sys.modules:
             stack.enter_context(_other_tensorflow_seeds())
         yield
-
-
-def _host_streams() -> Iterator[_Stream]:
-    yield random.getstate, random.setstate
-    if numpy := sys.modules.get("numpy"):
-        yield partial(numpy.random.get_state, legacy=False), numpy.random.set_state
-    if torch := sys.modules.get("torch"):
-        yield torch.get_rng_state, torch.set_rng_state
-
-
-def _accelerator_streams() -> Iterator[_Stream]:
-    if not (torch := sys.modules.get("torch")):
-        return
-    for name in ("cuda", "xpu"):
-        backend = getattr(torch, name, None)
-        if backend and backend.is_initialized():
-            for generator in backend.default_generators:
-                yield generator.get_state, generator.set_state
-    if torch.backends.mps.is_available():
-        yield torch.mps.get_rng_state, torch.mps.set_rng_state
 
 
 @contextmanager
