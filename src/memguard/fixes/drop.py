@@ -59,18 +59,18 @@ def has_old_entries(holder: object) -> bool:
     return type(holder) is CACHED_FUNCTION or any(is_a(holder, base) for base in _ORDERED)
 
 
-def orphans(state: dict[Any, Any], trained: Container[int]) -> list[object]:
+def untrained_parameters(state: dict[Any, Any], trained: Container[int]) -> list[object]:
     keys = (key for key in list(dict.keys(state)) if id(key) not in trained)
     return [key for key in keys if is_a(key, sys.modules["torch"].Tensor)]
 
 
-def drop_orphaned_state(
+def drop_untrained_state(
     states: Iterable[dict[Any, Any]], trained: Container[int], bin_: list[object]
 ) -> Attempt:
     """Remove a torch optimizer's state for parameters that neither it nor the model has now."""
     dropped = 0
     for state in states:
-        for key in orphans(state, trained):
+        for key in untrained_parameters(state, trained):
             bin_.append((key, dict.pop(state, key)))
             dropped += 1
     if not dropped:

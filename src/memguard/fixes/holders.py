@@ -76,7 +76,7 @@ class HolderFixes:
         with self._resolving("drop") as resolver:
             trained = _trained(resolver, routes)
             if tables := _optimizer_states(resolver, routes):
-                return drop.drop_orphaned_state(tables, trained, dropped)
+                return drop.drop_untrained_state(tables, trained, dropped)
             holders = _outside_optimizers(resolver, routes)
             if not holders or _holds_any(resolver, holders, trained):
                 return Attempt(False, _IS_TRAINING_STATE)
@@ -86,7 +86,7 @@ class HolderFixes:
         with self._resolving("try drop") as resolver:
             trained = _trained(resolver, routes)
             if tables := _optimizer_states(resolver, routes):
-                return any(drop.orphans(table, trained) for table in tables)
+                return any(drop.untrained_parameters(table, trained) for table in tables)
             holders = _outside_optimizers(resolver, routes, _SAMPLE)
             is_droppable = any(map(drop.has_old_entries, holders))
             return is_droppable and not _holds_any(resolver, holders, trained)

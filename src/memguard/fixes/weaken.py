@@ -14,11 +14,12 @@ import types
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-from memguard import turns
 from memguard.fixes.base import Attempt
 from memguard.introspect import is_a
+from memguard.measure.walk.tracked import list_by_type
 from memguard.units import counted
 
 _Gradient = Callable[..., Any]
@@ -104,10 +105,7 @@ def _new_closures(entries: dict[str, dict[str, Any]]) -> dict[str, _Gradient]:
 def _graphs_by_gradient(ops: Any) -> dict[str, list[Any]]:
     """The graphs with an operation that will look each entry up. TensorFlow keeps no list."""
     users = defaultdict(list)
-    is_graph_class = type.__subclasscheck__.__get__(ops.Graph)
-    with turns.take_turn("graphs"):  # the list holds tuples that other threads are building
-        graphs = [obj for obj in gc.get_objects() if is_graph_class(type(obj))]
-    for graph in graphs:
+    for graph in list_by_type(partial(type.__subclasscheck__, ops.Graph)):
         for operation in graph.get_operations():
             if operation.type == "IdentityN" and "_gradient_op_type" in operation.node_def.attr:
                 users[operation.get_attr("_gradient_op_type").decode()].append(graph)
