@@ -89,7 +89,7 @@ def test_set_gives_any_option(tmp_path):
 
 def test_having_nothing_to_guard_is_said_while_the_script_runs(tmp_path):
     write_script(tmp_path, "import sys, time; time.sleep(1); print('over', file=sys.stderr)")
-    impatient = "from memguard.cli import main, run; run._WAIT_FOR_A_FIT = 0; main.main()"
+    impatient = "from memguard.cli import launcher, main; launcher._WAIT_FOR_A_FIT = 0; main.main()"
     done = run(tmp_path, sys.executable, "-c", impatient, "run", "train.py")
     assert "nothing is guarded yet" in done.stderr.partition("over\n")[0]
 
