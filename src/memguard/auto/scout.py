@@ -42,8 +42,8 @@ class Scout(Listener):
         self._known: dict[int, weakref.ref[Any]] = {}  # the optimizers of this fit
         self._declined: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._site: _Site = ()
-        self._began_at = self._short_fits = 0
-        self._began = 0.0
+        self._first_step = self._short_fits = 0
+        self._began_at = 0.0
         self._followers = _Followers()
         self._ends_at_exit = self._has_failed = False
 
@@ -84,7 +84,7 @@ class Scout(Listener):
             return False
         follower = self._followers.own
         alive = {key: each for key, each in self._known.items() if each() is not None}
-        has_trained = follower.steps - self._began_at >= _LEAST_STEPS_OF_A_FIT
+        has_trained = follower.steps - self._first_step >= _LEAST_STEPS_OF_A_FIT
         is_successor = site == self._site or not alive
         if self._thread is not thread or (has_trained and is_successor):
             goes_on = self._thread is thread and self._guard is not None
@@ -106,7 +106,7 @@ class Scout(Listener):
         """A great many short ones, as of an attack on each sample, cannot each pay for a fit."""
         if self._guard and self._guard.trains_the_same_model(optimizer):
             return True
-        self._short_fits += time.monotonic() - self._began < _SHORT_FIT
+        self._short_fits += time.monotonic() - self._began_at < _SHORT_FIT
         return self._short_fits > _MOST_SHORT_FITS
 
     def _add(self, optimizer: Any, site: _Site) -> None:
@@ -117,7 +117,7 @@ class Scout(Listener):
             return
         follower, guard = self._followers.own, AutoGuard()
         self._guard, self._thread = guard, threading.current_thread()
-        self._site, self._began_at, self._began = site, follower.steps, time.monotonic()
+        self._site, self._first_step, self._began_at = site, follower.steps, time.monotonic()
         if guard.config.enabled:
             follower.tell(guard.begin(optimizer, self._announce))
         if not self._ends_at_exit:

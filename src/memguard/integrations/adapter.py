@@ -11,6 +11,7 @@ from memguard.analysis.thresholds import BATCHES_BETWEEN_AGREEMENTS
 from memguard.errors import LeakError
 from memguard.guard.fit import Fit, Halt
 from memguard.guard.monitor import Monitor
+from memguard.integrations.metrics_feed import MetricsFeed
 from memguard.integrations.options import Configured
 from memguard.integrations.restart.point import EXIT_STATUS
 from memguard.integrations.restart.restarter import Restarter, Resumable
@@ -62,6 +63,11 @@ class Adapter(Configured):
         self._monitor = self._session.begin(describe)
         if self._restarter and training:
             self._restarter.announce(self._monitor)
+
+    def _new_feed(self) -> MetricsFeed | None:
+        """For a fit that has just begun, if it trains and its scalars are wanted."""
+        is_fed = self.config.metrics and self._trains
+        return MetricsFeed(self._monitor) if self._monitor and is_fed else None
 
     def _end_fit(self, controls: Controls) -> None:
         try:

@@ -68,7 +68,7 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         self._first_epoch = None
         self._find_restart()
         self._begin(training=True)
-        self._feed = MetricsFeed(self._monitor) if self._monitor and self.config.metrics else None
+        self._feed = self._new_feed()
         if self._restarter and self._restarter.point:
             resume.skip_to(self.model, self._restarter.point.epoch)
 

@@ -155,8 +155,7 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         self._in_epoch = self._has_trained = False
         self._controls = trainers.TrainerControls(trainer)
         self._begin_fit(lambda: trainers.describe(trainer), training=trainers.is_fitting(trainer))
-        is_fed = self.config.metrics and self._trains
-        self._feed = MetricsFeed(self._monitor) if self._monitor and is_fed else None
+        self._feed = self._new_feed()
 
     def _log_metrics(self, trainer: Any) -> None:
         if self._feed:

@@ -93,9 +93,9 @@ def name_ranks(ranks: Sequence[int]) -> str:
 
 def holder_name(holder: Holder) -> str:
     """With its device and rank, unless those are the host and the first."""
-    places = [holder.device] * (holder.device not in (HOST, "")) + [f"rank {holder.rank}"] * bool(
-        holder.rank
-    )
+    places = [] if holder.device in (HOST, "") else [holder.device]
+    if holder.rank:
+        places.append(f"rank {holder.rank}")
     return holder.path + (f" ({', '.join(places)})" if places else "")
 
 

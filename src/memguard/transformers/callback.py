@@ -51,7 +51,7 @@ class MemGuard(Adapter, TrainerCallback):  # type: ignore[misc]
             self._length = trainers.count_steps(loader, args.gradient_accumulation_steps)
         self._epoch, self._step = divmod(state.global_step, self._length or state.max_steps or 1)
         self._step *= not args.ignore_data_skip
-        self._feed = MetricsFeed(self._monitor) if self._monitor and self.config.metrics else None
+        self._feed = self._new_feed()
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._end_evaluation()
