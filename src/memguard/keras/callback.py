@@ -20,6 +20,7 @@ except ImportError as error:
     ) from error
 
 from memguard.keras import call, failures, resume
+from memguard.keras.controls import ModelControls
 
 _STEP_FUNCTIONS = ("train_function", "test_function", "predict_function")
 
@@ -67,7 +68,7 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         self._first_epoch = None
         self._find_restart()
         self._begin(training=True)
-        self._feed = MetricsFeed(self._monitor) if self._monitor and self.config.metrics else None
+        self._feed = self._new_feed()
         if self._restarter and self._restarter.point:
             resume.skip_to(self.model, self._restarter.point.epoch)
 
@@ -146,8 +147,8 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         return int(steps) if steps is not None and steps > 0 else None
 
     @property
-    def _controls(self) -> call.ModelControls:
-        return call.ModelControls(self.model, self._epoch, self._first_epoch or 0)
+    def _controls(self) -> ModelControls:
+        return ModelControls(self.model, self._epoch, self._first_epoch or 0)
 
     def _find_restart(self) -> None:
         """As early as can be, but ``fit`` gives no parameters to a list that it did not build."""
@@ -160,10 +161,6 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         if self._restarter and self._restarter.point:
             resume.skip_to(self.model, None)  # or every later fit would begin there
             resume.resume(self.model, call.variables(), self._restarter)
-
-    def _restart_if_wanted(self, controls: Controls) -> None:
-        if self._wants_restart_now(controls):
-            self._restart(controls, between_epochs=True)
 
     def _begin(self, *, training: bool) -> None:
         self._training, params = training, self.params or {}

@@ -51,12 +51,12 @@ class MemGuard(Adapter, TrainerCallback):  # type: ignore[misc]
             self._length = trainers.count_steps(loader, args.gradient_accumulation_steps)
         self._epoch, self._step = divmod(state.global_step, self._length or state.max_steps or 1)
         self._step *= not args.ignore_data_skip
-        self._feed = MetricsFeed(self._monitor) if self._monitor and self.config.metrics else None
+        self._feed = self._new_feed()
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._end_evaluation()
-        if self._controls and self._wants_restart_now(self._controls):
-            self._restart(self._controls, between_epochs=True)
+        if self._controls:
+            self._restart_if_wanted(self._controls)
         if self._monitor:
             is_only = self._epoch == 0 and state.max_steps <= (self._length or state.max_steps)
             self._monitor.begin_epoch(self._epoch, self._length, endless=is_only)
