@@ -32,6 +32,12 @@ def _exact_counters(monkeypatch):
     monkeypatch.setattr("memguard.measure.counters.reader._SLOW_HEAP_READ", float("inf"))
 
 
+@pytest.fixture(autouse=True)
+def _unhurried_searches(monkeypatch):
+    """With every framework loaded, how far a search gets in its time depends on the machine."""
+    monkeypatch.setattr("memguard.measure.walk.heap_search._SECONDS_TO_WALK", float("inf"))
+
+
 @pytest.fixture
 def wait_for_poll(monkeypatch):
     """Holds a batch at its peak until the polling thread has seen it, however busy the machine."""

@@ -34,6 +34,10 @@ def class_module(cls: type) -> str:
     return module if type(module) is str else ""
 
 
+def class_package(cls: type) -> str:
+    return class_module(cls).partition(".")[0]
+
+
 def derives(cls: type, base: type) -> bool:
     """``issubclass`` without a metaclass's say."""
     return type.__subclasscheck__(base, cls)

@@ -11,6 +11,7 @@ from memguard.records import HOST, Breakdown, FixResult, Limit, Memory, Phase
 from memguard.units import KIB
 
 SHARED_MEMORY = "/dev/shm"
+Shapes = tuple[tuple[int, ...], ...]  # of the first few tensors in a batch
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,6 +154,7 @@ class Mark(Flag):
 
     NONE = 0
     START = auto()  # nothing yet: a fit is about to take its first batch
+    WARM = auto()  # the fit's first step, which allocates gradients and optimizer state
     PASS = auto()  # the training pass, but for its last batch. Made only when a walk is wanted
     VALIDATION = auto()
     SAVE = auto()
@@ -206,7 +208,7 @@ class Batch:
     """How far one batch raised a device's memory above where it started."""
 
     rise: int
-    shapes: tuple[tuple[int, ...], ...] = ()  # empty where the framework does not show batches
+    shapes: Shapes = ()  # empty where the framework does not show batches
     record: bool = False  # it at least doubled the allocator's own all-time peak
     kept: int = 0  # the part of the rise that was still there at its end
 
@@ -220,6 +222,7 @@ class BatchPair:
     usual: Batch
     last: Batch
     first_pass: bool = False
+    again: bool = False  # the last batch of the pass before stands out from that usual one too
 
 
 @dataclass(frozen=True, slots=True)

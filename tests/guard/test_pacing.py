@@ -19,7 +19,7 @@ from tests.simulated import BASE, Process
 
 def test_walks_of_a_healthy_run_get_ever_rarer():
     short, long = Run().fit(16, 20), Run().fit(512, 20)
-    assert long.walks == short.walks + 5
+    assert (short.walks, long.walks) == (4, 7)  # the start, epochs 1, 4, 16 and so on, and the end
     assert (long.findings, long.searches) == ((), 0)
 
 
@@ -41,17 +41,51 @@ def test_the_series_stays_bounded_in_a_long_run():
     assert run.finding.growth_bytes == 2 * MIB
 
 
-def test_optional_work_waits_until_the_run_has_earned_it():
+def test_optional_work_waits_until_all_work_is_paid_for():
     clock = Process()
     budget = Budget(0.01, lambda: clock.seconds)
-    with budget.doing("walk", optional=False):
+    with budget.doing("walk"):
         clock.seconds += 1
     budget.seconds += 1
     clock.seconds = 99
-    assert not budget.affords("walk", share=1)
+    assert not budget.affords("another task", share=1)
+    clock.seconds = 199
     assert budget.affords("another task", share=1)
-    clock.seconds = 101
+    assert not budget.affords("walk", share=1)
+    clock.seconds = 201
     assert budget.affords("walk", share=1)
+
+
+def warm_up(size):
+    def train(run):
+        run.native += size * (run.step == 0)
+
+    return train
+
+
+@pytest.mark.parametrize(("room", "walks"), [(64_000, 0), (1000, 1)])
+def test_warm_up_earns_a_walk_only_where_it_matters_against_the_room(room, walks):
+    runs = [Run(limit=BASE + room * MIB).fit(1, 50, warm_up(size)) for size in (0, 100 * MIB)]
+    assert runs[1].walks - runs[0].walks == walks
+
+
+def fill_a_deque(run):
+    run.add(MIB // 16, capacity=10_000)
+
+
+def test_a_container_with_a_capacity_is_not_followed_as_it_fills():
+    run = Run().fit(15, 20, fill_a_deque)
+    assert (run.finding.status, run.finding.growth_bytes) == ("bounded", 20 * MIB // 16)
+    assert run.walks <= Run().fit(15, 20).walks + 4
+
+
+def test_a_leak_beside_such_a_container_is_confirmed_in_its_usual_time():
+    def leak(run):
+        run.epoch >= 4 and run.add(MIB, ("model", ".history"))
+
+    run = Run().fit(9, 20, fill_a_deque, end_epoch=leak)
+    statuses = {finding.holder: finding.status for finding in run.findings}
+    assert statuses == {"model.outputs": "bounded", "model.history": "confirmed"}
 
 
 def strides(process, step, steps=4000):
@@ -96,28 +130,3 @@ def test_a_run_is_stopped_before_its_limit_at_any_speed(seconds):
     run.fit(1, 5000, lambda run: run.add(MIB), seconds=seconds)
     assert run.monitor.halt.save
     assert 500 < run.step < 600
-
-
-def dear_readings(run):
-    """Each takes a millisecond of the made-up clock."""
-    read = run.read
-
-    def slowly(**options):
-        run.seconds, run.readings = run.seconds + 0.001, run.readings + 1
-        return read(**options)
-
-    run.read, run.readings = slowly, 0
-    return run
-
-
-def test_very_short_and_calm_epochs_are_mostly_left_unread():
-    run = dear_readings(Run()).fit(1000, 4, validate=lambda run: None, seconds=0.002)
-    assert run.readings < 500
-    assert run.closing_line == "memguard: no leak found in 1,000 epochs"
-
-
-@pytest.mark.parametrize("size", [MIB, MIB // 64], ids=["fast", "slow"])
-def test_a_leak_that_begins_among_unread_epochs_is_confirmed_with_its_rate(size):
-    run = dear_readings(Run())
-    run.fit(1200, 4, lambda run: run.epoch >= 300 and run.add(size), seconds=0.002)
-    assert (run.finding.status, run.finding.growth_bytes) == ("confirmed", 4 * size)

@@ -63,10 +63,11 @@ def test_the_state_of_replaced_parameters_is_found_and_no_fix_takes_the_rest():
     assert optimizer.state[net[1].weight]["step"] == 9
 
 
-def test_gradual_unfreezing_is_quiet():
+@pytest.mark.parametrize("is_given", [True, False], ids=["with the optimizer", "without it"])
+def test_gradual_unfreezing_is_quiet(is_given):
     net = nn.Sequential(*(layer() for _ in range(10))).requires_grad_(False)
     optimizer = torch.optim.Adam(net[9].requires_grad_().parameters())
-    with memguard.watch(net, optimizer) as guard:
+    with memguard.watch(net, optimizer if is_given else None) as guard:
         for epoch in guard.epochs(range(9)):
             optimizer.add_param_group({"params": net[8 - epoch].requires_grad_().parameters()})
             take_step(net, optimizer)

@@ -94,3 +94,24 @@ def test_a_losss_buffer_named_weight_does_not_hide_a_stale_state_dict(class_weig
     model.mean = model.mean + 1
 
     assert census_of(state, model=model).holdings["held",].stale == 20
+
+
+def keras_stack():
+    keras = pytest.importorskip("keras")
+    return keras.Sequential([keras.Input((2,)), *(keras.layers.Dense(2) for _ in range(40))])
+
+
+def test_keras_layers_with_only_weights_and_settings_are_not_entered():
+    model = keras_stack()
+    census = census_of(model=model)
+    assert census.breakdown["cpu"].parameters == 40 * 6 * 4
+    assert census.objects < census_of(model=model.layers[0]).objects + 40
+
+
+@pytest.mark.parametrize("index", [0, 17])
+@pytest.mark.parametrize("value", [lambda: [bytes(MIB)], lambda: {"x": bytes(MIB)}, mebibyte])
+def test_what_one_stock_keras_layer_holds_is_found(index, value):
+    model = keras_stack()
+    model.layers[index].seen = value()
+    large = {"".join(r) for r, held in census_of(model=model).holdings.items() if held.size >= MIB}
+    assert f"model.get_layer({model.layers[index].name!r}).seen" in large

@@ -10,6 +10,7 @@ from memguard.analysis.attribution import diagnose
 from memguard.analysis.bounds import find_bound
 from memguard.analysis.evidence import Cause, Source
 from memguard.analysis.forecast import forecast
+from memguard.analysis.garbage import may_hide_garbage, would_matter
 from memguard.analysis.requests import (
     ExplainNative,
     FindPhase,
@@ -19,12 +20,12 @@ from memguard.analysis.requests import (
     Request,
     SearchHeap,
 )
-from memguard.analysis.static_waste import find_waste, is_room_short, unowned_gain
+from memguard.analysis.static_waste import find_waste
 from memguard.analysis.thresholds import Thresholds, explains
 from memguard.analysis.tracker import Entry
 from memguard.analysis.verdict import Verdict
 from memguard.analysis.views import Series, views_of
-from memguard.observations import Clues, Mark, Progress, Usage
+from memguard.observations import Clues, Mark, Moment, Progress, Usage
 from memguard.records import Phase, Status
 
 
@@ -41,7 +42,7 @@ def assess(
     growth, requests = [], list[Request]()
     for verdict in _verdicts(series, progress, clues, entries, rules):
         cause, status = verdict.cause, verdict.status
-        if cause.holdings:
+        if cause.holdings and (status or not cause.charged):  # one such rise is any warm-up
             requests.append(FindPhase(cause.routes[: thresholds.MOST_ROUTES]))
         if status and cause.source is Source.NATIVE and cause.unit != "fit":
             requests.append(InspectLayers(cause.phase is not Phase.VALIDATION, cause.searched > 0))
@@ -51,7 +52,8 @@ def assess(
             growth_seen = cause.phase, cause.device, cause.unit, cause.trend.rate
             requests.append(ExplainNative(cause.searched > 0, *growth_seen))
         if status and _awaits_search(verdict, series, clues, entries):
-            requests.append(SearchHeap(libraries=True, since=cause.trend.start.serial))
+            harmless = 0 if would_matter(cause.trend.rise, series, rules) else cause.trend.rise
+            requests.append(SearchHeap(True, cause.trend.start.serial, harmless))
             can_wait = cause.unit == "fit" or Mark.FIT not in series[-1].at.marks
             status = Status.SUSPECTED if can_wait and not verdict.is_urgent else status
         gained = clues.running_out.get(cause.device)
@@ -59,9 +61,12 @@ def assess(
             status = Status.CONFIRMED  # there is no room for more evidence
         growth.append((verdict, status))
     waste = list(find_waste(series, rules, clues))
-    judged = [verdict.cause for verdict, status in growth if status]
-    requests += [ReadSource(c.largest.route, c.phase) for c in (*judged, *waste) if c.holdings]
-    if _may_hide_garbage(series, entries, rules):
+    judged = [(verdict.cause, status) for verdict, status in growth if status]
+    for cause, status in (*judged, *((each, Status.CONFIRMED) for each in waste)):
+        if cause.holdings:
+            is_needed = _rests_on_the_source(cause, status, series[-1].at)
+            requests.append(ReadSource(cause.largest.route, cause.phase, optional=not is_needed))
+    if may_hide_garbage(series, entries, rules):
         requests.append(SearchHeap(libraries=False))
     return Assessment(growth, waste, requests)
 
@@ -81,6 +86,13 @@ def _verdicts(
             cause = replace(cause, bound=find_bound(cause, now, progress))
             outlook = forecast(cause, view, progress, clues.transients, rules.patience)
             yield Verdict(cause, now, progress, outlook, rules)
+
+
+def _rests_on_the_source(cause: Cause, status: Status, now: Moment) -> bool:
+    """No line of the program caps a count of traces, and a capacity needs no line to cap it."""
+    if status is Status.SUSPECTED:
+        return not cause.total("traces") or Mark.FIT in now.marks
+    return status is Status.CONFIRMED or not cause.has_capacity
 
 
 def _with_pointer(cause: Cause, clues: Clues) -> Cause:
@@ -118,30 +130,3 @@ def _awaits_search(verdict: Verdict, series: Series, clues: Clues, entries: list
     is_hopeless = len(tries) >= thresholds.SEARCHES_TO_GIVE_UP and sum(tries) < 2
     is_near = verdict.is_complete(thresholds.SEARCH_LEAD) or verdict.status is Status.CONFIRMED
     return is_near and not is_hopeless
-
-
-def _may_hide_garbage(series: Series, entries: list[Entry], rules: Thresholds) -> bool:
-    """An owner walk sees only young garbage."""
-    last = series[-1]
-    if not (last.census and last.at.is_boundary):
-        return False
-    young = last.census.garbage.size if last.census.garbage else 0
-    searched = [o.reading.in_use for o in series if o.heap]
-    for entry in entries:
-        if entry.cause.source is Source.GARBAGE and entry.status is not Status.BOUNDED:
-            is_due = entry.cause.unit != "fit" or Mark.FIT in last.at.marks
-            is_old = not explains(young, entry.cause.retained)
-            has_risen = bool(searched) and last.reading.in_use > searched[-1]
-            return entry.status is Status.SUSPECTED and is_due and is_old and has_risen
-        if entry.cause.source is Source.GARBAGE and searched:  # a note, which may have outgrown it
-            since = min(last.reading.in_use - searched[-1], unowned_gain(series))
-            if entry.cause.retained + since >= rules.garbage_to_warn and since > young:
-                return True
-    # The model just before this one may be garbage in any program that never collects.
-    if Mark.FIT not in last.at.marks or last.census.stranded < 2:
-        return False
-    if any(entry.is_leak and entry.cause.unit == "fit" for entry in entries):
-        return False
-    gain = unowned_gain(series)
-    is_news = not searched or explains(2 * (last.reading.in_use - searched[-1]), gain)
-    return is_news and (gain >= rules.garbage_to_warn or is_room_short(last, gain))

@@ -13,6 +13,7 @@ from statistics import median
 
 from memguard.analysis import thresholds
 from memguard.analysis.evidence import Bound, Cause, Source
+from memguard.analysis.garbage import is_garbage
 from memguard.analysis.growing_holders import Grower, find_growers
 from memguard.analysis.model_growth import growing_parts
 from memguard.analysis.thresholds import COUNT, SUSPICION, Thresholds, explains
@@ -116,8 +117,8 @@ class _Attribution:
         walks = [(o, o.heap) for o in self._series if o.heap and o.at.serial >= trend.start.serial]
         if not walks:
             yield cause
-        elif not (garbage := walks[-1][1].garbage) or not explains(garbage.likely_size, trend.rise):
-            cause = replace(cause, gaps=walks[-1][1].gaps)  # or garbage is reported by itself
+        elif not is_garbage(trend, self._series, rules):  # which is reported by itself
+            cause = replace(cause, gaps=walks[-1][1].gaps)
             whole = [pair for pair in walks if pair[1].has_libraries]
             is_recent = whole and whole[-1][0].at.serial >= trend.highs[-2].at.serial
             yield self._found_in_heap(cause, whole[-2:]) if is_recent and len(whole) > 1 else cause

@@ -14,7 +14,7 @@ def find_bound(cause: Cause, now: Moment, progress: Progress) -> Bound | None:
     if not cause.holdings or (cause.unit == "fit" and cause.total("models")):
         return cause.bound  # a few earlier models are already too many
     largest = cause.largest
-    if all(holding.capacity is not None for holding in cause.holdings):
+    if cause.has_capacity:
         return _of_entries(cause, "it keeps", largest.capacity or 0)
     for restraint in cause.usage.restraints:
         if bound := _by_source(cause, restraint, now, progress):

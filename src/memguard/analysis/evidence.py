@@ -97,6 +97,11 @@ class Cause:
         return self.holder is not None and paths.covers(patterns, self.holder)
 
     @property
+    def has_capacity(self) -> bool:
+        """Whether its containers take only so many entries, whatever the program does."""
+        return bool(self.holdings) and all(h.capacity is not None for h in self.holdings)
+
+    @property
     def has_graph(self) -> bool:
         """Whether autograd graphs are most of what it holds."""
         graphs = self.total("graph_size")

@@ -85,6 +85,15 @@ class LimitRisk:
     def rises(self) -> int:
         return max((climb.rises for climb in self._climbs.values()), default=0)
 
+    @property
+    def may_hide_a_transient(self) -> bool:
+        """Whether a step that stays below an old record could need much of the room."""
+        return any(
+            not gauge.peak or gauge.limit.headroom < thresholds.REACH * gauge.below_peak
+            for gauge in self._gauges.values()
+            if gauge.is_general
+        )
+
     def standings(self) -> Iterator[Standing]:
         for name, gauge in self._gauges.items():
             yield Standing(gauge, self._transients[name].size, self._climbs[name].gained)

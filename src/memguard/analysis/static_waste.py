@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from memguard.analysis import thresholds
-from memguard.analysis.evidence import Bound, Cause, Source
+from memguard.analysis.evidence import Cause, Source
+from memguard.analysis.garbage import waiting_garbage
 from memguard.analysis.growing_holders import deepest
 from memguard.analysis.thresholds import Thresholds
 from memguard.analysis.views import Series
-from memguard.observations import BatchPair, Census, Clues, Holding, Mark, Observation, Usage
+from memguard.observations import Batch, BatchPair, Census, Clues, Holding, Mark, Usage
 from memguard.paths import Route, variable
-from memguard.records import HOST, Phase, Unit
+from memguard.records import HOST, Phase
 
 
 def find_waste(series: Series, rules: Thresholds, clues: Clues) -> Iterator[Cause]:
@@ -42,42 +43,6 @@ def stale_state(census: Census) -> Iterator[Cause]:
             sightings_needed=1,
             holdings=tuple(holdings),
         )
-
-
-def unowned_gain(series: Series) -> int:
-    """What the run has added that no variable holds, as of the latest walk."""
-    levels = [o.unowned() for o in series if o.census]
-    return levels[-1] - min(levels) if levels else 0
-
-
-def is_room_short(observation: Observation, size: float) -> bool:
-    return observation.reading.headroom < thresholds.SHORT_ROOM * size
-
-
-def waiting_garbage(series: Series, rules: Thresholds) -> Iterator[Cause]:
-    """Garbage from before the run is not its fault."""
-    last = series[-1]
-    census = last.heap or last.census
-    if not (garbage := census and census.garbage):
-        return
-    size = garbage.likely_size
-    own = min(size - garbage.inherited, 2 * unowned_gain(series))
-    is_light = garbage.size < thresholds.LIGHT_OBJECT * garbage.objects and not garbage.models
-    if own < (rules.garbage_to_warn if is_light else rules.garbage_floor):
-        return
-    unit: Unit = "fit" if garbage.models and last.at.fit > 1 else "epoch"
-    phase = Phase.BETWEEN_FITS if unit == "fit" else _busiest_phase(series)
-    matters = own >= rules.garbage_to_warn or is_room_short(last, own)
-    bound = None if matters else Bound("Python will collect it")
-    yield Cause(Source.GARBAGE, size, phase, garbage.device, unit, bound=bound, garbage=garbage)
-
-
-def _busiest_phase(series: Series) -> Phase:
-    """The phase in which memory rose most since the last boundary."""
-    before = next((o for o in reversed(series[:-1]) if o.at.is_boundary), series[0]).by_phase
-    changes = {phase: net - before.get(phase, 0) for phase, net in series[-1].by_phase.items()}
-    changes.pop(Phase.BETWEEN_FITS, None)
-    return max(changes, key=changes.__getitem__, default=Phase.TRAIN)
 
 
 def may_keep_graphs(late: Census, rules: Thresholds) -> bool:
@@ -116,21 +81,28 @@ def graphs_kept_for_an_epoch(series: Series, rules: Thresholds) -> Iterator[Caus
             yield Cause(Source.HOLDER, size, device=holding.device, holdings=(holding,))
 
 
-def spike(pair: BatchPair, rules: Thresholds) -> Iterator[Cause]:
-    """A last batch that is no larger than the usual ones, and yet needs far more memory."""
-    usual, last = pair.usual, pair.last
-    least = max(thresholds.SPIKE_SHARPNESS * usual.rise, usual.rise + rules.substantial)
+def is_odd(usual: Batch, last: Batch) -> bool:
+    """Of another shape than the usual ones and no larger, as far as the framework shows that."""
     is_larger = any(
         ours > theirs
         for shapes in zip(last.shapes, usual.shapes, strict=False)
         for ours, theirs in zip(*shapes, strict=False)
     )
+    return not last.shapes or (last.shapes != usual.shapes and not is_larger)
+
+
+def stands_out(usual: Batch, last: Batch, rules: Thresholds) -> bool:
+    return last.rise >= max(thresholds.SPIKE_SHARPNESS * usual.rise, usual.rise + rules.substantial)
+
+
+def spike(pair: BatchPair, rules: Thresholds) -> Iterator[Cause]:
+    """An odd last batch that needs far more memory than the usual ones."""
+    usual, last = pair.usual, pair.last
     # A first pass also traces and compiles for the new shape. On an accelerator that is the very
     # spike to report, as kernels are tried out once, and the allocator's peak is exact.
     once = pair.device != HOST and last.record
-    is_odd = not last.shapes or last.shapes != usual.shapes
-    if last.rise >= least and is_odd and not is_larger and (once or not pair.first_pass):
-        size, sightings = last.rise - usual.rise, 1 if once else thresholds.SUSPICION
+    if is_odd(usual, last) and stands_out(usual, last, rules) and (once or not pair.first_pass):
+        size, sightings = last.rise - usual.rise, 1 if once or pair.again else thresholds.SUSPICION
         yield Cause(
             Source.SPIKE, size, pair.phase, pair.device, sightings_needed=sightings, batches=pair
         )

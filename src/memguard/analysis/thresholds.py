@@ -28,7 +28,7 @@ STILL_DYING = 0.95  # of the gain before. Above it, gains have levelled off
 VALIDATIONS_TO_CONFIRM = 3  # the first may fill a cache, and the second may be chance
 WINDOWS_TO_SETTLE = 3  # for what was confirmed, since settling and warning again is noisy
 SLACK_THREAT = 20  # times ``patience``: the windows within which a limit makes slack a danger
-SHORT_ROOM = 4  # room is short if it is under this many times the memory in question
+_SHORT_ROOM = 4  # room is short if it is under this many times the memory in question
 CAP_SLACK = 1.1  # a cap is checked after the store, or every so often
 COPIES_PER_WINDOW = 3  # more weight-shaped entries than this are gradients, not checkpoints
 SPIKE_SHARPNESS = 3  # times a usual batch's rise
@@ -53,14 +53,13 @@ STATE_PER_PARAMETER = 2  # Adam's, assumed until there is a first step
 COPIES_PER_SAVE = 2  # a save serialises everything into a buffer that grows by copying
 
 # When to walk
-OPENING = 2  # epochs, fits or passes that are always walked: the fewest that can be compared
+OPENING = 2  # epochs, fits or passes: the fewest that can be compared
 LOOKS_INTO_A_PASS = (1 / 10, 1 / 5)  # two, to see it gain twice, and within the first quarter
 LOOK_FACTOR = 8  # between the looks into a first pass of unknown length
 CALM_RISE = 1 / 2  # of the gain so far: walks get rarer as memory climbs
 WATCHFUL_RISE = 1 / 8  # the same while there is a suspect
 SURVEYED_PASSES = 4  # waste of each epoch shows by the third, and the first is warm-up
-USUAL_BATCHES = 2  # compared with the last: the nearest, in case the data is sorted by length
-WIDE_SURVEY = 64  # batches, once the last has stood out: with accumulation, few take a step
+WIDE_SURVEY = 64  # batches, to compare with a hungry last one: with accumulation, few take a step
 SEARCH_LEAD = 2  # rises before a verdict, since a search of the heap takes up to three walks
 SEARCHES_TO_GIVE_UP = 5  # that did not get through the libraries
 RISES_TO_BE_SURE = 3  # of a holder's phase
@@ -79,18 +78,23 @@ COUNT_RISES = 3  # of threads, children or descriptors. Libraries start their po
 
 # When to read the counters
 CALM_SECONDS = 1.0  # between readings, while nothing grows
-READING_SHARE = 1 / 1000  # of the time, where a reading is slow
+LONGEST_REST = 5.0  # seconds between the ends of epochs that are read, whatever that costs
 READINGS_BEFORE_LIMIT = 16  # so that several rises are seen in time
 SUDDEN_LEAK = 64 * MIB  # per step. A leak this fast may begin after any calm
 LONGEST_DOZE = 256  # epochs left unread. Beyond that, a reading is a small part of their cost
+STRIDE_GROWTH = 4  # from one reading to the next, at most: a calm must have lasted to be trusted
 CALM_STRIDE = 8  # the fewest batches between readings while nothing grows, however little room
 BATCHES_BETWEEN_AGREEMENTS = 8  # of ranks, on whether to halt: each is a collective
 WORKERS_REST = 2  # times the steps so far, until flat workers are read again in a first pass
 WALKS_IN_A_WORKER = 4  # each holds up its next batch, and the first that finds growth mostly tells
 SEARCHES_FOR_LOADERS = 12  # each reads the whole heap, and workers may be new in every epoch
 SHARED_DISCOUNT = 8  # batches from workers come and go, and must not look like a climb
-OPTIONAL_SHARE = 0.15  # of ``overhead``, which leaves room for the work that a verdict needs
-FIX_SHARE = 0.5  # the same for fixes, which the user has asked for
+
+# Shares of ``overhead``. What is spent on anything counts against each
+READING_SHARE = 0.025  # for the readings inside a pass; judging one costs as much again
+CALM_SHARE = 0.1  # beyond it, a calm run dozes
+OPTIONAL_SHARE = 0.5  # for work that no verdict needs, which leaves room for the work that one does
+FIX_SHARE = 1.0  # for further rounds of a fix, which the user has asked for
 
 # How much is remembered
 WINDOWS_KEPT = 64  # of each kind
@@ -102,6 +106,11 @@ MOST_CLUES = 1024
 
 def explains(part: float, whole: float) -> bool:
     return part >= _SHARE_THAT_EXPLAINS * whole
+
+
+def is_room_short(headroom: float, size: float) -> bool:
+    """Whether this much memory matters against the room that is left."""
+    return headroom < _SHORT_ROOM * size
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,9 @@ from memguard.analysis import kinds, thresholds
 from memguard.analysis.evidence import Cause, Source
 from memguard.analysis.thresholds import Thresholds, explains
 from memguard.analysis.verdict import Verdict
-from memguard.analysis.views import position
+from memguard.analysis.views import ends_a, position
 from memguard.observations import Mark, Moment, Observation, Progress, Round
 from memguard.records import FixResult, Forecast, Status
-
-_MARKS = {"step": Mark.NONE, "epoch": Mark.EPOCH, "fit": Mark.FIT}
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,12 @@ class Entry:
         return self.status in (Status.CONFIRMED, Status.FIXED)
 
     @property
+    def growth_per_epoch(self) -> float:
+        """What it is still expected to add."""
+        steps = {"step": self.steps_per_epoch or 0, "epoch": 1, "fit": 0}[self.cause.unit]
+        return 0.0 if self.status is Status.SETTLED else self.cause.trend.rate * steps
+
+    @property
     def fixes(self) -> tuple[FixResult, ...]:
         return self.rounds[-1].results if self.rounds else ()
 
@@ -52,12 +56,23 @@ class Entry:
 class Tracker:
     def __init__(self, rules: Thresholds) -> None:
         self.leads: list[Cause] = []  # all that rose at the latest walk, if only once
+        self._walked_at = -1
         self._rules = rules
         self._entries: dict[int, Entry] = {}
 
     @property
     def entries(self) -> list[Entry]:
         return list(self._entries.values())
+
+    @property
+    def is_decided(self) -> bool:
+        """Whether all that rises has had its verdict, and no fix is at work on it."""
+        entries = self.entries
+        return not any(e.status is Status.SUSPECTED or e.rounds for e in entries) and all(
+            any(entry.cause.is_same_as(lead) for entry in entries)
+            for lead in self.leads
+            if lead.trend.highs[-1].at.serial == self._walked_at
+        )
 
     def note(
         self,
@@ -68,6 +83,7 @@ class Tracker:
     ) -> None:
         if last.census:
             self.leads = [verdict.cause for verdict, _ in growth]
+            self._walked_at = last.at.serial
         taken: set[tuple[int, str]] = set()
         for verdict, status in sorted(growth, key=lambda pair: pair[1] is None):
             cause = verdict.cause
@@ -142,7 +158,7 @@ class Tracker:
             has_looked = last.reading.workers is not None or Mark.FIT in now.marks
         if not (cause.grows and has_looked) or entry.is_being_fixed:
             return
-        is_comparable = _MARKS[cause.unit] in now.marks
+        is_comparable = ends_a(cause.unit, now)
         if entry.is_leak:
             calm = position(cause.unit, now) - position(cause.unit, entry.seen)
             if is_comparable and calm >= thresholds.WINDOWS_TO_SETTLE * cause.trend.span:
@@ -179,7 +195,7 @@ class Tracker:
         """Fixed means that the whole process is flat, but for what other findings add."""
         cause, levels = entry.cause, [(entry.rounds[0].at, float(entry.rounds[0].after))]
         for before, this in pairwise(entry.rounds):
-            if _MARKS[cause.unit] in this.at.marks:
+            if ends_a(cause.unit, this.at):
                 # What comes back whole between two rounds has not left.
                 window = cause.trend.per_window or cause.retained
                 pile = max(window, cause.growth_between(before.at, this.at))

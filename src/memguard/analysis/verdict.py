@@ -99,6 +99,8 @@ class Verdict:
             return False
         end = earlier[-1]
         begin = [earlier[0], *(p for p in earlier if p.at.epoch < end.at.epoch)][-1]
+        if begin.at.epoch < end.at.epoch - 1:  # it may have been flat for most of the time since
+            begin = next((p for p in earlier[:-1] if p.at.epoch == end.at.epoch), begin)
         pace = (end.level - begin.level) / max(1, end.at.trained - begin.at.trained)
         paces = [
             (b.level - a.level) / (b.at.trained - a.at.trained)

@@ -64,6 +64,10 @@ def position(unit: Unit, at: Moment) -> int:
     return at.trained if unit == "step" else at.epoch if unit == "epoch" else at.fit
 
 
+def ends_a(unit: Unit, at: Moment) -> bool:
+    return unit == "step" or (Mark.EPOCH if unit == "epoch" else Mark.FIT) in at.marks
+
+
 def views_of(series: Series) -> list[View]:
     """Those in which the latest observation has something to say."""
     last = series[-1]

@@ -101,10 +101,8 @@ class AutoGuard(LoopAdapter):
         self._end_fit(self.controls)
 
     def doubt(self, words: str) -> None:
-        """Something went unwatched, so the run gets no all-clear."""
         if self._monitor:
-            self._monitor.history.remark(words)
-            self._monitor.history.told.has_warned = True
+            self._monitor.history.doubt(words)
 
     def give_way(self) -> None:
         """To a callback or a ``watch``, which will have the last word."""
@@ -132,8 +130,9 @@ class AutoGuard(LoopAdapter):
         if self.config.on_limit == "warn":
             return None
         return (
-            "an unedited loop cannot be resumed: before the limit, its models and optimizers are "
-            "saved and the program ends. memguard.watch with guard.epochs(...) can restart it"
+            "before the limit, an unedited loop's models and optimizers are saved and the program "
+            "ends; the loop cannot be resumed by itself. memguard.watch with guard.epochs(...) "
+            "can restart it"
         )
 
     def _current_controls(self) -> LoopControls:

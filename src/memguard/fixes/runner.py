@@ -10,7 +10,7 @@ from pathlib import Path
 
 from memguard import paths
 from memguard.analysis.evidence import Source
-from memguard.analysis.static_waste import is_room_short
+from memguard.analysis.thresholds import is_room_short
 from memguard.analysis.tracker import Entry
 from memguard.config import Config
 from memguard.fixes import registry
@@ -81,7 +81,9 @@ class FixRunner:
                 with self._contain(f"the {fix.name} fix"):
                     attempt = fix.run(job)
                     # A pause is better than an end.
-                    while attempt.unfinished and is_room_short(last, entry.cause.retained):
+                    while attempt.unfinished and is_room_short(
+                        last.reading.headroom, entry.cause.retained
+                    ):
                         attempt = replace(fix.run(job), applied=attempt.applied)
                     after = self._read()
                     results[fix.name] = self._measured(entry, result, attempt, before, after)

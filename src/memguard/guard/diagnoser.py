@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from memguard.analysis import thresholds
 from memguard.analysis.assessment import assess
@@ -12,10 +12,11 @@ from memguard.fixes.runner import FixRunner
 from memguard.guard.fit import Fit
 from memguard.guard.pacing.fix_policy import turn_for
 from memguard.guard.pacing.walk_policy import WalkPolicy
-from memguard.guard.probes.base import Probe
 from memguard.guard.state.history import History
 from memguard.observations import Progress
 from memguard.records import Status
+
+_Standing = tuple[int, Status, int]
 
 
 class Diagnoser:
@@ -38,19 +39,16 @@ class Diagnoser:
     def examine(self, progress: Progress, batch: object) -> list[Entry]:
         """Judge the latest observation. Returns the entries that the user should hear of."""
         history = self._history
-        before = {e.serial: (e.status, e.confirmed_in) for e in history.entries}
+        before = set(map(_standing, history.entries))
         with history.faults.contain("the analysis"):
             self.grant(self.policy(progress).requests())
             self._judge(progress)
-        news = [e for e in history.entries if (e.status, e.confirmed_in) != before.get(e.serial)]
-        for entry in news:
+        for entry in filter(_may_be_fixed, self._changed_since(before)):
             if entry.status is Status.CONFIRMED and entry.serial not in history.told.offers:
-                if entry.cause.total("live"):  # no fix touches the model in training
-                    continue
                 with history.faults.contain("looking for a fix"):
                     history.told.offers[entry.serial] = self._fixes.offers(entry)
         self._fix(batch)
-        return [e for e in history.entries if (e.status, e.confirmed_in) != before.get(e.serial)]
+        return self._changed_since(before)
 
     def grant(self, requests: Iterable[Request]) -> bool:
         """Returns whether the analysis has something new to go on."""
@@ -62,17 +60,13 @@ class Diagnoser:
             for probe in (probe for probe in history.probes if probe.answers is task):
                 with (
                     history.faults.contain(probe.part),
-                    history.budget.doing(task, optional=request.optional),
+                    history.budget.doing(task),
                 ):
                     is_new |= probe.answer(request, self._fit)
         return is_new
 
-    def tell_probes(self, tell: Callable[[Probe], None]) -> None:
-        for probe in self._history.probes:
-            try:  # not ``contain``, which would cost more than most probes do here
-                tell(probe)
-            except Exception as error:
-                self._history.faults.note(probe.part, error)
+    def _changed_since(self, before: set[_Standing]) -> list[Entry]:
+        return [entry for entry in self._history.entries if _standing(entry) not in before]
 
     def _judge(self, progress: Progress) -> None:
         history, is_new = self._history, True
@@ -86,14 +80,23 @@ class Diagnoser:
         history, has_run = self._history, False
         last, walk = history.series.observations[-1], history.series.latest_walk
         for entry in history.entries:
-            is_fixable = not entry.cause.total("live") and self._fixes.has_plan(entry)
+            is_fixable = _may_be_fixed(entry) and self._fixes.has_plan(entry)
             turn = is_fixable and turn_for(entry, last, history.rules)
             task = "fix", entry.cause.source
             if turn and (not turn.optional or history.budget.affords(task, thresholds.FIX_SHARE)):
-                with history.budget.doing(task, optional=turn.optional):
+                with history.budget.doing(task):
                     done = self._fixes.run(entry, last, batch, walk[1].holdings if walk else ())
                 history.tracker.note_round(entry.serial, done)
                 has_run = has_run or done is not None
         if has_run:
             history.readings.take(thorough=True, insist=True, is_ours=True)
-            self.tell_probes(lambda probe: probe.end_phase(None, self._fit))
+            history.tell_probes(lambda probe: probe.end_phase(None, self._fit))
+
+
+def _standing(entry: Entry) -> _Standing:
+    return entry.serial, entry.status, entry.confirmed_in
+
+
+def _may_be_fixed(entry: Entry) -> bool:
+    """No fix touches the model in training."""
+    return not entry.cause.total("live")

@@ -63,7 +63,7 @@ class LoopAdapter(Adapter):
         first = epochs.start if type(epochs) is range and epochs.step == 1 else 0  # a resume
         with suppress(OverflowError):
             if self._monitor and (planned := length_hint(epochs)):
-                self._monitor.planned_epochs = first + planned
+                self._monitor.position.planned_epochs = first + planned
         resumes_at = self._resume(first)
         for number, epoch in enumerate(epochs, first):
             if number < resumes_at:

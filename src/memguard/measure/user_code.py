@@ -11,7 +11,7 @@ from functools import lru_cache
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from memguard.introspect import class_dict, class_module, instance_dict, is_a
+from memguard.introspect import class_dict, class_module, class_package, instance_dict, is_a
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib")})
@@ -32,7 +32,7 @@ _adopted: set[str] = set()
 
 def adopt(cls: type) -> None:
     """Count the package that defines the model as the user's, even if it is installed."""
-    package = class_module(cls).partition(".")[0]
+    package = class_package(cls)
     if package in _TOOLS or package in sys.stdlib_module_names:
         return
     file = instance_dict(sys.modules.get(package)).get("__file__")
@@ -60,7 +60,7 @@ def is_our_file(path: str) -> bool:
 
 
 def is_ours(cls: type) -> bool:
-    return class_module(cls).partition(".")[0] == "memguard"
+    return class_package(cls) == "memguard"
 
 
 def user_frames(thread: int) -> list[FrameType]:
@@ -80,7 +80,7 @@ def methods(cls: type) -> Iterator[FunctionType]:
 
 
 def is_user_class(cls: type) -> bool:
-    package = class_module(cls).partition(".")[0]
+    package = class_package(cls)
     if package in _TOOLS or package in sys.stdlib_module_names:
         return False
     file = instance_dict(sys.modules.get(class_module(cls))).get("__file__")

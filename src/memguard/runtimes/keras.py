@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 from memguard.introspect import (
@@ -43,6 +43,7 @@ _LAYER_STATE = {
     "_layers": Role.MODULE,
     "_self_tracked_trackables": Role.MODULE,
 }
+_MANY = 8  # layers of one type, from which it pays to read them together
 _OWNED = {**_LAYER_STATE, "_variables": Role.OPTIMIZER}
 # On JAX the variables are empty during an epoch, and the model keeps the arrays in one dict.
 _JAX_STATE = {
@@ -93,16 +94,19 @@ def _members(owner: Any) -> list[Edge]:
             is_variable = type_name == "Variable" and _is_keras(kind)
             edges.append((step, _value(member) if is_variable else member))
     for name, role in _OWNED.items():
-        for member in _listed([attributes], name) if name in attributes else ():
-            if role is not Role.MODULE:
-                edges.append((UNNAMED, _value(member)))
-            elif type(label := instance_dict(member).get("name")) is str:
-                edges.append((f".get_layer({label!r})", member))
-            else:
-                edges.append((".layers[*]", member))
+        members = _listed([attributes], name) if name in attributes else []
+        if members and role is Role.MODULE:
+            edges += zip(map(_step_to_layer, members), members, strict=True)
+        elif members:
+            edges += zip(repeat(UNNAMED), _values(members))
     if "_jax_state" in attributes:
         edges += [(UNNAMED, each) for part in _jax_state([attributes]) for each in part.objects]
     return edges
+
+
+def _step_to_layer(layer: Any) -> str:
+    label = instance_dict(layer).get("name")
+    return f".get_layer({label!r})" if type(label) is str else ".layers[*]"
 
 
 def _is_keras(cls: type) -> bool:
@@ -124,6 +128,40 @@ def _layer_state(layers: list[Any]) -> Iterator[Part]:
         members = _listed(attributes, name)
         yield Part(role, members if role is Role.MODULE else _values(members))
     yield from _jax_state(attributes)
+    if len(layers) >= _MANY:
+        yield Part(Role.PARAMETER, [], shells=layers[1:] if _hold_only_weights(attributes) else ())
+
+
+def _hold_only_weights(layers: list[dict[str, Any]]) -> bool:
+    """Whether all have only trained variables, settings, and what the first of them has too.
+
+    One attribute is read of all at once, which is far quicker than each layer in turn.
+    """
+    others = (name for name, role in _OWNED.items() if role is not Role.PARAMETER)
+    if any(_listed(layers, name) for name in others) or any(
+        map(dict.get, layers, repeat("_modules"))
+    ):
+        return False
+    names = set(chain.from_iterable(layers))
+    weights = set(map(id, _listed(layers, "_trainable_variables")))
+    return "_jax_state" not in names and all(
+        _is_no_data(list(map(dict.get, layers, repeat(name))), weights)
+        for name in names
+        if type(name) is str and _step(name)
+    )
+
+
+def _is_no_data(column: list[Any], weights: set[int]) -> bool:
+    unlike = set(map(id, column)) - weights - {id(column[0])}
+    for group in by_type([each for each in column if id(each) in unlike]) if unlike else ():
+        kind = type(group[0])
+        if is_a(group[0], list) and _is_keras(kind):
+            is_empty = not any(map(list.__len__, group))
+        else:
+            is_empty = RUNTIME.reader(kind) is INERT or all(map(holds_nothing, group))
+        if not is_empty:
+            return False
+    return True
 
 
 def _jax_state(attributes: list[dict[str, Any]]) -> Iterator[Part]:
@@ -133,7 +171,8 @@ def _jax_state(attributes: list[dict[str, Any]]) -> Iterator[Part]:
 
 
 def _optimizer_state(optimizers: list[Any]) -> Iterator[Part]:
-    yield Part(Role.OPTIMIZER, _values(_listed(instance_dicts(optimizers), "_variables")))
+    variables = _listed(instance_dicts(optimizers), "_variables")
+    yield Part(Role.OPTIMIZER, _values(variables), shells=variables)
 
 
 def _parameters_of(optimizer: Any) -> list[Any]:

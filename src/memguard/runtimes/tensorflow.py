@@ -8,6 +8,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cache
+from operator import attrgetter, itemgetter, mul
 from typing import Any
 
 import tensorflow as tf
@@ -87,9 +88,11 @@ def _components(variables: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _component_shape(component: dict[str, Any]) -> tuple[int, ...]:
-    declared = component["_shape"]
-    if declared.rank is not None and None not in (shape := declared.as_list()):
-        return tuple(shape)
+    try:
+        if None not in (shape := component["_shape"].as_list()):
+            return tuple(shape)
+    except ValueError:  # not even its rank is declared
+        pass
     turns.share_turn()
     try:
         return tuple(tf.raw_ops.VariableShape(input=component["_handle"]).numpy().tolist())
@@ -98,17 +101,20 @@ def _component_shape(component: dict[str, Any]) -> tuple[int, ...]:
 
 
 def _variable_shape(variable: Any) -> tuple[int, ...]:
-    return next(map(_component_shape, _components([instance_dict(variable)])), ())
+    components = _components([instance_dict(variable)])
+    return _component_shape(components[0]) if components else ()
 
 
 def _variable_blocks(*variables: Any) -> Iterator[Block]:
-    item_sizes: dict[int, int] = {}  # by id, since a dtype's own comparisons are slow
-    for part in _components(instance_dicts(list(variables))):
-        handle, dtype = part["_handle"], part["_dtype"]
-        if id(dtype) not in item_sizes:
-            item_sizes[id(dtype)] = _item_size(dtype)
-        size = math.prod(_component_shape(part)) * item_sizes[id(dtype)]
-        yield id(handle), _device(handle.device), size
+    parts = _components(instance_dicts(list(variables)))
+    handles, dtypes = (list(map(itemgetter(name), parts)) for name in ("_handle", "_dtype"))
+    # By id, since a dtype's own comparisons are slow.
+    distinct = dict(zip(map(id, dtypes), dtypes, strict=True))
+    item_sizes = {key: _item_size(dtype) for key, dtype in distinct.items()}
+    counts = map(math.prod, map(_component_shape, parts))
+    sizes = map(mul, counts, map(item_sizes.__getitem__, map(id, dtypes)))
+    devices = map(_device, map(attrgetter("device"), handles))
+    return zip(map(id, handles), devices, sizes, strict=True)
 
 
 def _variable_storages(variables: list[Any]) -> Storages:

@@ -41,4 +41,4 @@ def remedy(cause: Cause) -> str:
             "look at what hands tensors to native code: an extension, a gradient hook, or a "
             "saved-tensor hook that returns its tensor without detaching it"
         )
-    return 'nothing in Python can free it; on_limit="restart" would carry the run past the limit'
+    return 'nothing in Python can free it; only on_limit="restart" carries a run past the limit'

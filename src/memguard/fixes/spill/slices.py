@@ -12,7 +12,7 @@ from memguard.fixes.spill.blocks import Library, Obstacle
 from memguard.fixes.spill.bookmarks import LONG, Marks
 from memguard.fixes.spill.containers import Contents, Reference
 from memguard.fixes.spill.references import Held
-from memguard.introspect import class_module, class_name, derives, mro
+from memguard.introspect import class_name, class_package, derives, mro
 
 _IMMOVABLE = {
     ("tensorflow", "Tensor"): ("tensor", Obstacle.TENSORFLOW),
@@ -120,7 +120,7 @@ class Slice:
     def _kind(self, cls: type) -> _Kind:
         if id(cls) not in self._kinds:
             library = next((lib for lib in self.found if derives(cls, lib.value_type)), None)
-            names = ((class_module(base).partition(".")[0], class_name(base)) for base in mro(cls))
+            names = ((class_package(base), class_name(base)) for base in mro(cls))
             immovable = next((_IMMOVABLE[name] for name in names if name in _IMMOVABLE), None)
             self._kinds[id(cls)] = _Kind(cls, library, immovable, containers.layout(cls))
         return self._kinds[id(cls)]

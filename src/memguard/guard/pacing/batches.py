@@ -76,16 +76,29 @@ class Batches:
     def left(self) -> int | None:
         return None if self.length is None else max(0, self.length - self.index)
 
+    def start_calmly(self) -> None:
+        """For a fit like the ones before it: only its first step's rise can shorten the stride."""
+        if self._began is not None:
+            self._stride, self._tick = thresholds.CALM_STRIDE, (0, self._began)
+
+    def rest(self) -> None:
+        """The reading as the pass began stands in for the next one that was due."""
+        self.due = max(self.due, self._stride)
+
     def pace(
-        self, reading: Reading, transients: Mapping[str, int], cost: float, rise_per_reading: int
+        self, reading: Reading, transients: Mapping[str, int], rest: float, rise_per_reading: int
     ) -> None:
-        """Choose the next batch to read at: far off while calm, sooner as memory climbs."""
+        """Choose the next batch to read at: far off while calm, sooner as memory climbs.
+
+        ``rest`` is the time that pays for one reading.
+        """
         rooms = {g.name: g.limit.headroom - transients.get(g.name, 0) for g in reading.gauges}
         room = min((rooms[g.name] for g in reading.gauges if g.is_general), default=math.inf)
-        strides = [2.0 * self._stride, max(thresholds.CALM_STRIDE, room / thresholds.SUDDEN_LEAK)]
+        strides = [max(thresholds.CALM_STRIDE, room / thresholds.SUDDEN_LEAK)]
+        strides.append(thresholds.STRIDE_GROWTH * self._stride)
         if self._tick is not None and (steps := self.index - self._tick[0]) > 0:
             then = self._tick[1]
-            seconds = max(thresholds.CALM_SECONDS, cost / thresholds.READING_SHARE)
+            seconds = max(thresholds.CALM_SECONDS, rest)
             strides.append(seconds * steps / max(1e-6, reading.time - then.time))
             if (rise := _rise(then, reading)) > 0:
                 strides.append(steps * rise_per_reading / rise)

@@ -7,23 +7,26 @@ from contextlib import contextmanager
 
 
 class Budget:
+    """Work that a verdict needs is never refused, but all else waits until it is paid for."""
+
     def __init__(self, overhead: float, clock: Callable[[], float]) -> None:
         self.seconds = 0.0  # all time spent in memguard
         self.clock = clock
         self._overhead = overhead
         self._started = clock()
-        self._needed_seconds = 0.0  # the part of ``seconds`` that verdicts needed
         self._costs: dict[object, float] = {}  # of the latest run of each task
 
     def affords(self, task: object, share: float) -> bool:
-        spent = self.seconds - self._needed_seconds + self._costs.get(task, 0.0)
+        spent = self.seconds + self._costs.get(task, 0.0)
         return spent <= share * self._overhead * (self.clock() - self._started)
 
+    def time_to_earn(self, seconds: float, share: float) -> float:
+        return seconds / (share * self._overhead)
+
     @contextmanager
-    def doing(self, task: object, *, optional: bool) -> Iterator[None]:
+    def doing(self, task: object) -> Iterator[None]:
         started = self.clock()
         try:
             yield
         finally:
             self._costs[task] = self.clock() - started
-            self._needed_seconds += 0.0 if optional else self._costs[task]

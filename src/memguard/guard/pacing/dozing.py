@@ -1,39 +1,76 @@
-"""Letting boundaries pass unread, where epochs are too short to pay for a reading each."""
+"""Letting phases and epochs pass unread, where they are too short to pay for a reading each."""
 
 from __future__ import annotations
 
 from memguard.analysis import thresholds
 from memguard.analysis.thresholds import Thresholds
 from memguard.guard.pacing.budget import Budget
-from memguard.observations import Reading
+from memguard.observations import Observation
 
 
 class Doze:
-    """Only after a flat stretch, for a second at most, and never while the room could be gone."""
+    """Only while no verdict is in the making, and never for so long that the room could be gone.
+
+    At first just the phases inside an epoch go unread. After a long calm, whole epochs do.
+    """
 
     def __init__(self, budget: Budget, rules: Thresholds) -> None:
         self.is_on = False
         self._budget, self._rules = budget, rules
-        self._high = self._flat_epochs = self._epochs_left = 0
+        self._last: Observation | None = None  # the end of an epoch in this fit
+        self._calm = self._calm_in_fit = 0  # epochs in a row that were read
+        self._calm_needed = thresholds.OPENING
+        self._unread_epochs = 0  # that may yet follow
         self._until = 0.0
 
-    def note_epoch(self, reading: Reading, *, has_leads: bool) -> None:
-        """One that was read."""
-        has_risen = reading.total >= self._high + self._rules.named_floor / 2
-        if has_risen:
-            self._high = reading.total
-        self._flat_epochs = 0 if has_leads or has_risen else self._flat_epochs + 1
-        is_calm = self._flat_epochs > self._rules.patience
-        most = min(reading.headroom / thresholds.SUDDEN_LEAK, thresholds.LONGEST_DOZE)
-        self._epochs_left = int(most) if is_calm else 0
-        self._until = self._budget.clock() + thresholds.CALM_SECONDS
+    def begin_fit(self) -> None:
+        self.is_on, self._last = False, None
+        self._calm_in_fit = self._unread_epochs = 0
 
-    def begin_epoch(self, ended: int) -> None:
-        """Epochs that are powers of two are always walked."""
-        self._epochs_left -= 1
+    def note_epoch(self, end: Observation, *, is_decided: bool, expected: float) -> None:
+        """One that was read. ``expected`` is the gain per epoch that findings account for."""
+        before, self._last = self._last, end
+        if before is None:  # a fit's first epoch is warm-up
+            return
+        gain = (end.reading.total - before.reading.total) / max(1, end.at.epoch - before.at.epoch)
+        fastest = max(thresholds.SUDDEN_LEAK, thresholds.READINGS_BEFORE_LIMIT * gain)
+        most = int(min(end.reading.headroom / fastest, thresholds.LONGEST_DOZE))
+        has_risen = gain - expected >= max(self._rules.named_floor, expected) / 2
+        if has_risen or not (is_decided and most > 0):
+            self._stir()
+        else:
+            self._calm, self._calm_in_fit = self._calm + 1, self._calm_in_fit + 1
+            self._unread_epochs = most if self._calm_in_fit > self._rules.patience else 0
+
+    @property
+    def is_calm(self) -> bool:
+        return self._calm >= self._calm_needed
+
+    def _stir(self) -> None:
+        """What has struck once may strike again, and its phase can only be seen awake."""
+        if self.is_calm:
+            self._calm_needed = thresholds.LONGEST_PERIOD + 1
+        self._calm = self._calm_in_fit = self._unread_epochs = 0
+
+    def settle(self, headroom: float) -> None:
         self.is_on = (
-            self._epochs_left >= 0
-            and ended.bit_count() > 1
-            and self._budget.clock() < self._until
-            and not self._budget.affords(Doze, thresholds.OPTIONAL_SHARE)
+            self.is_calm
+            and headroom >= thresholds.CALM_STRIDE * thresholds.SUDDEN_LEAK
+            and not self._budget.affords(Doze, thresholds.CALM_SHARE)
         )
+
+    def rest_after(self, cost: float) -> None:
+        """The end of an epoch has taken this many seconds to read and judge."""
+        rest = self._budget.time_to_earn(cost, thresholds.CALM_SHARE)
+        self._until = self._budget.clock() + min(rest, thresholds.LONGEST_REST)
+
+    def wake(self) -> None:
+        self.is_on = False
+
+    @property
+    def outlasts_the_epoch(self) -> bool:
+        return self.is_on and self._unread_epochs > 0 and self._budget.clock() < self._until
+
+    def end_epoch(self) -> None:
+        self.is_on = self.outlasts_the_epoch
+        self._unread_epochs -= 1

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from memguard.analysis import thresholds
 from memguard.analysis.requests import Request
-from memguard.analysis.static_waste import is_room_short
-from memguard.analysis.thresholds import Thresholds
+from memguard.analysis.thresholds import Thresholds, is_room_short
 from memguard.analysis.tracker import Entry
 from memguard.observations import Mark, Observation
 from memguard.records import Status
@@ -29,6 +28,6 @@ def turn_for(entry: Entry, last: Observation, rules: Thresholds) -> Request | No
         or Mark.FIT in marks  # the last word on whether it is fixed
         or entry.turns < 2 * rules.patience
         or piled_up >= thresholds.WORTH_ANY_PAUSE
-        or is_room_short(last, piled_up)
+        or is_room_short(last.reading.headroom, piled_up)
     )
     return Request(optional=not is_needed)

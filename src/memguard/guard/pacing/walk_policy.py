@@ -1,4 +1,4 @@
-"""When to walk. It is a function of the series alone, so load and speed change no verdict.
+"""When to walk. It is a function of the series alone, and knows nothing of time or cost.
 
 Every reason runs out by itself: it counts from the start, wants a larger rise each time, or
 follows a cause only until that has had its verdict.
@@ -13,12 +13,13 @@ from functools import cached_property
 from memguard.analysis import thresholds
 from memguard.analysis.attribution import counter_trends
 from memguard.analysis.evidence import Cause, Source
+from memguard.analysis.garbage import is_garbage, may_have_come_to_matter
 from memguard.analysis.requests import ReadWorkers, Request, WalkOwners
 from memguard.analysis.static_waste import may_keep_graphs
-from memguard.analysis.thresholds import OPENING, SUSPICION, Thresholds, explains
+from memguard.analysis.thresholds import OPENING, SUSPICION, Thresholds, explains, is_room_short
 from memguard.analysis.tracker import Entry
-from memguard.analysis.views import Series, position, views_of
-from memguard.observations import Mark, Observation, Progress, Reading
+from memguard.analysis.views import Series, ends_a, position, views_of
+from memguard.observations import Mark, Moment, Observation, Progress, Reading
 from memguard.records import Phase, Status
 
 
@@ -35,10 +36,10 @@ class WalkPolicy:
         last, requests = self.series[-1], list[Request]()
         is_needed = any(self._reasons(last))
         if is_needed or (last.at.is_boundary and any(e.is_leak for e in self.entries)):
-            moved = abs(last.reading.in_use - (self._walked or [last])[-1].reading.in_use)
-            garbage = Mark.PASS in last.at.marks or moved >= self.rules.notable / 4
-            requests.append(WalkOwners(garbage, optional=not is_needed))
-        return [ReadWorkers(optional=not (is_needed or self._follows_workers(last))), *requests]
+            requests.append(WalkOwners(self._may_have_made_garbage(last), optional=not is_needed))
+        if is_needed or self._follows_workers(last):
+            return [ReadWorkers(), *requests]
+        return [ReadWorkers(optional=True), *requests]
 
     def looks(self, epoch: int) -> list[int]:
         """The training batches of this epoch before which there may be reason to walk."""
@@ -47,7 +48,8 @@ class WalkPolicy:
             far = [thresholds.LOOK_FACTOR**power for power in range(1, 12)]
             return looks + (far if length is None else [length // 2])
         followed = [c for c in self._fresh_leads if c.holdings and c.phase is Phase.TRAIN]
-        if length and any(not cause.bound and not self._is_known(cause) for cause in followed):
+        unbounded = [c for c in followed if not c.bound or c.bound.within_pass]  # yet it is there
+        if length and not all(map(self._is_known, unbounded)):
             shares = enumerate(thresholds.LOOKS_INTO_A_PASS, start=1)
             hook = self.progress.batches_per_hook
             looks += [max(number * hook, int(share * length)) for number, share in shares]
@@ -55,51 +57,92 @@ class WalkPolicy:
 
     def wants_end_of_pass(self, epoch: int) -> bool:
         """For waste that the epoch's end hides: graphs it lets go, a state dict that it renews."""
-        if epoch <= OPENING or self._awaits_graphs(epoch):
-            return True
-        last = self._walked[-1] if self._walked else None
-        is_known = any(entry.cause.total("stale") for entry in self.entries)
-        is_new = last is not None and last.at.is_boundary and last.at.epoch == epoch - 1
-        return bool(is_new and last and last.census and last.census.state_dicts and not is_known)
+        return epoch <= OPENING or self._awaits_graphs(epoch) or self._awaits_stale_state(epoch)
 
     def _reasons(self, last: Observation) -> Iterator[bool]:
-        at = last.at
+        at, is_open = last.at, bool(self.leads or self.entries)
         if Mark.START in at.marks:
-            yield at.fit == 1 or bool(self.leads or self.entries)
+            yield at.fit == 1 or is_open
             return
-        yield Mark.PASS in at.marks
+        if Mark.PASS in at.marks:
+            yield self._awaits_graphs(at.epoch) or self._awaits_stale_state(at.epoch)
+            yield self._gain_since_warm(last) >= self.rules.notable / 2  # enough for kept graphs
         if at.is_boundary:
-            yield Mark.EPOCH in at.marks and _is_routine(at.epoch)
-            yield Mark.FIT in at.marks and (_is_routine(at.fit) or bool(self.leads or self.entries))
-            yield Mark.VALIDATION in at.marks and at.validations <= OPENING
+            yield Mark.EPOCH in at.marks and self._is_routine(lambda moment: moment.epoch)
+            yield Mark.FIT in at.marks and (is_open or self._is_routine(lambda moment: moment.fit))
+            yield Mark.VALIDATION in at.marks and at.validations <= OPENING and self._has_moved
             yield any(cause.trend.windows <= self.rules.patience for cause in self._fresh_leads)
             yield any(e.status is Status.SUSPECTED and not e.cause.grows for e in self.entries)
             yield self._counters_have_begun_to_rise()
-            like = [o for o in self._walked_in_fit if o.at.is_boundary] or self._walked_in_fit
+            yield may_have_come_to_matter(self.series, self.rules)
+            walked = [o for o in self._levels_in_fit if o.census or Mark.START in o.at.marks]
+            like = [o for o in walked if o.at.is_boundary] or walked
             yield self._has_climbed(like, self.rules.named_floor, lambda reading: reading.total)
-        else:
+        elif not self._is_harmless_warm_up(last):
             yield self._is_time_for_a_look(last)
             for level in (lambda reading: reading.total, _occupied):
-                yield self._has_climbed(self._walked_in_fit, self.rules.substantial, level)
+                yield self._has_climbed(self._levels_in_fit, self.rules.substantial, level)
         yield any(self._may_have_stopped(entry, last) for entry in self.entries)
+
+    def _is_routine(self, count: Callable[[Moment], int]) -> bool:
+        """Ever rarer, so that no long run goes unseen, and rarer still if the counters are still.
+
+        They do not show a state dict that goes stale, or growth behind a fall elsewhere.
+        """
+        now = count(self.series[-1].at)
+        before = max((count(o.at) for o in self._walked if count(o.at) < now), default=0)
+        doublings = range(before.bit_length(), now.bit_length())
+        return any(self._has_moved or doubling % 2 == 0 for doubling in doublings)
+
+    @cached_property
+    def _has_moved(self) -> bool:
+        """Whether the counters may show anything that the last walk at a boundary did not."""
+        now = self.series[-1].reading
+        then = next((o.reading for o in reversed(self._walked) if o.at.is_boundary), None)
+        if then is None or not (then.exact and now.exact):
+            return True
+        return abs(now.total - then.total) >= self.rules.named_floor / 2
+
+    def _gain_since_warm(self, last: Observation) -> int:
+        """Or since the start, where no step was marked."""
+        marked = [o for o in self.series[:-1] if (Mark.START | Mark.WARM) & o.at.marks]
+        return last.reading.total - (marked or [last])[-1].reading.total
+
+    def _is_harmless_warm_up(self, last: Observation) -> bool:
+        if Mark.WARM not in last.at.marks:
+            return False
+        gain = thresholds.READINGS_BEFORE_LIMIT * self._gain_since_warm(last)
+        return not is_room_short(last.reading.headroom, gain)
+
+    def _may_have_made_garbage(self, last: Observation) -> bool:
+        """Enough for a note. Looking costs as much as the walk."""
+        levels = [o.reading.in_use for o in self._walked or [last]]
+        has_moved = abs(last.reading.in_use - levels[-1]) >= self.rules.notable / 4
+        is_high = last.reading.in_use - min(levels) >= self.rules.garbage_floor / 2
+        return is_high and (has_moved or Mark.PASS in last.at.marks)
 
     @cached_property
     def _walked(self) -> list[Observation]:
         return [observation for observation in self.series if observation.census]
 
     @cached_property
-    def _walked_in_fit(self) -> list[Observation]:
-        """With its start, which is a level to compare with also if it was not walked."""
-        fit = self.series[-1].at.fit
-        return [
-            o for o in self.series if o.at.fit == fit and (o.census or Mark.START in o.at.marks)
-        ]
+    def _levels_in_fit(self) -> list[Observation]:
+        """To compare with: its walks, and its first steps also if they were not walked."""
+        *earlier, last = self.series
+        first = Mark.START | Mark.WARM
+        return [o for o in earlier if o.at.fit == last.at.fit and (o.census or first & o.at.marks)]
+
+    @cached_property
+    def _filling(self) -> list[Entry]:
+        """Containers with a capacity. No walk could make more of their growth than a note."""
+        return [e for e in self.entries if e.status is Status.BOUNDED and e.cause.has_capacity]
 
     @cached_property
     def _fresh_leads(self) -> list[Cause]:
         """Those that rose on the way to the last boundary that was walked, or since."""
         since = [-1, -1, *(o.at.serial for o in self._walked if o.at.is_boundary)][-2]
-        return [cause for cause in self.leads if cause.trend.highs[-1].at.serial > since]
+        fresh = (cause for cause in self.leads if cause.trend.highs[-1].at.serial > since)
+        return [c for c in fresh if not any(e.cause.is_same_as(c) for e in self._filling)]
 
     def _is_known(self, cause: Cause) -> bool:
         """In this fit: each trial that leaks must hear of it."""
@@ -116,20 +159,31 @@ class WalkPolicy:
         is_open = any(e.status is Status.SUSPECTED and not e.ignored for e in self.entries)
         share = thresholds.WATCHFUL_RISE if is_open else thresholds.CALM_RISE
         stride = max(least, share * (now - warm[0])) if warm else least
-        return bool(like) and now >= max(level(o.reading) for o in like) + stride
+        if not like:
+            return False
+        then, at = like[-1].at, self.series[-1].at
+        expected = sum(min(e.cause.growth_between(then, at), _to_come(e)) for e in self._filling)
+        return now >= max(level(o.reading) for o in like) + stride + expected
 
     def _counters_have_begun_to_rise(self) -> bool:
         views = (view for view in views_of(self.series) if view.unit != "step")
         trends = (trend for view in views for trend in counter_trends(view, self.rules).values())
         most = self.rules.patience + thresholds.SEARCH_LEAD
-        return any(SUSPICION <= trend.windows <= most for trend in trends)
+        expected = sum(entry.growth_per_epoch for entry in self._filling)
+        return any(
+            SUSPICION <= trend.windows <= most
+            and trend.rate - expected >= self.rules.named_floor / 2
+            and not is_garbage(trend, self.series, self.rules)
+            for trend in trends
+        )
 
     def _is_time_for_a_look(self, last: Observation) -> bool:
         at, before = last.at, (self._walked or [self.series[0]])[-1]
         since = before.at.index if before.at.epoch == at.epoch else 0
         if at.validating or not any(since < look <= at.index for look in self.looks(at.epoch)):
             return False
-        return at.epoch > 1 or last.reading.total >= before.reading.total + self.rules.named_floor
+        level = (self._levels_in_fit or [before])[-1].reading.total
+        return at.epoch > 1 or last.reading.total >= level + self.rules.named_floor
 
     def _awaits_graphs(self, epoch: int) -> bool:
         ends = [o.census for o in self._walked if Mark.PASS in o.at.marks and o.census]
@@ -137,11 +191,19 @@ class WalkPolicy:
         is_surveyed = bool(ends) and epoch <= thresholds.SURVEYED_PASSES and not is_known
         return is_surveyed and may_keep_graphs(ends[-1], self.rules)
 
+    def _awaits_stale_state(self, epoch: int) -> bool:
+        last = self._walked[-1] if self._walked else None
+        is_known = any(entry.cause.total("stale") for entry in self.entries)
+        is_new = last is not None and last.at.is_boundary and last.at.epoch == epoch - 1
+        return bool(is_new and last and last.census and last.census.state_dicts and not is_known)
+
     def _may_have_stopped(self, entry: Entry, last: Observation) -> bool:
         cause = entry.cause
         if not cause.grows or entry.status is Status.SETTLED or entry.is_being_fixed:
             return False
         if not self._walked or cause.source in (Source.WORKERS, Source.SLACK):
+            return False
+        if not ends_a(cause.unit, last.at):
             return False
         before = self._walked[-1]
         waited = position(cause.unit, last.at) - position(cause.unit, before.at)
@@ -160,9 +222,9 @@ class WalkPolicy:
         return last.at.boundaries <= OPENING + 1 or is_rising != is_known
 
 
-def _is_routine(count: int) -> bool:
-    """Ever rarer, so that no long run goes unseen."""
-    return count <= OPENING or count.bit_count() == 1
+def _to_come(filling: Entry) -> float:
+    cause = filling.cause
+    return cause.bound.size - cause.retained if cause.bound and cause.bound.size else 0.0
 
 
 def _occupied(reading: Reading) -> int:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from memguard.analysis.thresholds import Thresholds
 from memguard.config import Config
 from memguard.guard.pacing.budget import Budget
 from memguard.guard.probes.base import Probe
+from memguard.guard.probes.inside_workers import InsideWorkers
 from memguard.guard.probes.layers import Layers
 from memguard.guard.probes.native_lines import NativeLines
 from memguard.guard.probes.native_signs import NativeSigns
@@ -22,6 +24,7 @@ from memguard.observations import Clues
 
 def standard_probes(
     config: Config,
+    rules: Thresholds,
     series: SeriesStore,
     clues: Clues,
     counters: Counters,
@@ -36,8 +39,9 @@ def standard_probes(
         Workers(series, counters),
         Phases(clues),
         SourceReader(clues),
-        Spikes(series, counters, budget),
+        Spikes(series, counters, budget, rules),
         *([Layers(clues)] if config.inspect_layers else []),
         signs,
         *([NativeLines(series, signs.note_trace)] if config.trace_native else []),
+        InsideWorkers(series, clues, counters, rules, remark),
     ]

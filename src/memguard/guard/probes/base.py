@@ -16,6 +16,11 @@ class Probe(Protocol):
     part: ClassVar[str]  # its name in a warning, should it fail
     answers: ClassVar[type[Request] | None] = None
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether it must hear of the coming phases and batches, which it does not in a doze."""
+        return False
+
     def answer(self, request: Request, fit: Fit) -> bool:
         """Returns whether the analysis has something new to go on."""
         return False
@@ -32,7 +37,7 @@ class Probe(Protocol):
         return
 
     def end_phase(self, ended: Phase | None, fit: Fit) -> None:
-        """None: memguard itself has changed the program's objects."""
+        """None: several have, or memguard itself has changed the program's objects."""
         return
 
     def begin_phase(self, phase: Phase, fit: Fit) -> None:

@@ -40,11 +40,11 @@ class Limits(Probe):
         """Twice as a climb begins, since a size counts once it is matched, and then ever rarer."""
         rises, is_training = self.risk.rises, batches.phase is Phase.TRAIN
         is_due = rises >= thresholds.SUSPICION and self._polls < rises.bit_length()
-        return batches.index if is_due and is_training else None
+        return batches.index if is_due and is_training and self.risk.may_hide_a_transient else None
 
     def begin_batch(self, batches: Batches, batch: object, fit: Fit) -> None:
         self._polls += 1
-        self._watch = PeakWatch(None, heap=self._counters.is_heap_quick)
+        self._watch = PeakWatch((), heap=self._counters.is_heap_quick)
 
     def end_batch(self) -> None:
         if self._watch is not None:

@@ -32,6 +32,10 @@ class Phases(Probe):
         self._open: dict[Route, _Record] = {}
         self._done: set[Route] = set()
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._open)
+
     def answer(self, request: Request, fit: Fit) -> bool:
         assert isinstance(request, FindPhase)
         new = [r for r in request.routes if r not in self._open and r not in self._done]

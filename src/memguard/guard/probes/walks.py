@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from memguard.analysis import thresholds
 from memguard.analysis.requests import Request, SearchHeap, WalkOwners
+from memguard.analysis.thresholds import explains
 from memguard.guard.fit import Fit
 from memguard.guard.probes.base import Probe
 from memguard.guard.state.series import SeriesStore
@@ -82,7 +83,12 @@ class HeapWalks(Probe):
         limit = last.reading.memory[HOST].limit
         room = limit.headroom if limit else None
         with self._counters.discounting():
-            heap = self._search.walk(fit.subject(), fit.thread, room, libraries=request.libraries)
+            heap = None
+            if request.harmless and not self._search.has_begun:
+                heap = self._search.glance(fit.subject(), fit.thread, room)
+            if not (heap and heap.garbage and explains(heap.garbage.likely_size, request.harmless)):
+                libraries = request.libraries
+                heap = self._search.walk(fit.subject(), fit.thread, room, libraries=libraries)
             if heap:
                 heap = heap if heap.has_libraries else replace(heap, holdings={})
                 self._series.amend(heap=self._owners.completed(heap))

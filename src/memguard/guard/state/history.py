@@ -14,8 +14,9 @@ from memguard.config import Config
 from memguard.guard.faults import Faults
 from memguard.guard.fit import Fit
 from memguard.guard.pacing.budget import Budget
+from memguard.guard.pacing.dozing import Doze
 from memguard.guard.probes import standard_probes
-from memguard.guard.probes.inside_workers import InsideWorkers
+from memguard.guard.probes.base import Probe
 from memguard.guard.probes.limits import Limits
 from memguard.guard.state.readings import Readings
 from memguard.guard.state.series import SeriesStore
@@ -32,7 +33,7 @@ _MOST_REMARKS = 16
 
 @dataclass
 class Told:
-    """What the user has heard. The notifier writes it."""
+    """What the user has heard, or is about to."""
 
     warned_of: set[int] = field(default_factory=set)  # entries, until their status changes
     limits: set[str] = field(default_factory=set)  # devices
@@ -60,14 +61,11 @@ class History:
         self.readings = Readings(counters or Counters(limit))
         self.series = SeriesStore(config.patience)
         self.clues = Clues()
-        self.probes = standard_probes(
-            config, self.series, self.clues, self.readings.counters, self.budget, self.remark
-        )
-        self.limits = Limits(self.clues, self.readings.counters, self.budget)
-        self.probes.append(self.limits)
-        self.probes.append(
-            InsideWorkers(self.series, self.clues, self.readings.counters, self.rules, self.remark)
-        )
+        counters = self.readings.counters
+        self.limits = Limits(self.clues, counters, self.budget)
+        parts = self.series, self.clues, counters, self.budget, self.remark
+        self.probes = [*standard_probes(config, self.rules, *parts), self.limits]
+        self.doze = Doze(self.budget, self.rules)
         self.tracker = Tracker(self.rules)
         self.told = Told()
         self.run_log = RunLog(config, fit.rank, fit.ranks)
@@ -83,6 +81,28 @@ class History:
     def remark(self, text: str) -> None:
         if text not in self._remarks:
             self._remarks.append(text)
+
+    def doubt(self, words: str) -> None:
+        """Something went unwatched, so the run gets no all-clear."""
+        self.remark(words)
+        self.told.has_warned = True
+
+    def tell_probes(self, tell: Callable[[Probe], None]) -> None:
+        for probe in self.probes:
+            try:  # not ``contain``, which would cost more than most probes do here
+                tell(probe)
+            except Exception as error:
+                self.faults.note(probe.part, error)
+
+    @property
+    def is_decided(self) -> bool:
+        """Whether no verdict, fix or probe is waiting for evidence."""
+        return self.tracker.is_decided and not any(probe.is_busy for probe in self.probes)
+
+    def note_epoch(self) -> None:
+        end = self.series.observations[-1]
+        expected = sum(entry.growth_per_epoch for entry in self.tracker.entries)
+        self.doze.note_epoch(end, is_decided=self.tracker.is_decided, expected=expected)
 
     @property
     def entries(self) -> list[Entry]:

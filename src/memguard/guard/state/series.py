@@ -18,6 +18,7 @@ _KEPT: tuple[tuple[Callable[[Observation], object], int, bool], ...] = (
     (lambda o: o.heap, thresholds.SEARCHES_TO_GIVE_UP, False),
     (lambda o: o.reading.workers, thresholds.RECENT, True),
     (lambda o: Mark.START in o.at.marks, 1, False),
+    (lambda o: Mark.WARM in o.at.marks, 1, False),
     (lambda o: True, thresholds.RECENT, False),
 )
 
@@ -25,16 +26,30 @@ _KEPT: tuple[tuple[Callable[[Observation], object], int, bool], ...] = (
 class SeriesStore:
     def __init__(self, patience: int) -> None:
         self.observations: list[Observation] = []
-        self.now = Moment(serial=-1)  # its counts run ahead of the latest observation's
+        self._now = Moment(serial=-1)
+        self._counts = {"fit": 0, "epoch": 0, "validations": 0}  # cheaper to raise than a moment's
+        self._is_behind = False
         self.pairs: list[BatchPair] = []  # for the next observation
         self._fit_began = self.now
         self._least = 2 * patience
         self._thin_at = thresholds.WINDOWS_KEPT
 
+    @property
+    def now(self) -> Moment:
+        """Its counts run ahead of the latest observation's."""
+        if self._is_behind:
+            counts: dict[str, Any] = self._counts
+            self._now, self._is_behind = replace(self._now, **counts), False
+        return self._now
+
+    @property
+    def validations(self) -> int:
+        return self._counts["validations"]
+
     def count(self, what: str) -> None:
         """One more fit or epoch has begun, or validation has ended."""
-        counts: dict[str, Any] = {what: getattr(self.now, what) + 1}
-        self.now = replace(self.now, **counts)
+        self._counts[what] += 1
+        self._is_behind = True
         if what == "fit":
             self._fit_began = self.now
 
@@ -51,7 +66,7 @@ class SeriesStore:
             index=index,
             validating=validating,
         )
-        self.now = replace(at, boundaries=at.boundaries + 1) if at.is_boundary else at
+        self._now = replace(at, boundaries=at.boundaries + 1) if at.is_boundary else at
         return self.now
 
     def add(self, at: Moment, reading: Reading, by_phase: Mapping[Phase, int]) -> None:

@@ -12,7 +12,7 @@ from memguard.measure.counters.heap import Heap, heap_is_counted
 from memguard.measure.counters.process import anonymous_rss
 from memguard.measure.counters.reader import device_counters
 from memguard.measure.walk.catalogue import Catalogue
-from memguard.observations import Batch
+from memguard.observations import Batch, Shapes
 from memguard.records import HOST
 
 _SHORTEST_PAUSE = 0.002
@@ -27,8 +27,8 @@ class PeakWatch:
     show a spike only the first time. They still count when they rise.
     """
 
-    def __init__(self, batch: object, *, heap: bool) -> None:
-        self._shapes = () if batch is None else shapes_in(batch)
+    def __init__(self, shapes: Shapes, *, heap: bool) -> None:
+        self._shapes = shapes
         self.seconds = 0.0  # of processor time
         self._process = psutil.Process()
         self._heap = Heap() if heap and heap_is_counted() else None
@@ -80,7 +80,7 @@ class PeakWatch:
             self.seconds = time.thread_time()
 
 
-def shapes_in(batch: object) -> tuple[tuple[int, ...], ...]:
+def shapes_in(batch: object) -> Shapes:
     """The shapes of the first few tensors in a batch."""
     shapes = []
     with Catalogue().reading("shapes") as catalogue:

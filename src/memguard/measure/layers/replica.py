@@ -18,7 +18,7 @@ from functools import cache, partial
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
-from memguard.introspect import class_module, filled, instance_dict, is_a, mro, slots
+from memguard.introspect import class_module, class_package, filled, instance_dict, is_a, mro, slots
 from memguard.units import MIB, format_bytes
 
 _MAX_BYTES = 512 * MIB
@@ -228,7 +228,7 @@ def _is_shared(cls: type) -> bool:
     # A functional Keras model finds its symbolic tensors by ``id``.
     if issubclass(cls, type | Enum) or "KerasTensor" in _class_names(cls):
         return True
-    package = class_module(cls).partition(".")[0]
+    package = class_package(cls)
     is_loop = "lightning" in package and cls.__name__ in ("Fabric", "Trainer")
     return is_loop or package in _SHARED_PACKAGES
 

@@ -6,7 +6,13 @@ from collections import defaultdict
 from itertools import chain, islice
 
 from memguard import paths
-from memguard.introspect import class_dict, class_module, class_name, mro, own_attributes
+from memguard.introspect import (
+    class_dict,
+    class_name,
+    class_package,
+    mro,
+    own_attributes,
+)
 from memguard.measure.source.liveness import Running
 from memguard.measure.user_code import is_user_class
 from memguard.measure.walk.resolve import Resolver
@@ -83,4 +89,4 @@ def contents(resolver: Resolver, trail: Trail) -> tuple[frozenset[str], bool]:
 
 
 def _package(cls: type) -> str:
-    return class_module(cls).partition(".")[0]
+    return class_package(cls)

@@ -23,6 +23,7 @@ from memguard.introspect import (
     class_dict,
     class_module,
     class_name,
+    class_package,
     derives,
     dict_offset,
     instance_dict,
@@ -107,7 +108,7 @@ class Catalogue:
     def _work_out(self, cls: type) -> Layout:
         name, size = class_name(cls), _sizer(cls)
         reader = next(filter(None, (runtime.reader(cls) for runtime in self.runtimes)), None)
-        package = class_module(cls).partition(".")[0]
+        package = class_package(cls)
         if reader is INERT or package in _DECLARATIONS or _is_never_entered(cls):
             return Layout(cls, name, size, leaf=True)
         if reader and (reader.array or reader.container or reader.members or reader.traces):

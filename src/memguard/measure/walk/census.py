@@ -47,10 +47,7 @@ def _take(
 ) -> Census:
     # The scan goes first: the walk's own objects would only add to its work.
     scan = Scan(catalogue, young_only=True) if garbage else None
-    roots = Roots(subject, thread, catalogue)
-    walk = start_walk(roots, catalogue)
-    for tier in roots.tiers:
-        walk.run(tier, _OBJECTS)
+    walk = _walk_owners(subject, thread, catalogue)
     kept, totals = walk.fold(_HOLDINGS)
     known = previous.holdings if previous else {}
     kept = [known[h.route] if known.get(h.route) == h else h for h in kept]
@@ -75,12 +72,40 @@ def _take(
     )
 
 
+def take_garbage_census(subject: Subject, thread: int, most: int) -> Census:
+    """Garbage of any age among the ``most`` newest objects. The walk says what has an owner."""
+    with Catalogue().reading("glance") as catalogue:
+        return _take_garbage(subject, thread, catalogue, most)
+
+
+def _take_garbage(subject: Subject, thread: int, catalogue: Catalogue, most: int) -> Census:
+    scan = Scan(catalogue, young_only=False, most=most)
+    walk = _walk_owners(subject, thread, catalogue)
+    return Census(
+        objects=walk.objects + scan.objects,
+        garbage=scan.garbage(walk.counted),
+        skipped=tuple(sorted(catalogue.turn.skipped)),
+        gaps=(f"only the newest {scan.objects:,} objects for garbage",),
+    )
+
+
+def _walk_owners(subject: Subject, thread: int, catalogue: Catalogue) -> Walk:
+    roots = Roots(subject, thread, catalogue)
+    walk = start_walk(roots, catalogue)
+    for tier in roots.tiers:
+        walk.run(tier, _OBJECTS)
+    return walk
+
+
 def _parameters(breakdown: Mapping[str, Breakdown]) -> int:
     return sum(parts.parameters for parts in breakdown.values())
 
 
 def start_walk(roots: Roots, catalogue: Catalogue) -> Walk:
-    walk = Walk(catalogue, LiveState(roots.subject, catalogue))
+    live = LiveState(roots.subject, catalogue)
+    if not roots.subject.optimizers:
+        live.credit_optimizers_among(obj for tier in roots.tiers for _, obj in tier)
+    walk = Walk(catalogue, live)
     walk.reserve(roots.reserved)
     walk.feeders = roots.feeders
     # A stored traceback leads to running frames, whose variables are roots of their own.

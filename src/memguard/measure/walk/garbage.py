@@ -52,20 +52,12 @@ class Scan:
         # With no reference at all, an object is in no cycle: the list alone has kept it.
         held = list(compress(objects, map(or_, map(gt, outer, repeat(0)), map(not_, inner))))
         self._dead = _unreached(objects, held)
-        # Only some types: this very object is unreferenced too, and keeping it would make a cycle.
-        newest = [] if young_only else objects[:_ORPHANS_AMONG]
-        self._ownerless = [
-            obj for obj in compress(newest, map(not_, inner)) if catalogue.of(obj).reader.array
-        ]
-        types = [cls for runtime in catalogue.runtimes for cls in runtime.natively_held()]
-        if objects and types and not young_only and sys.getallocatedblocks() < _MOST_BLOCKS:
-            tensors = {id(each): each for each in list_instances(types, _ORPHANS_AMONG)}
-            for known in tensors.keys() & map(id, compress(objects, inner)):
-                del tensors[known]
-            self._ownerless += tensors.values()
-        unreferenced = [] if young_only else list(compress(objects, map(not_, inner)))
-        self.callbacks = _callbacks_among(unreferenced)
-        """Functions and methods that only native code refers to."""
+        self._listed: tuple[list[Any], list[int]] = ([], []) if young_only else (objects, inner)
+
+    def ownerless(self) -> Ownerless:
+        """Call it at once: until then, the scan keeps all that it has listed."""
+        listed, self._listed = self._listed, ([], [])
+        return Ownerless(self._catalogue, *listed)
 
     def garbage(self, counted: set[int]) -> Garbage:
         """Size the garbage, leaving out the storages in ``counted``, which have owners."""
@@ -88,10 +80,26 @@ class Scan:
         types = tuple(name for name, _ in telling.most_common(3))
         return Garbage(sizes.total(), sizes.most_common(1)[0][0], len(self._dead), models, types)
 
+
+class Ownerless:
+    """The tensors, functions and methods that only native code refers to."""
+
+    def __init__(self, catalogue: Catalogue, objects: list[Any], referrers: list[int]) -> None:
+        self._catalogue = catalogue
+        self.callbacks = _callbacks_among(list(compress(objects, map(not_, referrers))))
+        newest = compress(objects[:_ORPHANS_AMONG], map(not_, referrers))
+        self._tensors = [obj for obj in newest if catalogue.of(obj).reader.array]
+        types = [cls for runtime in catalogue.runtimes for cls in runtime.natively_held()]
+        if objects and types and sys.getallocatedblocks() < _MOST_BLOCKS:
+            tensors = {id(each): each for each in list_instances(types, _ORPHANS_AMONG)}
+            for known in tensors.keys() & map(id, compress(objects, referrers)):
+                del tensors[known]
+            self._tensors += tensors.values()
+
     def orphans(self, counted: set[int]) -> Orphans:
         sizes: Counter[str] = Counter()
         catalogue, tensors, gradient_graphs = self._catalogue, 0, 0
-        for obj in self._ownerless:
+        for obj in self._tensors:
             array = catalogue.of(obj).reader.array
             if array and _add_tensor(sizes, obj, catalogue, counted):
                 tensors += 1

@@ -9,9 +9,10 @@ from __future__ import annotations
 import multiprocessing
 import sys
 import time
+from typing import NamedTuple
 
 from memguard.measure.walk.catalogue import Catalogue
-from memguard.measure.walk.census import start_walk
+from memguard.measure.walk.census import start_walk, take_garbage_census
 from memguard.measure.walk.garbage import Scan
 from memguard.measure.walk.roots import Roots, Subject, library_roots, native_roots
 from memguard.measure.walk.tracked import BYTES_PER_LISTED
@@ -36,16 +37,40 @@ _ROOTS_AT_A_TIME = 16
 _OBJECTS_AT_A_TIME = 20_000
 _WORTH_ANOTHER_LOOK = 8 * KIB  # what has leaked by the time of a search is larger
 _HOLDINGS = 4000
+_GLANCED = 20_000  # two or three of matplotlib's figures
 
 _BYTES_PER_COPIED = 56  # touching an object copies its page, if a forked worker shares it
+
+
+class _Allowance(NamedTuple):
+    objects: int
+    can_list: bool  # the collector's old generation
+
+    @classmethod
+    def within(cls, room: int | None) -> _Allowance | None:
+        spare = sys.maxsize if room is None else int(room * _SHARE_OF_ROOM)
+        if spare < _LEAST_BYTES:
+            return None
+        blocks, size = sys.getallocatedblocks(), min(spare, _MOST_BYTES)
+        copied = blocks * _BYTES_PER_COPIED if multiprocessing.active_children() else 0
+        can_list = blocks * BYTES_PER_LISTED <= min(size, spare - copied)
+        return cls(_OBJECTS * size // _MOST_BYTES, can_list)
 
 
 class HeapSearch:
     """The walks for one suspicion. It remembers names, and never objects."""
 
     def __init__(self) -> None:
+        self.has_begun = False  # on the libraries
         self._empty_roots: set[str] = set()
         self._objects_to_walk = _OBJECTS
+
+    def glance(self, subject: Subject, thread: int, room: int | None = None) -> Census | None:
+        """Only the newest garbage, in a tenth of the time. It is the usual cause, and harmless."""
+        allowance = _Allowance.within(room)
+        if not (allowance and allowance.can_list):
+            return None
+        return take_garbage_census(subject, thread, min(_GLANCED, allowance.objects))
 
     def walk(
         self, subject: Subject, thread: int, room: int | None = None, *, libraries: bool = True
@@ -54,16 +79,12 @@ class HeapSearch:
 
         Without ``libraries``, the whole allowance goes to the garbage.
         """
-        spare = sys.maxsize if room is None else int(room * _SHARE_OF_ROOM)
-        if spare < _LEAST_BYTES:
+        if (allowance := _Allowance.within(room)) is None:
             return None
-        blocks, allowance = sys.getallocatedblocks(), min(spare, _MOST_BYTES)
-        copied = blocks * _BYTES_PER_COPIED if multiprocessing.active_children() else 0
-        can_list = blocks * BYTES_PER_LISTED <= min(allowance, spare - copied)
-        objects = _OBJECTS * allowance // _MOST_BYTES
+        self.has_begun |= libraries
         with Catalogue(library_classes=True).reading("heap walk", _LONGEST_PAUSE) as catalogue:
             # In a call of its own, so that its many objects are gone before the turn ends.
-            return self._walk(subject, thread, catalogue, objects, can_list, libraries)
+            return self._walk(subject, thread, catalogue, *allowance, libraries)
 
     def _walk(
         self,
@@ -78,6 +99,7 @@ class HeapSearch:
         for_walk = _OBJECTS // 8 + self._objects_to_walk if libraries else 0
         for_scan = max(objects * _LEAST_SCANNED, objects - for_walk)
         scan = Scan(catalogue, young_only=not can_list, most=int(for_scan * _SCANNED_PER_WALKED))
+        ownerless = scan.ownerless()
         gaps = [] if scan.is_whole else [f"only the newest {scan.objects:,} objects for garbage"]
 
         roots = Roots(subject, thread, catalogue)
@@ -92,7 +114,7 @@ class HeapSearch:
         unread = 0
         if libraries:
             unread = self._walk_libraries(walk, objects - int(scan.objects / _SCANNED_PER_WALKED))
-            walk.run(native_roots(scan.callbacks), objects // 20)
+            walk.run(native_roots(ownerless.callbacks), objects // 20)
         if unread:
             gaps.append(f"all but {unread:,} of the libraries' globals")
         kept, _ = walk.fold(_HOLDINGS)
@@ -100,7 +122,7 @@ class HeapSearch:
             holdings={holding.route: holding for holding in kept},
             objects=walk.objects + scan.objects,
             garbage=scan.garbage(walk.counted),
-            orphans=scan.orphans(walk.counted),
+            orphans=ownerless.orphans(walk.counted),
             skipped=tuple(sorted(catalogue.turn.skipped)),
             gaps=tuple(gaps),
             has_libraries=libraries and not unread,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, compress, filterfalse
 
 from memguard.introspect import by_type
@@ -40,6 +40,13 @@ class LiveState:
         self._credit_all(subject.model, Role.PARAMETER)
         for optimizer in subject.optimizers:
             self._credit_all(optimizer, Role.OPTIMIZER)
+
+    def credit_optimizers_among(self, objects: Iterable[object]) -> None:
+        """Those that train the model. The state that they fill in for it is no growth."""
+        for obj in objects:
+            trains = self._catalogue.of(obj).reader.trains
+            if trains and not self.tensors.keys().isdisjoint(map(id, trains(obj))):
+                self._credit_all(obj, Role.OPTIMIZER)
 
     def _credit_all(self, top: object, top_role: Role) -> None:
         found: dict[Role, list[object]] = {role: [] for role in _CLAIMS}

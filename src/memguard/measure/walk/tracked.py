@@ -107,15 +107,15 @@ def _with_tuples(listed: list[Any], most: int) -> tuple[list[Any], bool]:
     """
     objects: list[Any] = []
     known_tuples: set[int] = set()
-    length_of, references = _length_reader(), most * _REFERENCES_PER_OBJECT
+    lengths_of, references = _length_reader(), most * _REFERENCES_PER_OBJECT
     for lot in _lots(listed):
         while lot:
             if len(objects) > most or references < _LOT:
                 return objects, False
-            lengths, longest = list(map(length_of, lot)), _HUGE
-            while sum(n for n in lengths if n < longest) > references // 2:
+            lengths, longest = lengths_of(lot), _HUGE
+            while sum(filter(longest.__gt__, lengths)) > references // 2:
                 longest //= 2
-            lot = [obj for obj, length in zip(lot, lengths, strict=True) if length < longest]
+            lot = list(compress(lot, map(longest.__gt__, lengths)))
             objects += lot
             referents = gc.get_referents(*lot)
             references -= len(referents)
@@ -128,19 +128,20 @@ def _with_tuples(listed: list[Any], most: int) -> tuple[list[Any], bool]:
 
 def _lots(objects: list[Any]) -> Iterator[list[Any]]:
     for start in range(0, len(objects), _LOT):
-        yield [obj for obj in objects[start : start + _LOT] if obj is not objects]
+        yield list(filter(partial(is_not, objects), objects[start : start + _LOT]))
 
 
-def _length_reader() -> Callable[[Any], int]:
-    """The number of entries in a container, and 0 for any other object."""
-    readers: dict[int, Callable[[Any], int] | None] = {}
+def _length_reader() -> Callable[[list[Any]], list[int]]:
+    """The number of entries in each container, and at most 1 for any other object."""
+    readers: dict[int, Callable[[Any], int]] = {}
 
-    def length_of(obj: object) -> int:
-        try:
-            read = readers[id(type(obj))]
-        except KeyError:
-            container = container_for(type(obj))
-            read = readers[id(type(obj))] = container.length if container else None
-        return read(obj) if read else 0
+    def lengths_of(objects: list[Any]) -> list[int]:
+        types = list(map(type, objects))
+        kinds = list(map(id, types))
+        for kind, cls in dict(zip(kinds, types, strict=True)).items():
+            if kind not in readers:
+                container = container_for(cls)
+                readers[kind] = container.length if container else callable  # native, and harmless
+        return [readers[kind](obj) for kind, obj in zip(kinds, objects, strict=True)]
 
-    return length_of
+    return lengths_of

@@ -1,0 +1,86 @@
+"""A calm run is read less often than it has phases and epochs, and loses no verdict by that."""
+
+import pytest
+
+from memguard.records import Phase
+from memguard.units import MIB
+from tests.guard.simulated import Run
+from tests.simulated import BASE
+
+
+def dear_readings(run):
+    """Each takes a millisecond of the made-up clock."""
+    read = run.read
+
+    def slowly(**options):
+        run.seconds, run.readings = run.seconds + 0.001, run.readings + 1
+        return read(**options)
+
+    run.read, run.readings = slowly, 0
+    return run
+
+
+def test_very_short_and_calm_epochs_are_mostly_left_unread():
+    run = dear_readings(Run()).fit(1000, 4, validate=lambda run: None, seconds=0.002)
+    assert run.readings < 500
+    assert run.closing_line == "memguard: no leak found in 1,000 epochs"
+
+
+@pytest.mark.parametrize("size", [MIB, MIB // 64], ids=["fast", "slow"])
+def test_a_leak_that_begins_among_unread_epochs_is_confirmed_with_its_rate(size):
+    run = dear_readings(Run())
+    run.fit(1200, 4, lambda run: run.epoch >= 300 and run.add(size), seconds=0.002)
+    assert (run.finding.status, run.finding.growth_bytes) == ("confirmed", 4 * size)
+
+
+def test_later_fits_from_one_call_site_do_not_start_afresh():
+    run, costs = dear_readings(Run()), []
+    for _ in range(7):
+        before = run.readings, run.walks
+        run.fit(2, 50, validate=lambda run: None, seconds=0.002)
+        costs.append((run.readings - before[0], run.walks - before[1]))
+    assert costs[-1][0] <= costs[0][0] / 2
+    assert costs[-1][1] == 0
+
+
+def test_a_leak_in_a_late_fit_is_confirmed_in_that_fit():
+    run = dear_readings(Run())
+    for _ in range(6):
+        run.fit(2, 50, seconds=0.002)
+    run.fit(2, 50, lambda run: run.add(MIB), seconds=0.002)
+    assert run.finding.status == "confirmed"
+
+
+@pytest.mark.parametrize("seconds", [0.002, 0.05])
+@pytest.mark.parametrize("every", [1, 3])
+def test_the_phase_of_native_growth_that_begins_in_a_doze(seconds, every):
+    def validate(run):
+        run.native += 2 * MIB * (run.epoch >= 20 and run.epoch % every == 0)
+
+    run = dear_readings(Run()).fit(250, 10, validate=validate, seconds=seconds)
+    assert (run.finding.status, run.finding.phase) == ("confirmed", Phase.VALIDATION)
+    assert run.finding.growth_bytes == pytest.approx(8 * MIB / every, rel=0.1)
+
+
+def test_readings_inside_a_pass_do_not_put_off_the_next_end_of_an_epoch():
+    def leak(run):
+        run.epoch >= 20 and run.add(MIB)
+
+    run = dear_readings(Run(overhead=0.001)).fit(30, 400, end_epoch=leak, seconds=0.005)
+    assert run.finding.status == "confirmed"
+
+
+def test_a_confirmed_leak_is_read_as_rarely_and_keeps_its_rate():
+    run = dear_readings(Run()).fit(2000, 4, lambda run: run.add(MIB // 4), seconds=0.002)
+    assert (run.finding.status, run.finding.growth_bytes) == ("confirmed", MIB)
+    assert run.readings < 500
+
+
+@pytest.mark.filterwarnings("ignore::memguard.MemGuardWarning")
+@pytest.mark.parametrize("size", [MIB // 2, 8 * MIB, 48 * MIB])
+@pytest.mark.parametrize("calm_epochs", [5, 300])
+def test_a_leak_after_a_doze_is_stopped_before_the_limit(size, calm_epochs):
+    run = dear_readings(Run(limit=BASE + 2000 * MIB, on_limit="stop"))
+    run.fit(2000, 4, lambda run: run.epoch >= calm_epochs and run.add(size), seconds=0.002)
+    assert run.monitor.halt.save
+    assert 1000 * MIB < run.read().in_use - BASE < 2000 * MIB

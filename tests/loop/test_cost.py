@@ -1,0 +1,96 @@
+"""What a healthy run is spared, counted in searches and polled batches, and never in time."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import memguard
+from memguard.measure.counters.peaks import PeakWatch
+from memguard.measure.walk.heap_search import HeapSearch
+from tests.findings import the_finding
+
+MIB = 2**20
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    made = []
+
+    def note(cls, name):
+        method = getattr(cls, name)
+        monkeypatch.setattr(cls, name, lambda *a, **k: (made.append(name), method(*a, **k))[1])
+
+    note(HeapSearch, "glance")
+    note(HeapSearch, "walk")
+    note(PeakWatch, "stop")
+    return made
+
+
+@pytest.fixture
+def no_full_collection():
+    gc.collect()
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 10**6)
+    yield
+    gc.set_threshold(young, middle, old)
+    gc.collect()
+
+
+def leave_old_garbage(contents):
+    figure = {"contents": contents}
+    figure["canvas"] = figure
+    gc.collect(1)
+
+
+@pytest.mark.usefixtures("no_full_collection")
+@pytest.mark.parametrize(
+    ("contents", "glances"),
+    [
+        (lambda: np.ones(3 * MIB, "uint8"), 2),
+        (lambda: [[bytes(400), float(number)] for number in range(4000)], 1),
+    ],
+    ids=["arrays", "small objects"],
+)
+def test_harmless_garbage_costs_a_glance_and_no_search(contents, glances, calls):
+    with memguard.watch(None) as guard:
+        for _ in guard.epochs(range(18)):
+            leave_old_garbage(contents())
+    assert 1 <= calls.count("glance") <= glances
+    assert "walk" not in calls
+    assert not guard.report.findings
+
+
+@pytest.mark.usefixtures("no_full_collection")
+def test_garbage_that_outgrows_its_note_is_still_confirmed():
+    with memguard.watch(None) as guard:
+        for _ in guard.epochs(range(11)):
+            leave_old_garbage(np.ones(8 * MIB, "uint8"))
+        assert the_finding(guard).kind == "cycle-garbage"
+
+
+def run_batches(need, wait_for_poll, epochs):
+    with memguard.watch(None) as guard:
+        for _ in guard.epochs(range(epochs)):
+            for batch in range(12):
+                scratch = np.ones(need(batch), "uint8")
+                wait_for_poll()
+                del scratch
+                guard.step()
+    return guard
+
+
+@pytest.mark.parametrize(
+    ("need", "polls"),
+    [(lambda _: MIB, 2), (lambda _: 40 * MIB, 4), (lambda n: 40 * MIB * (n % 4 == 3), 7)],
+    ids=["light", "all heavy", "accumulating"],
+)
+def test_few_batches_of_a_healthy_run_are_polled(need, polls, calls, wait_for_poll):
+    guard = run_batches(need, wait_for_poll, epochs=8)
+    assert calls.count("stop") <= polls
+    assert not guard.report.findings + guard.report.notes
+
+
+def test_a_hungry_last_batch_is_confirmed_in_the_third_pass(wait_for_poll):
+    guard = run_batches(lambda batch: 40 * MIB * (batch == 11), wait_for_poll, epochs=3)
+    assert the_finding(guard).kind == "batch-spike"
