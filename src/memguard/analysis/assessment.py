@@ -50,7 +50,8 @@ def assess(
             requests.append(LookInWorkers())
         if status and cause.source in (Source.NATIVE, Source.ORPHANS):
             growth_seen = cause.phase, cause.device, cause.unit, cause.trend.rate
-            requests.append(ExplainNative(cause.searched > 0, *growth_seen))
+            is_early = cause.unit == "step" and not _is_near(verdict, series[-1].at)
+            requests.append(ExplainNative(cause.searched > 0, *growth_seen, optional=is_early))
         if status and _awaits_search(verdict, series, clues, entries):
             harmless = 0 if would_matter(cause.trend.rise, series, rules) else cause.trend.rise
             requests.append(SearchHeap(True, cause.trend.start.serial, harmless))
@@ -86,6 +87,12 @@ def _verdicts(
             cause = replace(cause, bound=find_bound(cause, now, progress))
             outlook = forecast(cause, view, progress, clues.transients, rules.patience)
             yield Verdict(cause, now, progress, outlook, rules)
+
+
+def _is_near(verdict: Verdict, now: Moment) -> bool:
+    """To the last word on it."""
+    is_due = verdict.status is Status.CONFIRMED or Mark.FIT in now.marks
+    return is_due or verdict.is_complete(thresholds.SEARCH_LEAD)
 
 
 def _rests_on_the_source(cause: Cause, status: Status, now: Moment) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import pairwise
@@ -100,6 +101,12 @@ class Cause:
     def has_capacity(self) -> bool:
         """Whether its containers take only so many entries, whatever the program does."""
         return bool(self.holdings) and all(h.capacity is not None for h in self.holdings)
+
+    @property
+    def to_come(self) -> float:
+        """What it will still add before its bound."""
+        size = self.bound.size if self.bound else None
+        return math.inf if size is None else max(0.0, size - self.retained)
 
     @property
     def has_graph(self) -> bool:

@@ -41,7 +41,8 @@ class Entry:
     def growth_per_epoch(self) -> float:
         """What it is still expected to add."""
         steps = {"step": self.steps_per_epoch or 0, "epoch": 1, "fit": 0}[self.cause.unit]
-        return 0.0 if self.status is Status.SETTLED else self.cause.trend.rate * steps
+        rate = 0.0 if self.status is Status.SETTLED else self.cause.trend.rate * steps
+        return min(rate, self.cause.to_come) if self.status is Status.BOUNDED else rate
 
     @property
     def fixes(self) -> tuple[FixResult, ...]:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from memguard.analysis import thresholds
-from memguard.analysis.thresholds import Thresholds
+from memguard.analysis.thresholds import Thresholds, explains
+from memguard.analysis.tracker import Entry
 from memguard.guard.pacing.budget import Budget
 from memguard.observations import Observation
 
@@ -18,7 +21,7 @@ class Doze:
         self.is_on = False
         self._budget, self._rules = budget, rules
         self._last: Observation | None = None  # the end of an epoch in this fit
-        self._calm = self._calm_in_fit = 0  # epochs in a row that were read
+        self._calm = self._calm_in_fit = 0  # epochs in a row
         self._calm_needed = thresholds.OPENING
         self._unread_epochs = 0  # that may yet follow
         self._until = 0.0
@@ -27,20 +30,27 @@ class Doze:
         self.is_on, self._last = False, None
         self._calm_in_fit = self._unread_epochs = 0
 
-    def note_epoch(self, end: Observation, *, is_decided: bool, expected: float) -> None:
-        """One that was read. ``expected`` is the gain per epoch that findings account for."""
+    def note_epoch(self, end: Observation, entries: Sequence[Entry], *, is_decided: bool) -> None:
+        """One that was read."""
         before, self._last = self._last, end
         if before is None:  # a fit's first epoch is warm-up
             return
-        gain = (end.reading.total - before.reading.total) / max(1, end.at.epoch - before.at.epoch)
+        epochs = max(1, end.at.epoch - before.at.epoch)
+        gain = (end.reading.total - before.reading.total) / epochs
         fastest = max(thresholds.SUDDEN_LEAK, thresholds.READINGS_BEFORE_LIMIT * gain)
-        most = int(min(end.reading.headroom / fastest, thresholds.LONGEST_DOZE))
-        has_risen = gain - expected >= max(self._rules.named_floor, expected) / 2
-        if has_risen or not (is_decided and most > 0):
+        safe = min(end.reading.headroom / fastest, thresholds.LONGEST_DOZE)
+        if not (is_decided and safe >= 1 and self._is_as_expected(gain, entries)):
             self._stir()
-        else:
-            self._calm, self._calm_in_fit = self._calm + 1, self._calm_in_fit + 1
-            self._unread_epochs = most if self._calm_in_fit > self._rules.patience else 0
+            return
+        self._calm, self._calm_in_fit = self._calm + epochs, self._calm_in_fit + epochs
+        if self._calm_in_fit > max(self._rules.patience, thresholds.EPOCHS_ALWAYS_READ):
+            self._unread_epochs = int(min(safe, thresholds.DOZE_PER_CALM * self._calm_in_fit))
+
+    def _is_as_expected(self, gain: float, entries: Sequence[Entry]) -> bool:
+        most = sum(entry.growth_per_epoch for entry in entries)
+        leaking = sum(entry.growth_per_epoch for entry in entries if entry.is_leak)
+        has_slowed = leaking > 0 and not explains(gain, leaking)
+        return not has_slowed and gain - most < max(self._rules.named_floor, most) / 2
 
     @property
     def is_calm(self) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 
 from memguard.analysis import thresholds
 from memguard.analysis.attribution import counter_trends
@@ -18,6 +19,7 @@ from memguard.analysis.requests import ReadWorkers, Request, WalkOwners
 from memguard.analysis.static_waste import may_keep_graphs
 from memguard.analysis.thresholds import OPENING, SUSPICION, Thresholds, explains, is_room_short
 from memguard.analysis.tracker import Entry
+from memguard.analysis.trend import Trend, slope
 from memguard.analysis.views import Series, ends_a, position, views_of
 from memguard.observations import Mark, Moment, Observation, Progress, Reading
 from memguard.records import Phase, Status
@@ -49,7 +51,7 @@ class WalkPolicy:
             return looks + (far if length is None else [length // 2])
         followed = [c for c in self._fresh_leads if c.holdings and c.phase is Phase.TRAIN]
         unbounded = [c for c in followed if not c.bound or c.bound.within_pass]  # yet it is there
-        if length and not all(map(self._is_known, unbounded)):
+        if length and not all(self._is_known(c) or _rested_in_a_pass(c, epoch) for c in unbounded):
             shares = enumerate(thresholds.LOOKS_INTO_A_PASS, start=1)
             hook = self.progress.batches_per_hook
             looks += [max(number * hook, int(share * length)) for number, share in shares]
@@ -76,7 +78,7 @@ class WalkPolicy:
             yield self._counters_have_begun_to_rise()
             yield may_have_come_to_matter(self.series, self.rules)
             walked = [o for o in self._levels_in_fit if o.census or Mark.START in o.at.marks]
-            like = [o for o in walked if o.at.is_boundary] or walked
+            like = [o for o in walked if o.at.is_boundary] or self._earlier_fits(at) or walked
             yield self._has_climbed(like, self.rules.named_floor, lambda reading: reading.total)
         elif not self._is_harmless_warm_up(last):
             yield self._is_time_for_a_look(last)
@@ -132,6 +134,12 @@ class WalkPolicy:
         first = Mark.START | Mark.WARM
         return [o for o in earlier if o.at.fit == last.at.fit and (o.census or first & o.at.marks)]
 
+    def _earlier_fits(self, now: Moment) -> list[Observation]:
+        """For the end of a fit: the ends of others that were walked, since memory last fell."""
+        ends = [o for o in self._walked if Mark.FIT in o.at.marks & now.marks]
+        level = self.series[-1].reading.total
+        return list(takewhile(lambda o: o.reading.total <= level, reversed(ends)))[::-1]
+
     @cached_property
     def _filling(self) -> list[Entry]:
         """Containers with a capacity. No walk could make more of their growth than a note."""
@@ -162,7 +170,9 @@ class WalkPolicy:
         if not like:
             return False
         then, at = like[-1].at, self.series[-1].at
-        expected = sum(min(e.cause.growth_between(then, at), _to_come(e)) for e in self._filling)
+        expected = sum(
+            min(e.cause.growth_between(then, at), e.cause.to_come) for e in self._filling
+        )
         return now >= max(level(o.reading) for o in like) + stride + expected
 
     def _counters_have_begun_to_rise(self) -> bool:
@@ -174,8 +184,14 @@ class WalkPolicy:
             SUSPICION <= trend.windows <= most
             and trend.rate - expected >= self.rules.named_floor / 2
             and not is_garbage(trend, self.series, self.rules)
+            and not self._is_small_change(trend)
             for trend in trends
         )
+
+    def _is_small_change(self, trend: Trend) -> bool:
+        """Too slow for a finding with no name, and the walks during it have found no holder."""
+        walks = sum(o.at.serial >= trend.start.serial for o in self._walked if o.at.is_boundary)
+        return walks >= OPENING and not self.leads and trend.rate < self.rules.unnamed_floor
 
     def _is_time_for_a_look(self, last: Observation) -> bool:
         at, before = last.at, (self._walked or [self.series[0]])[-1]
@@ -203,7 +219,7 @@ class WalkPolicy:
             return False
         if not self._walked or cause.source in (Source.WORKERS, Source.SLACK):
             return False
-        if not ends_a(cause.unit, last.at):
+        if not ends_a(cause.unit, last.at) or entry in self._filling:
             return False
         before = self._walked[-1]
         waited = position(cause.unit, last.at) - position(cause.unit, before.at)
@@ -222,9 +238,12 @@ class WalkPolicy:
         return last.at.boundaries <= OPENING + 1 or is_rising != is_known
 
 
-def _to_come(filling: Entry) -> float:
-    cause = filling.cause
-    return cause.bound.size - cause.retained if cause.bound and cause.bound.size else 0.0
+def _rested_in_a_pass(cause: Cause, epoch: int) -> bool:
+    """Between two looks, since it began to rise. It does not gain batch after batch."""
+    since = cause.trend.highs[1].at.serial
+    inside = [p for p in cause.levels if p.at.serial > since and p.at.epoch < epoch]
+    looks = [p for p in inside if not p.at.is_boundary and not p.at.validating][-2:]
+    return len(looks) == 2 and looks[0].at.epoch == looks[1].at.epoch and not slope(*looks)
 
 
 def _occupied(reading: Reading) -> int:

@@ -100,9 +100,8 @@ class History:
         return self.tracker.is_decided and not any(probe.is_busy for probe in self.probes)
 
     def note_epoch(self) -> None:
-        end = self.series.observations[-1]
-        expected = sum(entry.growth_per_epoch for entry in self.tracker.entries)
-        self.doze.note_epoch(end, is_decided=self.tracker.is_decided, expected=expected)
+        end, tracker = self.series.observations[-1], self.tracker
+        self.doze.note_epoch(end, tracker.entries, is_decided=tracker.is_decided)
 
     @property
     def entries(self) -> list[Entry]:

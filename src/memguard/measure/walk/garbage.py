@@ -39,7 +39,14 @@ class Scan:
     What no such object leads to is garbage. Leaving an object out can only hide garbage.
     """
 
-    def __init__(self, catalogue: Catalogue, *, young_only: bool, most: int = _MOST_YOUNG) -> None:
+    def __init__(
+        self,
+        catalogue: Catalogue,
+        *,
+        young_only: bool,
+        most: int = _MOST_YOUNG,
+        ownerless: bool = False,
+    ) -> None:
         self._catalogue = catalogue
         objects: list[Any] = []
         self.is_whole = False
@@ -52,12 +59,8 @@ class Scan:
         # With no reference at all, an object is in no cycle: the list alone has kept it.
         held = list(compress(objects, map(or_, map(gt, outer, repeat(0)), map(not_, inner))))
         self._dead = _unreached(objects, held)
-        self._listed: tuple[list[Any], list[int]] = ([], []) if young_only else (objects, inner)
-
-    def ownerless(self) -> Ownerless:
-        """Call it at once: until then, the scan keeps all that it has listed."""
-        listed, self._listed = self._listed, ([], [])
-        return Ownerless(self._catalogue, *listed)
+        listed = (objects, inner) if ownerless and not young_only else ([], [])
+        self.ownerless = Ownerless(catalogue, *listed)
 
     def garbage(self, counted: set[int]) -> Garbage:
         """Size the garbage, leaving out the storages in ``counted``, which have owners."""

@@ -98,8 +98,8 @@ class HeapSearch:
         deadline = time.thread_time() + _SECONDS_TO_WALK
         for_walk = _OBJECTS // 8 + self._objects_to_walk if libraries else 0
         for_scan = max(objects * _LEAST_SCANNED, objects - for_walk)
-        scan = Scan(catalogue, young_only=not can_list, most=int(for_scan * _SCANNED_PER_WALKED))
-        ownerless = scan.ownerless()
+        most = int(for_scan * _SCANNED_PER_WALKED)
+        scan = Scan(catalogue, young_only=not can_list, most=most, ownerless=True)
         gaps = [] if scan.is_whole else [f"only the newest {scan.objects:,} objects for garbage"]
 
         roots = Roots(subject, thread, catalogue)
@@ -114,7 +114,7 @@ class HeapSearch:
         unread = 0
         if libraries:
             unread = self._walk_libraries(walk, objects - int(scan.objects / _SCANNED_PER_WALKED))
-            walk.run(native_roots(ownerless.callbacks), objects // 20)
+            walk.run(native_roots(scan.ownerless.callbacks), objects // 20)
         if unread:
             gaps.append(f"all but {unread:,} of the libraries' globals")
         kept, _ = walk.fold(_HOLDINGS)
@@ -122,7 +122,7 @@ class HeapSearch:
             holdings={holding.route: holding for holding in kept},
             objects=walk.objects + scan.objects,
             garbage=scan.garbage(walk.counted),
-            orphans=ownerless.orphans(walk.counted),
+            orphans=scan.ownerless.orphans(walk.counted),
             skipped=tuple(sorted(catalogue.turn.skipped)),
             gaps=tuple(gaps),
             has_libraries=libraries and not unread,

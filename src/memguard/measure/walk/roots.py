@@ -172,14 +172,14 @@ def _loggers() -> list[Edge]:
 
 def variable_of(obj: object, thread: int) -> str | None:
     """The name by which the user's innermost frame knows an object."""
-    return next((name for name, value in _visible(thread) if value is obj), None)
+    return next((name for name, value in visible_variables(thread) if value is obj), None)
 
 
 def find_variable(name: str, thread: int) -> object:
-    return next((value for known, value in _visible(thread) if known == name), None)
+    return next((value for known, value in visible_variables(thread) if known == name), None)
 
 
-def _visible(thread: int) -> Iterator[Edge]:
+def visible_variables(thread: int) -> Iterator[Edge]:
     for frame in user_code.user_frames(thread):
         yield from _frame_variables(frame).items()
         yield from _variables(frame.f_globals, _is_the_programs)
