@@ -3,31 +3,47 @@
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
 from pathlib import Path
 
 MIB = 2**20
-STEP_SECONDS, STEPS, EPOCHS = 0.005, 400, 30
-# The other tools cost the same in every epoch, so a few are enough.
-EPOCHS_BY_TOOL = {
-    "bare": 10,
-    "memguard": EPOCHS,
-    "memguard+leak": EPOCHS,
-    "device-stats": 4,
-    "memray": 4,
-    "tracemalloc": 4,
+IMPORT = """
+import time, torch
+started = time.process_time()
+import memguard
+memguard.watch
+print(time.process_time() - started)
+"""
+
+# For each: how it is guarded, the program, its epochs, and the epochs of a fit under other tools.
+PROGRAMS = {
+    "dense network, Lightning": ("with_callback", "with_lightning.dense", 30, 1),
+    "dense network, Keras": ("with_callback", "with_keras.dense", 30, 1),
+    "GAN": ("with_callback", "with_lightning.gan", 14, 1),
+    "DQN": ("with_callback", "with_lightning.dqn", 32, 2),
+    "transformer": ("with_callback", "with_lightning.transformer", 12, 1),
+    "MobileNet": ("with_callback", "with_keras.mobilenet", 8, 1),
+    "a figure in each epoch": ("with_callback", "with_lightning.figures", 20, 2),
+    "Hugging Face": ("with_callback", "with_transformers.fine_tune", 6, 1),
+    "unedited loop": ("unedited", "plain.classifier", 15, 1),
+    "2,000 epochs of 10 ms": ("short_epochs", "plain.full_batch", 2000, None),
+    "twenty small trials": ("search", "with_lightning.trial", 2, None),
+    "a leak, Lightning": ("with_leak", "with_lightning.leaking", 20, None),
+    "a leak, Keras": ("with_leak", "with_keras.leaking", 30, None),
 }
-FRAMEWORKS = ("lightning", "keras")
+LARGE = {
+    "2,000 torch modules": "scale.large_program",
+    "2,000 Keras layers": "scale.large_keras_model",
+}
 
 
 def python(code):
     environment = os.environ | {
         "PYTHONPATH": str(Path(__file__).parent.absolute()),
         "KERAS_BACKEND": "tensorflow",
+        "MPLBACKEND": "agg",
         "OMP_NUM_THREADS": "1",
     }
     with tempfile.TemporaryDirectory() as folder:
@@ -48,86 +64,46 @@ def measure(function, *arguments):
     return python(f"import json, {module}; print(json.dumps({function}(*{arguments!r})))")
 
 
-def show(label, text):
-    print(f"{label:<42}{text}", flush=True)
+def overhead(label, *, others):
+    way, program, epochs, few = PROGRAMS[label]
+    run = measure(f"overhead.{way}", program, epochs)
+    text = f"{run['share']:.2%} of {run['seconds']:.0f} s, longest pause {_pause(run)}"
+    if few and others:
+        added = measure("overhead.other_tools", program, few)
+        text += "".join(f"; {tool} {share:.1%}" for tool, share in added.items())
+    return text
 
 
-def rows_for_one_step(framework):
-    """The batch size at which a step takes 5 ms on this machine."""
-    small, large = (
-        measure("training.train", framework, "bare", rows, 4, 100)["epoch"] / 100
-        for rows in (32, 256)
-    )
-    rows = max(8, round(32 + (256 - 32) * (STEP_SECONDS - small) / (large - small)))
-    step = measure("training.train", framework, "bare", rows, 3, STEPS)["epoch"] / STEPS
-    return max(8, round(rows * STEP_SECONDS / step))  # an epoch's own cost skews short ones
+def pause(label, **_):
+    return f"longest pause {_pause(measure(LARGE[label], 2000, 5_000_000))}"
 
 
-def overhead(rounds):
-    for framework in FRAMEWORKS:
-        rows, results = rows_for_one_step(framework), defaultdict(list)
-        for _ in range(rounds):  # interleaved, so that a drift in speed meets every tool
-            for tool, epochs in EPOCHS_BY_TOOL.items():
-                if (framework, tool) != ("keras", "device-stats"):
-                    result = measure("training.train", framework, tool, rows, epochs, STEPS)
-                    results[tool].append(result)
-        bare = _median(results["bare"], "epoch")
-        for tool, runs in results.items():
-            epoch = _median(runs, "epoch")
-            text = f"{epoch:.2f} s per epoch, {epoch / bare:.2f} x bare"
-            if tool.startswith("memguard"):
-                text += f"; inside memguard {_median(runs, 'share'):.2%}"
-                text += f", from epoch 7 on {_median(runs, 'later_share'):.2%}"
-            show(f"{framework}, {tool}", text)
-
-
-def _median(runs, name):
-    return statistics.median(run[name] for run in runs)
-
-
-def hooks(_rounds):
-    for framework in FRAMEWORKS:
-        show(
-            f"{framework}, idle batch hook",
-            f"{measure('training.idle_hooks', framework) * 1e6:.2f} µs",
-        )
-
-
-def size(rounds):
-    sizes = ((200, 500_000), (2000, 500_000), (200, 5_000_000), (2000, 5_000_000))
-    programs = {f"{m:,} modules, {n:,} objects": ("scale.large_program", m, n) for m, n in sizes}
-    programs["the same, in blocks with BatchNorm"] = ("scale.large_program", *sizes[-1], "blocks")
-    programs["2,000 Keras layers"] = ("scale.large_keras_model", 2000)
-    for label, program in programs.items():
-        runs = [measure(*program) for _ in range(rounds)]
-        pauses = ", ".join(f"{run['longest'] * 1e3:.0f}" for run in runs)
-        show(label, f"longest pause {pauses} ms; {_median(runs, 'inside'):.2f} s in all")
-
-
-def length(_rounds):
+def length(_label, **_):
     run = measure("scale.long_run", 100_000)
-    first, last = (run[name] / 10_000 * 1e3 for name in ("first_tenth", "last_tenth"))
-    show("a boundary, first and last 10,000", f"{first:.2f} ms, {last:.2f} ms")
-    show("100,000 boundaries against 10,000", f"{run['whole'] / run['first_tenth']:.1f} x")
-    show(
-        "after 100,000 boundaries",
-        f"+{run['memory'] / MIB:.1f} MiB, log {run['log'] / MIB:.1f} MiB",
+    return (
+        f"the last tenth takes {run['slowdown']:.2f} x the first; "
+        f"+{run['memory'] / MIB:.1f} MiB, log {run['log'] / MIB:.1f} MiB"
     )
 
 
-def importing(_rounds):
-    code = "import time; t = time.perf_counter(); import memguard; print(time.perf_counter() - t)"
-    show("import memguard", f"{statistics.median(python(code) for _ in range(5)) * 1e3:.0f} ms")
+def importing(_label, **_):
+    return f"{min(python(IMPORT) for _ in range(3)):.2f} s"
+
+
+def _pause(run):
+    return f"{run['longest'] * 1e3:.0f} ms"
 
 
 def main():
-    parts = {part.__name__: part for part in (overhead, hooks, size, length, importing)}
+    parts = dict.fromkeys(PROGRAMS, overhead) | dict.fromkeys(LARGE, pause)
+    parts |= {"100,000 empty epochs": length, "importing": importing}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", action="append", choices=parts)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("words", nargs="*", help="run only the rows with one of these")
+    parser.add_argument("--alone", action="store_true", help="leave out the other tools")
     arguments = parser.parse_args()
-    for name in arguments.only or parts:
-        parts[name](arguments.rounds)
+    for label, part in parts.items():
+        if any(word in label for word in arguments.words or [""]):
+            print(f"{label:<28}{part(label, others=not arguments.alone)}", flush=True)
 
 
 if __name__ == "__main__":

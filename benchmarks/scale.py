@@ -5,17 +5,16 @@ import time
 from pathlib import Path
 
 import psutil
+from overhead import figures, timed_guard
+from stopwatch import Stopwatch
 
 import memguard
 
 
-def large_program(modules, objects, kind="Linear"):
-    """A healthy Lightning fit: the longest pause in a hook, and all time inside memguard."""
+def large_program(modules, objects):
+    """A healthy Lightning fit of convolution blocks, whose dataset is a list of tuples."""
     import lightning.pytorch as L
     import torch
-    from stopwatch import Stopwatch
-
-    from memguard.lightning import MemGuard
 
     class Records(torch.utils.data.Dataset):
         def __init__(self):
@@ -40,11 +39,7 @@ def large_program(modules, objects, kind="Linear"):
     class Model(L.LightningModule):
         def __init__(self):
             super().__init__()
-            self.layers = torch.nn.ModuleList(
-                [torch.nn.Linear(4, 4) for _ in range(modules)]
-                if kind == "Linear"
-                else [Block() for _ in range(modules // 4)]
-            )
+            self.layers = torch.nn.ModuleList(Block() for _ in range(modules // 4))
 
         def training_step(self, batch, index):
             return sum(layer(batch).sum() for layer in self.layers)
@@ -52,49 +47,48 @@ def large_program(modules, objects, kind="Linear"):
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters())
 
-    stopwatch, guard = Stopwatch(), MemGuard()
-    L.Trainer(
+    stopwatch = Stopwatch()
+    guard = timed_guard(stopwatch, "memguard.lightning")()
+    trainer = L.Trainer(
         accelerator="cpu",
         max_epochs=10,
-        callbacks=[stopwatch.attach(guard)],
+        callbacks=[guard],
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-    ).fit(Model(), torch.utils.data.DataLoader(Records(), 2))
-    assert not guard.report.findings, guard.report
-    return {"longest": stopwatch.longest, "inside": stopwatch.inside}
+    )
+    with stopwatch.running():
+        trainer.fit(Model(), torch.utils.data.DataLoader(Records(), 2))
+    return figures(stopwatch, guard.report)
 
 
-def large_keras_model(layers):
+def large_keras_model(layers, objects):
     """The same for Keras. It runs eagerly, since tracing so many layers takes minutes."""
     import keras
     import numpy as np
-    from stopwatch import Stopwatch
 
-    from memguard.keras import MemGuard
-
+    records = [(f"image-{number}.png", number) for number in range(objects // 3)]
     inputs = keras.Input((4,))
     outputs = keras.layers.Add()([keras.layers.Dense(4)(inputs) for _ in range(layers)])
-    model, rows = keras.Model(inputs, outputs), np.ones((2, 4), "float32")
+    model, rows = keras.Model(inputs, outputs), np.ones((2, 4), "float32") * records[1][1]
     model.compile("adam", "mse", run_eagerly=True)
-    stopwatch, guard = Stopwatch(), MemGuard()
-    model.fit(rows, rows, epochs=3, callbacks=[stopwatch.attach(guard)], verbose=0)
-    assert not guard.report.findings, guard.report
-    return {"longest": stopwatch.longest, "inside": stopwatch.inside}
+    stopwatch = Stopwatch()
+    guard = timed_guard(stopwatch, "memguard.keras")()
+    with stopwatch.running():
+        model.fit(rows, rows, epochs=3, callbacks=[guard], verbose=0)
+    return figures(stopwatch, guard.report)
 
 
 def long_run(epochs):
-    """Empty epochs, each one boundary, with the log on. Figures for each tenth of the run."""
+    """Empty epochs, with the log on."""
     marks = []
     with memguard.watch(None, log_dir="logs") as guard:
         for epoch in guard.epochs(range(epochs + 1)):
             if epoch % (epochs // 10) == 0:
-                marks.append((time.perf_counter(), _in_use()))
+                marks.append((time.process_time(), _in_use()))
     return {
-        "first_tenth": marks[1][0] - marks[0][0],
-        "last_tenth": marks[-1][0] - marks[-2][0],
-        "whole": marks[-1][0] - marks[0][0],
+        "slowdown": (marks[-1][0] - marks[-2][0]) / (marks[1][0] - marks[0][0]),
         "memory": max(in_use for _, in_use in marks) - marks[0][1],
         "log": sum(path.stat().st_size for path in Path("logs").rglob("*.jsonl")),
     }

@@ -1,45 +1,71 @@
-"""Timing a callback's hooks from outside, so that no figure rests on memguard's own accounts."""
+"""Timing a tool from outside, in processor time, so that no figure rests on its own accounts."""
 
+import threading
 import time
+from contextlib import contextmanager
 from functools import wraps
-
-from memguard.measure.counters.peaks import PeakWatch
 
 
 class Stopwatch:
     def __init__(self):
-        self.inside = 0.0  # seconds in hooks, and on the processor in memguard's threads
-        self.longest = 0.0
-        self._depth = 0
+        self.inside = 0.0  # seconds in the tool's hooks, and in the threads that they start
+        self.longest = 0.0  # in one hook
+        self.whole = 0.0  # of the process, while it was running
+        self._thread = threading.local()
 
-    def attach(self, guard):
-        for name in dir(guard):
-            if name.startswith("on_") and any(
-                name in vars(cls) for cls in type(guard).__mro__ if "memguard" in cls.__module__
-            ):
-                setattr(guard, name, self._timed(getattr(guard, name)))
-        stop = PeakWatch.stop
+    @property
+    def share(self):
+        """What the tool adds to the program's own time."""
+        return self.inside / (self.whole - self.inside)
 
-        def stop_and_count(watch):
-            batches = stop(watch)
-            self.inside += watch.seconds
-            return batches
-
-        PeakWatch.stop = stop_and_count
-        return guard
-
-    def _timed(self, hook):
+    def timed(self, hook):
         @wraps(hook)
         def timed(*args, **kwargs):
-            self._depth += 1
-            started = time.perf_counter()
+            if getattr(self._thread, "is_inside", False):
+                return hook(*args, **kwargs)
+            self._thread.is_inside, started = True, time.thread_time()
             try:
                 return hook(*args, **kwargs)
             finally:
-                spent = time.perf_counter() - started
-                self._depth -= 1
-                if not self._depth:
-                    self.inside += spent
-                    self.longest = max(self.longest, spent)
+                ended = time.thread_time()
+                spent = ended - started - (time.thread_time() - ended)  # less the clock's own
+                self._thread.is_inside = False
+                self.inside += spent
+                self.longest = max(self.longest, spent)
 
         return timed
+
+    def subclass(self, tool, is_hook=lambda name: name.startswith("on_")):
+        """With a stopwatch around each hook that the tool's own package defines."""
+        package = tool.__module__.split(".")[0]
+        own = [c for c in tool.__mro__ if c.__module__.startswith(package) and _is_a_tool(c)]
+        names = {name for cls in own for name in vars(cls) if is_hook(name)}
+        hooks = {name: self.timed(getattr(tool, name)) for name in names}
+        return type(tool.__name__, (tool,), hooks | {"__module__": tool.__module__})
+
+    @contextmanager
+    def running(self):
+        start = threading.Thread.start
+
+        def start_timed(thread):
+            if getattr(self._thread, "is_inside", False):
+                thread.run = self._counted(thread.run)
+            start(thread)
+
+        threading.Thread.start, started = start_timed, time.process_time()
+        try:
+            yield self
+        finally:
+            self.whole += time.process_time() - started
+            threading.Thread.start = start
+
+    def _counted(self, run):
+        def counted():
+            run()
+            self.inside += time.thread_time()
+
+        return counted
+
+
+def _is_a_tool(cls):
+    return cls.__name__ != "Callback"

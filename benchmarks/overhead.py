@@ -1,0 +1,111 @@
+"""What memguard adds to a program, and what other tools do."""
+
+import importlib
+import os
+import time
+from contextlib import nullcontext
+from statistics import median
+
+from stopwatch import Stopwatch
+
+import memguard
+
+_CALLBACKS = {
+    "with_lightning": "memguard.lightning",
+    "with_keras": "memguard.keras",
+    "with_transformers": "memguard.transformers",
+}
+_OTHER_HOOKS = "setup", "state_dict", "set_model", "set_params"
+
+
+def _program(name):
+    module, _, function = name.partition(".")
+    return getattr(importlib.import_module(f"programs.{module}"), function)
+
+
+def timed_guard(stopwatch, package):
+    tool = importlib.import_module(package).MemGuard
+    return stopwatch.subclass(tool, lambda name: name.startswith("on_") or name in _OTHER_HOOKS)
+
+
+def figures(stopwatch, report, leaks=0):
+    assert report.samples, "memguard watched nothing"
+    assert len(report.findings) == leaks, report
+    return {"share": stopwatch.share, "seconds": stopwatch.whole, "longest": stopwatch.longest}
+
+
+def with_callback(name, epochs, leaks=0):
+    program, stopwatch = _program(name), Stopwatch()
+    guard = timed_guard(stopwatch, _CALLBACKS[name.partition(".")[0]])()
+    with stopwatch.running():
+        program([guard], epochs)
+    return figures(stopwatch, guard.report, leaks)
+
+
+def with_leak(name, epochs):
+    return with_callback(name, epochs, leaks=1)
+
+
+def unedited(name, epochs):
+    """Attached as ``memguard run`` does it, but imported beforehand, as a callback is."""
+    importlib.import_module("memguard.auto.guard")
+    from memguard.auto.scout import Scout
+    from memguard.integrations.torch_hooks import Listener, listen_everywhere
+
+    program, stopwatch, guarded = _program(name), Stopwatch(), []
+    hooks = {name for name in vars(Listener) if not name.startswith("_")} | {"_exit"}
+    scout = stopwatch.subclass(Scout, hooks.__contains__)(guarded.append, print)
+    listen_everywhere(scout)
+    with stopwatch.running():
+        program(epochs)
+        guard = scout._guard
+        scout._exit()
+    return figures(stopwatch, guard.report)
+
+
+def short_epochs(name, epochs):
+    (net, optimizer, epoch), stopwatch = _program(name)(), Stopwatch()
+    guard = memguard.watch(net, optimizer)
+    with stopwatch.running():
+        numbers = stopwatch.timed(guard.__enter__)().epochs(range(epochs))
+        advance = stopwatch.timed(next)
+        while advance(numbers, None) is not None:
+            epoch()
+        stopwatch.timed(guard.__exit__)(None, None, None)
+    return figures(stopwatch, guard.report)
+
+
+def search(name, epochs, trials=20):
+    program, stopwatch = _program(name), Stopwatch()
+    guard_class = timed_guard(stopwatch, _CALLBACKS[name.partition(".")[0]])
+    program([], epochs)  # the framework's own first fit would flatter the share
+    with stopwatch.running():
+        for _ in range(trials):
+            program([guard := guard_class()], epochs)
+    return figures(stopwatch, guard.report)
+
+
+def other_tools(name, epochs, rounds=3):
+    """They cost the same in every step, so short fits give their shares."""
+    from memray import FileDestination, Tracker
+
+    program = _program(name)
+
+    def seconds(tool=None, callbacks=()):
+        started = time.process_time()
+        with tool or nullcontext():
+            program(epochs) if name.startswith("plain.") else program([*callbacks], epochs)
+        return time.process_time() - started
+
+    seconds()  # the first fit in a process is slower
+    # memray has no hooks to time, so fits with and without it take turns.
+    nowhere = FileDestination(os.devnull, overwrite=True, compress_on_exit=False)
+    ratios = [seconds(Tracker(destination=nowhere)) / seconds() for _ in range(rounds)]
+    added = {"memray": median(ratios) - 1}
+    if name.startswith("with_lightning."):
+        from lightning.pytorch.callbacks import DeviceStatsMonitor
+
+        with Stopwatch().running() as stopwatch:
+            seconds(callbacks=[stopwatch.subclass(DeviceStatsMonitor)(cpu_stats=True)])
+        added["DeviceStatsMonitor"] = stopwatch.share
+    return added
