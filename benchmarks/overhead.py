@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 import time
 from contextlib import nullcontext
 from statistics import median
@@ -102,10 +103,8 @@ def other_tools(name, epochs, rounds=3):
     nowhere = FileDestination(os.devnull, overwrite=True, compress_on_exit=False)
     ratios = [seconds(Tracker(destination=nowhere)) / seconds() for _ in range(rounds)]
     added = {"memray": median(ratios) - 1}
-    if name.startswith("with_lightning."):
-        from lightning.pytorch.callbacks import DeviceStatsMonitor
-
+    for label, tool in getattr(sys.modules[program.__module__], "OTHER_CALLBACKS", {}).items():
         with Stopwatch().running() as stopwatch:
-            seconds(callbacks=[stopwatch.subclass(DeviceStatsMonitor)(cpu_stats=True)])
-        added["DeviceStatsMonitor"] = stopwatch.share
+            seconds(callbacks=[stopwatch.subclass(tool)()])
+        added[label] = stopwatch.share
     return added

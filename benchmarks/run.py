@@ -30,7 +30,7 @@ PROGRAMS = {
     "unedited loop": ("unedited", "plain.classifier", 15, 1),
     "2,000 epochs of 10 ms": ("short_epochs", "plain.full_batch", 2000, None),
     "twenty small trials": ("search", "with_lightning.trial", 2, None),
-    "a leak, Lightning": ("with_leak", "with_lightning.leaking", 20, None),
+    "a leak, Lightning": ("with_leak", "with_lightning.leaking", 30, None),
     "a leak, Keras": ("with_leak", "with_keras.leaking", 30, None),
 }
 LARGE = {
@@ -70,7 +70,7 @@ def overhead(label, *, others):
     text = f"{run['share']:.2%} of {run['seconds']:.0f} s, longest pause {_pause(run)}"
     if few and others:
         added = measure("overhead.other_tools", program, few)
-        text += "".join(f"; {tool} {share:.1%}" for tool, share in added.items())
+        text += "".join(f"; {tool} {share:.2%}" for tool, share in added.items())
     return text
 
 

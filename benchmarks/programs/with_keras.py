@@ -13,6 +13,17 @@ class Hoarder(keras.callbacks.Callback):
         self.kept.append(np.ones(4 * 2**20, "uint8"))
 
 
+class Idle(keras.callbacks.Callback):
+    def on_train_batch_begin(self, batch, logs=None):
+        pass
+
+    def on_train_batch_end(self, batch, logs=None):
+        pass
+
+
+OTHER_CALLBACKS = {"empty hooks": Idle}
+
+
 def dense(callbacks, epochs):
     layers = [keras.layers.Dense(256, "relu") for _ in range(4)]
     model = keras.Sequential([keras.Input((256,)), *layers])

@@ -57,6 +57,17 @@ class Hoarder(L.Callback):
         self.kept.append(np.ones(4 * 2**20, "uint8"))
 
 
+class Idle(L.Callback):
+    def on_train_batch_start(self, trainer, module, batch, index):
+        pass
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        pass
+
+
+OTHER_CALLBACKS = {"DeviceStatsMonitor": L.callbacks.DeviceStatsMonitor, "empty hooks": Idle}
+
+
 def dense(callbacks, epochs):
     batch = torch.randn(128, 256)
     loaders = _repeated(batch, 400), _repeated(batch, 4)

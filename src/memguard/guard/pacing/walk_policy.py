@@ -170,9 +170,8 @@ class WalkPolicy:
         if not like:
             return False
         then, at = like[-1].at, self.series[-1].at
-        expected = sum(
-            min(e.cause.growth_between(then, at), e.cause.to_come) for e in self._filling
-        )
+        filling = (entry.cause for entry in self._filling)
+        expected = sum(min(cause.growth_between(then, at), cause.to_come) for cause in filling)
         return now >= max(level(o.reading) for o in like) + stride + expected
 
     def _counters_have_begun_to_rise(self) -> bool:
