@@ -118,9 +118,10 @@ class WalkPolicy:
 
     def _may_have_made_garbage(self, last: Observation) -> bool:
         """Enough for a note. Looking costs as much as the walk."""
-        levels = [o.reading.in_use for o in self._walked or [last]]
-        has_moved = abs(last.reading.in_use - levels[-1]) >= self.rules.notable / 4
-        is_high = last.reading.in_use - min(levels) >= self.rules.garbage_floor / 2
+        now, warm = last.reading.in_use, [o for o in self.series if Mark.WARM in o.at.marks]
+        earlier = [o for o in self._walked if not (warm and Mark.START in o.at.marks)] + warm
+        has_moved = abs(now - (self._walked or [last])[-1].reading.in_use) >= self.rules.notable / 4
+        is_high = any(now - o.reading.in_use >= self.rules.garbage_floor / 2 for o in earlier)
         return is_high and (has_moved or Mark.PASS in last.at.marks)
 
     @cached_property
