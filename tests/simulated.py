@@ -47,6 +47,9 @@ class Process:
         memory = Memory(in_use, in_use + self.slack, limit=limit)
         return Reading(self.seconds, {"cpu": memory}, gauges=(gauge,))
 
+    def glimpse(self):
+        return _total(self.holdings) + _total(self.in_libraries) + round(self.native) + self.slack
+
     def read_workers(self):
         return self.workers
 

@@ -114,6 +114,7 @@ class Garbage:
     models: int = 0
     types: tuple[str, ...] = ()  # the likeliest members of the cycles
     inherited: int = 0  # how much of it may be from before the run
+    sized: bool = True  # False: it has objects whose native memory no walk can size
 
     @property
     def likely_size(self) -> int:

@@ -84,3 +84,38 @@ def test_a_leak_after_a_doze_is_stopped_before_the_limit(size, calm_epochs):
     run.fit(2000, 4, lambda run: run.epoch >= calm_epochs and run.add(size), seconds=0.002)
     assert run.monitor.halt.save
     assert 1000 * MIB < run.read().in_use - BASE < 2000 * MIB
+
+
+@pytest.mark.filterwarnings("ignore::memguard.MemGuardWarning")
+@pytest.mark.parametrize("start", range(84, 124, 6))
+def test_a_large_leak_at_each_epochs_end_is_stopped_wherever_in_a_doze_it_begins(start):
+    def end_epoch(run):
+        run.add(MIB, ("model", ".replay"), capacity=1000)
+        run.epoch >= start and run.add(150 * MIB)
+
+    run = dear_readings(Run(limit=BASE + 1500 * MIB, on_limit="stop"))
+    run.fit(start + 20, 1, end_epoch=end_epoch, seconds=0.002)
+    assert run.monitor.halt.save
+    assert run.read().headroom > 0
+
+
+@pytest.mark.parametrize("epochs", range(70, 130, 7))
+def test_a_leak_in_the_last_epochs_of_a_calm_run_is_confirmed(epochs):
+    def end_epoch(run):
+        run.native += 2 * MIB * (run.epoch >= epochs - 9)
+
+    run = dear_readings(Run()).fit(epochs, 4, end_epoch=end_epoch, seconds=0.002)
+    assert (run.finding.kind, run.finding.status) == ("native-growth", "confirmed")
+
+
+@pytest.mark.filterwarnings("ignore::memguard.MemGuardWarning")
+@pytest.mark.parametrize("start", [22, 24, 26, 28])
+def test_the_stride_follows_room_that_other_processes_take(start):
+    def train(run):
+        run.siblings = 30_000 * MIB * (run.epoch >= 20)
+        run.epoch >= start and run.add(32 * MIB)
+
+    run = dear_readings(Run(limit=BASE + 32_000 * MIB, on_limit="stop"))
+    run.fit(40, 100, train, seconds=0.002)
+    assert run.monitor.halt.save
+    assert run.read().headroom > 0

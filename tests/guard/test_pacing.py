@@ -19,7 +19,7 @@ from tests.simulated import BASE, Process
 
 def test_walks_of_a_healthy_run_get_ever_rarer():
     short, long = Run().fit(16, 20), Run().fit(512, 20)
-    assert (short.walks, long.walks) == (4, 7)  # the start, epochs 1, 4, 16 and so on, and the end
+    assert (short.walks, long.walks) == (6, 11)  # the start, and epochs 1, 2, 4 and so on
     assert (long.findings, long.searches) == ((), 0)
 
 
@@ -76,7 +76,7 @@ def fill_a_deque(run):
 def test_a_container_with_a_capacity_is_not_followed_as_it_fills():
     run = Run().fit(15, 20, fill_a_deque)
     assert (run.finding.status, run.finding.growth_bytes) == ("bounded", 20 * MIB // 16)
-    assert run.walks <= Run().fit(15, 20).walks + 4
+    assert run.walks <= Run().fit(15, 20).walks + 3
 
 
 def test_a_leak_beside_such_a_container_is_confirmed_in_its_usual_time():

@@ -1,5 +1,6 @@
 """What a healthy run is spared, counted in searches and polled batches, and never in time."""
 
+import ctypes
 import gc
 
 import numpy as np
@@ -67,6 +68,19 @@ def test_garbage_that_outgrows_its_note_is_still_confirmed():
         for _ in guard.epochs(range(11)):
             leave_old_garbage(np.ones(8 * MIB, "uint8"))
         assert the_finding(guard).kind == "cycle-garbage"
+
+
+@pytest.mark.usefixtures("no_full_collection")
+def test_garbage_that_is_only_part_of_a_rise_does_not_spare_the_search(calls):
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    with memguard.watch(None) as guard:
+        blocks = []
+        for _ in guard.epochs(range(7)):
+            blocks.append(libc.malloc(3 * MIB // 2))
+            leave_old_garbage(np.ones(MIB, "uint8"))
+    list(map(libc.free, blocks))
+    assert "walk" in calls
 
 
 def run_batches(need, wait_for_poll, epochs):

@@ -53,8 +53,9 @@ def assess(
             is_early = cause.unit == "step" and not _is_near(verdict, series[-1].at)
             requests.append(ExplainNative(cause.searched > 0, *growth_seen, optional=is_early))
         if status and _awaits_search(verdict, series, clues, entries):
-            harmless = 0 if would_matter(cause.trend.rise, series, rules) else cause.trend.rise
-            requests.append(SearchHeap(True, cause.trend.start.serial, harmless))
+            rise = 0 if would_matter(cause.trend.rise, series, rules) else cause.trend.rise
+            since = cause.trend.start.serial
+            requests.append(SearchHeap(libraries=True, since=since, harmless_rise=rise))
             can_wait = cause.unit == "fit" or Mark.FIT not in series[-1].at.marks
             status = Status.SUSPECTED if can_wait and not verdict.is_urgent else status
         gained = clues.running_out.get(cause.device)

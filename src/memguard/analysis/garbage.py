@@ -52,6 +52,15 @@ def _busiest_phase(series: Series) -> Phase:
     return max(changes, key=changes.__getitem__, default=Phase.TRAIN)
 
 
+def is_all_of(garbage: Garbage | None, rise: float) -> bool:
+    """Whether it leaves nothing of a rise to search for."""
+    if garbage is None:
+        return False
+    if garbage.sized:
+        return garbage.likely_size >= (1 - thresholds.SIZING_ERROR) * rise
+    return explains(garbage.likely_size, rise)
+
+
 def is_garbage(trend: Trend, series: Series, rules: Thresholds) -> bool:
     """Whether the latest search of the heap puts this rise down to garbage.
 

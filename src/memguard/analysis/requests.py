@@ -27,7 +27,7 @@ class ReadWorkers(Request):
 class SearchHeap(Request):
     libraries: bool  # False: for garbage only
     since: int = 0  # the observation at which the growth began
-    harmless: float = 0.0  # the rise, if garbage of that size would need no more than a note
+    harmless_rise: float = 0.0  # if garbage of that size would need no more than a note
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ COUNT_RISES = 3  # of threads, children or descriptors. Libraries start their po
 
 # When to read the counters
 CALM_SECONDS = 1.0  # between readings, while nothing grows
-LONGEST_REST = 5.0  # seconds between the ends of epochs that are read, whatever that costs
+LONGEST_REST = 2.0  # seconds of unread epochs, in which other processes may take the room
 READINGS_BEFORE_LIMIT = 16  # so that several rises are seen in time
 SUDDEN_LEAK = 64 * MIB  # per step. A leak this fast may begin after any calm
 LONGEST_DOZE = 256  # epochs left unread. Beyond that, a reading is a small part of their cost

@@ -126,11 +126,10 @@ class Monitor:
             self._attend_to_batch(None)
 
     def begin_epoch(self, epoch: int, batches: int | None = None, *, endless: bool = False) -> None:
-        if self._is_dozing:
-            self.history.doze.end_epoch()
-        if not self._is_dozing:
+        if not (self._is_dozing and self.history.doze.outlasts_the_epoch()):
             self._begin_epoch(epoch, batches, endless)
             return
+        self.history.doze.pass_over_epoch()
         self.position.training.end_pass()
         self.history.epochs += 1
         self.position.epoch = epoch
@@ -168,7 +167,7 @@ class Monitor:
 
     def look_ahead(self) -> None:
         """As an epoch ends: ask for a halt now, if the next one would not end."""
-        if not self.history.doze.outlasts_the_epoch:
+        if not self.history.doze.outlasts_the_epoch():
             self._look_ahead()
 
     @_event
@@ -208,11 +207,13 @@ class Monitor:
             self._enter(Phase.TRAIN, thorough=True)
         position.epoch, position.in_epoch = epoch, True
         self._begin_pass(position.training, batches, endless)
+        self._observe_start(position.training)
         self._wants_end_of_pass = self._observer.policy.wants_end_of_pass(history.series.now.epoch)
         self._plan(anew=True)
         if self._try_to_doze():
             history.doze.rest_after(history.budget.clock() - self._event_began)
-            position.training.rest()
+            position.training.rest(history.readings.latest.headroom)
+            position.validation.keep_within(history.readings.latest.headroom)
             self._plan()
 
     @_event
@@ -221,6 +222,7 @@ class Monitor:
         if Mark.VALIDATION in self.position.ended:  # no training batch has come between the two
             self._observer.observe()
         self._begin_pass(self.position.validation, batches, endless=False)
+        self._observe_start(self.position.validation)
         self._plan()
 
     @_event
@@ -307,8 +309,8 @@ class Monitor:
     def _try_to_doze(self) -> bool:
         history = self.history
         is_awaited = self._wants_end_of_pass or self._looks or self._is_watching or self.halt
-        if self._fit.training and not is_awaited and history.is_decided:
-            history.doze.settle(history.readings.latest.headroom)
+        if self._fit.training and not is_awaited and history.is_idle:
+            history.doze.begin_if_calm(history.readings.latest.headroom)
         return history.doze.is_on
 
     def _doze_into(self, phase: Phase) -> None:
@@ -357,10 +359,12 @@ class Monitor:
         batches.begin_pass(self.history.readings.latest, length, endless=endless)
         if batches is self.position.main:
             self.history.series.count("epoch")
-            if batches.passes == 1:
-                self._observer.observe(Mark.START)
-                if self.history.doze.is_calm:
-                    batches.start_calmly()
+
+    def _observe_start(self, batches: Batches) -> None:
+        if batches is self.position.main and batches.passes == 1:
+            self._observer.observe(Mark.START)
+            if self.history.doze.is_calm:
+                batches.start_calmly()
 
     def _end_pass(self, batches: Batches) -> None:
         self._stop_watching()
@@ -383,7 +387,7 @@ class Monitor:
         history.epochs += 1
         position.in_epoch, position.epoch = False, position.epoch + 1
         self._observer.observe(Mark.EPOCH | also)
-        history.note_epoch()
+        history.doze.note_epoch(history.series.observations, history.tracker)
 
     def _observe_end_of_pass(self) -> None:
         if self._wants_end_of_pass:

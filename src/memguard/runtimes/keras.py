@@ -128,8 +128,8 @@ def _layer_state(layers: list[Any]) -> Iterator[Part]:
         members = _listed(attributes, name)
         yield Part(role, members if role is Role.MODULE else _values(members))
     yield from _jax_state(attributes)
-    if len(layers) >= _MANY:
-        yield Part(Role.PARAMETER, [], shells=layers[1:] if _hold_only_weights(attributes) else ())
+    if len(layers) >= _MANY and _hold_only_weights(attributes):
+        yield Part(Role.PARAMETER, [], shells=layers[1:])  # the first leads to what all share
 
 
 def _hold_only_weights(layers: list[dict[str, Any]]) -> bool:

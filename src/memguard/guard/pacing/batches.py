@@ -81,9 +81,14 @@ class Batches:
         if self._began is not None:
             self._stride, self._tick = thresholds.CALM_STRIDE, (0, self._began)
 
-    def rest(self) -> None:
+    def rest(self, room: float) -> None:
         """The reading as the pass began stands in for the next one that was due."""
         self.due = max(self.due, self._stride)
+        self.keep_within(room)
+
+    def keep_within(self, room: float) -> None:
+        """The room may have shrunk since the stride was chosen."""
+        self.due = min(self.due, self.index + int(min(_safe_stride(room), self.due)))
 
     def pace(
         self, reading: Reading, transients: Mapping[str, int], rest: float, rise_per_reading: int
@@ -94,8 +99,7 @@ class Batches:
         """
         rooms = {g.name: g.limit.headroom - transients.get(g.name, 0) for g in reading.gauges}
         room = min((rooms[g.name] for g in reading.gauges if g.is_general), default=math.inf)
-        strides = [max(thresholds.CALM_STRIDE, room / thresholds.SUDDEN_LEAK)]
-        strides.append(thresholds.STRIDE_GROWTH * self._stride)
+        strides = [_safe_stride(room), thresholds.STRIDE_GROWTH * self._stride]
         if self._tick is not None and (steps := self.index - self._tick[0]) > 0:
             then = self._tick[1]
             seconds = max(thresholds.CALM_SECONDS, rest)
@@ -108,6 +112,10 @@ class Batches:
                     strides.append(steps * rooms[name] / thresholds.READINGS_BEFORE_LIMIT / rise)
         self._stride = max(1, int(min(strides)))
         self._tick, self.due = (self.index, reading), self.index + self._stride
+
+
+def _safe_stride(room: float) -> float:
+    return max(thresholds.CALM_STRIDE, room / thresholds.SUDDEN_LEAK)
 
 
 def _rise(then: Reading, now: Reading) -> int:

@@ -68,7 +68,7 @@ class WalkPolicy:
             return
         if Mark.PASS in at.marks:
             yield self._awaits_graphs(at.epoch) or self._awaits_stale_state(at.epoch)
-            yield self._gain_since_warm(last) >= self.rules.notable / 2  # enough for kept graphs
+            yield self._gain_in_training(last) >= self.rules.notable / 2  # enough for kept graphs
         if at.is_boundary:
             yield Mark.EPOCH in at.marks and self._is_routine(lambda moment: moment.epoch)
             yield Mark.FIT in at.marks and (is_open or self._is_routine(lambda moment: moment.fit))
@@ -87,14 +87,13 @@ class WalkPolicy:
         yield any(self._may_have_stopped(entry, last) for entry in self.entries)
 
     def _is_routine(self, count: Callable[[Moment], int]) -> bool:
-        """Ever rarer, so that no long run goes unseen, and rarer still if the counters are still.
+        """At each power of two or the first chance after it, so that no long run goes unseen.
 
-        They do not show a state dict that goes stale, or growth behind a fall elsewhere.
+        The counters do not show a state dict that goes stale, or growth behind a fall elsewhere.
         """
         now = count(self.series[-1].at)
         before = max((count(o.at) for o in self._walked if count(o.at) < now), default=0)
-        doublings = range(before.bit_length(), now.bit_length())
-        return any(self._has_moved or doubling % 2 == 0 for doubling in doublings)
+        return now.bit_length() > before.bit_length()
 
     @cached_property
     def _has_moved(self) -> bool:
@@ -105,15 +104,16 @@ class WalkPolicy:
             return True
         return abs(now.total - then.total) >= self.rules.named_floor / 2
 
-    def _gain_since_warm(self, last: Observation) -> int:
-        """Or since the start, where no step was marked."""
-        marked = [o for o in self.series[:-1] if (Mark.START | Mark.WARM) & o.at.marks]
-        return last.reading.total - (marked or [last])[-1].reading.total
+    def _gain_in_training(self, last: Observation) -> int:
+        """Over this fit's lowest level between two steps or, if there is none yet, its start."""
+        in_fit = [o for o in self.series[:-1] if o.at.fit == last.at.fit]
+        stepped = [o for o in in_fit if o.at.index and not (o.at.is_boundary or o.at.validating)]
+        return last.reading.total - min(o.reading.total for o in stepped or in_fit[:1] or [last])
 
     def _is_harmless_warm_up(self, last: Observation) -> bool:
         if Mark.WARM not in last.at.marks:
             return False
-        gain = thresholds.READINGS_BEFORE_LIMIT * self._gain_since_warm(last)
+        gain = thresholds.READINGS_BEFORE_LIMIT * self._gain_in_training(last)
         return not is_room_short(last.reading.headroom, gain)
 
     def _may_have_made_garbage(self, last: Observation) -> bool:

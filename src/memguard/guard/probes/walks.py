@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from memguard.analysis import thresholds
+from memguard.analysis.garbage import is_all_of
 from memguard.analysis.requests import Request, SearchHeap, WalkOwners
-from memguard.analysis.thresholds import explains
 from memguard.guard.fit import Fit
 from memguard.guard.probes.base import Probe
 from memguard.guard.state.series import SeriesStore
@@ -84,9 +84,9 @@ class HeapWalks(Probe):
         room = limit.headroom if limit else None
         with self._counters.discounting():
             heap = None
-            if request.harmless and not self._search.has_begun:
+            if request.harmless_rise and not self._search.has_begun:
                 heap = self._search.glance(fit.subject(), fit.thread, room)
-            if not (heap and heap.garbage and explains(heap.garbage.likely_size, request.harmless)):
+            if not (heap and is_all_of(heap.garbage, request.harmless_rise)):
                 libraries = request.libraries
                 heap = self._search.walk(fit.subject(), fit.thread, room, libraries=libraries)
             if heap:

@@ -65,7 +65,7 @@ class History:
         self.limits = Limits(self.clues, counters, self.budget)
         parts = self.series, self.clues, counters, self.budget, self.remark
         self.probes = [*standard_probes(config, self.rules, *parts), self.limits]
-        self.doze = Doze(self.budget, self.rules)
+        self.doze = Doze(self.budget, self.rules, counters.glimpse)
         self.tracker = Tracker(self.rules)
         self.told = Told()
         self.run_log = RunLog(config, fit.rank, fit.ranks)
@@ -95,13 +95,9 @@ class History:
                 self.faults.note(probe.part, error)
 
     @property
-    def is_decided(self) -> bool:
+    def is_idle(self) -> bool:
         """Whether no verdict, fix or probe is waiting for evidence."""
         return self.tracker.is_decided and not any(probe.is_busy for probe in self.probes)
-
-    def note_epoch(self) -> None:
-        end, tracker = self.series.observations[-1], self.tracker
-        self.doze.note_epoch(end, tracker.entries, is_decided=tracker.is_decided)
 
     @property
     def entries(self) -> list[Entry]:

@@ -13,7 +13,7 @@ import psutil
 from memguard import runtimes
 from memguard.measure.counters.heap import Heap, heap_is_counted
 from memguard.measure.counters.limits import HostLimits, device_gauges, tightest
-from memguard.measure.counters.process import own_use
+from memguard.measure.counters.process import own_use, resident_and_mapped
 from memguard.measure.counters.workers import WorkerMemory
 from memguard.observations import Reading
 from memguard.records import HOST, Memory
@@ -47,6 +47,7 @@ class Counters:
         self._next_heap_read = self._heap_cost = 0.0
         self._blocks = self._resident_at_blocks = 0
         self._workers = WorkerMemory(self.remarks)
+        self._has_devices = False
         self._ours = self._workers_copied = 0
         self._our_peaks: dict[tuple[str, int], int] = {}  # by gauge and peak: the one it displaced
 
@@ -70,6 +71,7 @@ class Counters:
             ]
         memory = {HOST: Memory(in_use - self._ours, own.resident, own.peak, tightest(gauges))}
         devices = device_counters()
+        self._has_devices = bool(devices)
         for name, device in devices.items():
             limits = list(device_gauges(name, device))
             memory[name] = Memory(device.in_use, device.reserved, device.peak, tightest(limits))
@@ -84,6 +86,11 @@ class Counters:
             gauges=tuple(gauges),
             pinned={name: device.pinned for name, device in devices.items()},
         )
+
+    def glimpse(self) -> int:
+        """A rough level of all that this process takes, good only for comparing with another."""
+        devices = device_counters().values() if self._has_devices else ()
+        return resident_and_mapped(self._process) + sum(device.in_use for device in devices)
 
     @property
     def is_heap_quick(self) -> bool:

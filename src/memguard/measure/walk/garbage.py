@@ -66,7 +66,7 @@ class Scan:
         """Size the garbage, leaving out the storages in ``counted``, which have owners."""
         sizes: Counter[str] = Counter({HOST: 0})
         telling: Counter[str] = Counter()
-        catalogue, models = self._catalogue, 0
+        catalogue, models, sized = self._catalogue, 0, True
         # The loose parts come first: sizing may move an object's attributes into a new dict.
         for group in by_type([*_loose_parts(self._dead), *self._dead]):
             layout, sample = catalogue.of(group[0]), group[:: stride_for(len(group), _MOST_SIZED)]
@@ -78,10 +78,12 @@ class Scan:
                 sampled = Counter({HOST: sum(map(layout.size, sample))})
             sizes.update({d: size * len(group) // len(sample) for d, size in sampled.items()})
             models += layout.reader.model * len(group)
+            sized = sized and not layout.native
             if layout.user or layout.reader.model or layout.native:
                 telling[layout.name] += len(group) * (1000 if layout.user else 1)
         types = tuple(name for name, _ in telling.most_common(3))
-        return Garbage(sizes.total(), sizes.most_common(1)[0][0], len(self._dead), models, types)
+        device = sizes.most_common(1)[0][0]
+        return Garbage(sizes.total(), device, len(self._dead), models, types, sized=sized)
 
 
 class Ownerless:

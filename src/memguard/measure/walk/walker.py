@@ -190,9 +190,7 @@ class Walk:
             tally.containers += weight
             total += length
         alike = _ALIKE * self._sample
-        if tally.feeds or self._is_bounded(batch[0][0]):
-            alike = _SMALL_SAMPLE  # samples, and the entries of a replay buffer, are made alike
-        most = self._sample if total <= alike else min(self._sample, _SMALL_SAMPLE)
+        most = self._sample if total <= alike else _SMALL_SAMPLE
         if total > most:
             # Containers at one route resemble each other more than the entries of one do.
             tally.sampled = self.has_sampled = True
@@ -211,10 +209,6 @@ class Walk:
             if len(batch) == 1:
                 tally.indices = layout.container.indices(obj)
             self._offer(tally, edges, weight * length / max(1, read), tally.owner)
-
-    def _is_bounded(self, obj: object) -> bool:
-        container = self._catalogue.of(obj).container
-        return container is not None and container.capacity(obj) is not None
 
     def _offer(
         self,
