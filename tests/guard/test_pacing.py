@@ -130,3 +130,11 @@ def test_a_run_is_stopped_before_its_limit_at_any_speed(seconds):
     run.fit(1, 5000, lambda run: run.add(MIB), seconds=seconds)
     assert run.monitor.halt.save
     assert 500 < run.step < 600
+
+
+def test_a_slower_leak_that_strikes_now_and_then_is_confirmed_beside_such_a_container():
+    def leak(run):
+        run.epoch >= 40 and run.epoch % 2 and run.add(MIB, ("model", ".history"))
+
+    run = Run().fit(80, 20, fill_a_deque, end_epoch=leak)
+    assert {f.holder: f.status for f in run.findings}["model.history"] == "confirmed"

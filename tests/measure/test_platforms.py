@@ -75,3 +75,15 @@ def test_a_worker_that_cannot_be_read_is_mentioned(denied, words, is_counted, mo
     assert (counters.read_workers() > 0) == is_counted
     (remark,) = counters.remarks
     assert words in remark
+
+
+def test_one_slow_read_of_mallocs_counters_does_not_put_resident_memory_in_their_place(monkeypatch):
+    from memguard.measure.counters import reader
+
+    if not reader.heap_is_counted():
+        pytest.skip("malloc's counters do not work here")
+    clock = iter([0, 0.1, 1, 1, 2, 2.1, 3, 3.1])  # as each read begins and ends
+    monkeypatch.setattr(reader, "_SLOW_HEAP_READ", 0.005)
+    monkeypatch.setattr(reader.time, "thread_time", lambda: next(clock))
+    counters = reader.Counters(None)
+    assert [counters.read().exact for _ in range(5)] == [True, True, True, True, False]

@@ -76,6 +76,7 @@ class WalkPolicy:
             yield any(cause.trend.windows <= self.rules.patience for cause in self._fresh_leads)
             yield any(e.status is Status.SUSPECTED and not e.cause.grows for e in self.entries)
             yield self._counters_have_begun_to_rise()
+            yield Mark.EPOCH in at.marks and self._is_suspect_drowned_out()
             yield may_have_come_to_matter(self.series, self.rules)
             walked = [o for o in self._levels_in_fit if o.census or Mark.START in o.at.marks]
             like = [o for o in walked if o.at.is_boundary] or self._earlier_fits(at) or walked
@@ -163,16 +164,15 @@ class WalkPolicy:
     def _has_climbed(
         self, like: list[Observation], least: int, level: Callable[[Reading], int]
     ) -> bool:
-        now = level(self.series[-1].reading)
-        warm = [level(o.reading) for o in like if Mark.START not in o.at.marks]
-        is_open = any(e.status is Status.SUSPECTED and not e.ignored for e in self.entries)
-        share = thresholds.WATCHFUL_RISE if is_open else thresholds.CALM_RISE
-        stride = max(least, share * (now - warm[0])) if warm else least
         if not like:
             return False
-        then, at = like[-1].at, self.series[-1].at
-        filling = (entry.cause for entry in self._filling)
-        expected = sum(min(cause.growth_between(then, at), cause.to_come) for cause in filling)
+        last, filling = self.series[-1], [entry.cause for entry in self._filling]
+        now, then = level(last.reading), like[-1].at
+        warm = [level(o.reading) for o in like if Mark.START not in o.at.marks]
+        gain = now - warm[0] - sum(cause.retained for cause in filling) if warm else 0
+        is_open = any(e.status is Status.SUSPECTED and not e.ignored for e in self.entries)
+        stride = max(least, gain * (thresholds.WATCHFUL_RISE if is_open else thresholds.CALM_RISE))
+        expected = sum(min(cause.growth_between(then, last.at), cause.to_come) for cause in filling)
         return now >= max(level(o.reading) for o in like) + stride + expected
 
     def _counters_have_begun_to_rise(self) -> bool:
@@ -187,6 +187,12 @@ class WalkPolicy:
             and not self._is_small_change(trend)
             for trend in trends
         )
+
+    def _is_suspect_drowned_out(self) -> bool:
+        """Beside a container that fills, the counters do not show when a leak strikes."""
+        suspects = (e for e in self.entries if e.status is Status.SUSPECTED and not e.ignored)
+        rates = (entry.growth_per_epoch for entry in suspects)
+        return bool(self._filling) and any(rate >= self.rules.named_floor for rate in rates)
 
     def _is_small_change(self, trend: Trend) -> bool:
         """Too slow for a finding with no name, and the walks during it have found no holder."""

@@ -44,7 +44,7 @@ class Counters:
         self._limits = HostLimits(memory_limit)
         self._malloc = Heap()
         self._heap = self._resident_then = 0
-        self._next_heap_read = self._heap_cost = 0.0
+        self._next_heap_read = self._heap_cost = self._last_heap_cost = 0.0
         self._blocks = self._resident_at_blocks = 0
         self._workers = WorkerMemory(self.remarks)
         self._has_devices = False
@@ -119,7 +119,9 @@ class Counters:
         if exact:
             started = time.thread_time()
             self._heap, self._resident_then = self._malloc.in_use(), resident
-            self._heap_cost, self._next_heap_read = time.thread_time() - started, 0.0
+            before, self._last_heap_cost = self._last_heap_cost, time.thread_time() - started
+            # One slow read may be chance, and resident memory is a poor stand-in.
+            self._heap_cost, self._next_heap_read = min(before, self._last_heap_cost), 0.0
             if self._heap_cost > _SLOW_HEAP_READ:
                 self._next_heap_read = time.monotonic() + self._heap_cost * _PATIENCE_WITH_SLOW_HEAP
         return self._heap + resident - self._resident_then + self._blocks * _PYTHON_BLOCK, exact
