@@ -166,14 +166,15 @@ class WalkPolicy:
     ) -> bool:
         if not like:
             return False
-        last, filling = self.series[-1], [entry.cause for entry in self._filling]
-        now, then = level(last.reading), like[-1].at
+        last, then = self.series[-1], like[-1].at
+        filling = [entry.cause for entry in self._filling]
+        expected = sum(min(cause.growth_between(then, last.at), cause.to_come) for cause in filling)
+        now = level(last.reading) - expected
         warm = [level(o.reading) for o in like if Mark.START not in o.at.marks]
         gain = now - warm[0] - sum(cause.retained for cause in filling) if warm else 0
         is_open = any(e.status is Status.SUSPECTED and not e.ignored for e in self.entries)
         stride = max(least, gain * (thresholds.WATCHFUL_RISE if is_open else thresholds.CALM_RISE))
-        expected = sum(min(cause.growth_between(then, last.at), cause.to_come) for cause in filling)
-        return now >= max(level(o.reading) for o in like) + stride + expected
+        return now >= max(level(o.reading) for o in like) + stride
 
     def _counters_have_begun_to_rise(self) -> bool:
         views = (view for view in views_of(self.series) if view.unit != "step")
