@@ -102,7 +102,7 @@ def test_a_large_leak_at_each_epochs_end_is_stopped_wherever_in_a_doze_it_begins
 @pytest.mark.parametrize("epochs", range(70, 130, 7))
 def test_a_leak_in_the_last_epochs_of_a_calm_run_is_confirmed(epochs):
     def end_epoch(run):
-        run.native += 2 * MIB * (run.epoch >= epochs - 9)
+        run.native += 2 * MIB * (run.epoch >= epochs - 16)
 
     run = dear_readings(Run()).fit(epochs, 4, end_epoch=end_epoch, seconds=0.002)
     assert (run.finding.kind, run.finding.status) == ("native-growth", "confirmed")

@@ -108,3 +108,19 @@ def test_few_batches_of_a_healthy_run_are_polled(need, polls, calls, wait_for_po
 def test_a_hungry_last_batch_is_confirmed_in_the_third_pass(wait_for_poll):
     guard = run_batches(lambda batch: 40 * MIB * (batch == 11), wait_for_poll, epochs=3)
     assert the_finding(guard).kind == "batch-spike"
+
+
+def test_trials_that_are_left_to_the_collector_draw_no_suspicion_and_no_search(calls):
+    suspected = []
+    gc.collect()
+    gc.disable()
+    try:
+        for _ in range(8):
+            trial = {"weights": np.ones(2 * MIB, "uint8")}
+            trial["trainer"] = trial
+            with memguard.watch(trial, on_finding=suspected.append) as guard:
+                list(guard.epochs(range(2)))
+    finally:
+        gc.enable()
+    assert [finding for finding in suspected if finding.status != "bounded"] == []
+    assert not {"glance", "walk"} & set(calls)

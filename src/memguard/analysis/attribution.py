@@ -115,9 +115,11 @@ class _Attribution:
         if not self._exact:
             cause = self._if_touching(cause)
         walks = [(o, o.heap) for o in self._series if o.heap and o.at.serial >= trend.start.serial]
+        if is_garbage(trend, self._series, rules):  # which is reported by itself
+            return
         if not walks:
             yield cause
-        elif not is_garbage(trend, self._series, rules):  # which is reported by itself
+        else:
             cause = replace(cause, gaps=walks[-1][1].gaps)
             whole = [pair for pair in walks if pair[1].has_libraries]
             is_recent = whole and whole[-1][0].at.serial >= trend.highs[-2].at.serial

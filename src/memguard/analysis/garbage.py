@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from memguard.analysis import thresholds
 from memguard.analysis.evidence import Bound, Cause, Source
@@ -62,11 +63,18 @@ def is_all_of(garbage: Garbage | None, rise: float) -> bool:
 
 
 def is_garbage(trend: Trend, series: Series, rules: Thresholds) -> bool:
-    """Whether the latest search of the heap puts this rise down to garbage.
+    """Whether the walks at its ends, or the latest search of the heap, put a rise down to garbage.
 
     Garbage that is made of small objects is taken to pile up as they do, while that is harmless.
     """
     since = [o for o in series if o.at.serial >= trend.start.serial]
+    first, last = (o.census and o.census.garbage for o in (since[0], since[-1]))
+    if (
+        first
+        and last
+        and is_all_of(replace(last, size=last.size - first.size, models=0), trend.rise)
+    ):
+        return True
     searched = next((o for o in reversed(since) if o.heap), None)
     if not (searched and searched.heap and (garbage := searched.heap.garbage)):
         return False

@@ -126,14 +126,15 @@ class Monitor:
             self._attend_to_batch(None)
 
     def begin_epoch(self, epoch: int, batches: int | None = None, *, endless: bool = False) -> None:
-        if not (self._is_dozing and self.history.doze.outlasts_the_epoch()):
+        history, position = self.history, self.position
+        if history.owner is not self._token or not history.doze.outlasts_the_epoch():
             self._begin_epoch(epoch, batches, endless)
             return
-        self.history.doze.pass_over_epoch()
-        self.position.training.end_pass()
-        self.history.epochs += 1
-        self.position.epoch = epoch
-        self._begin_pass(self.position.training, batches, endless)
+        history.doze.pass_over_epoch()
+        history.epochs += 1
+        position.epoch = epoch
+        position.training.end_pass()
+        self._begin_pass(position.training, batches, endless)
         self._doze_into(Phase.TRAIN)
 
     def begin_validation(self, batches: int | None = None) -> None:

@@ -69,21 +69,23 @@ class LoopAdapter(Adapter):
             if number < resumes_at:
                 continue
             self.controls.epoch = number
-            if self.has_started:
+            if self._restarter and self.has_started:
                 self._restart_if_wanted(self._current_controls())
             self.begin_epoch(number, endless=False)
-            if self._must_end():
+            if self._may_halt and self._must_end():
                 return
             yield epoch
 
     def begin_epoch(self, number: int, *, endless: bool) -> None:
         batches, self._batches[Phase.TRAIN] = self._batches[Phase.TRAIN], 0
         self.has_started, self._last_epochs_batches = True, batches
-        self._current_controls()
-        if self._monitor:
-            self._monitor.begin_epoch(number, batches or None, endless=endless)
-            self._monitor.between_batches(0, Phase.TRAIN)
-            self._wants_a_look = not batches and self._monitor.wants_a_look_in_training
+        if self._may_halt:
+            self._current_controls()
+        if monitor := self._monitor:
+            monitor.begin_epoch(number, batches or None, endless=endless)
+            if not monitor.history.doze.is_on:  # in which it wants nothing before the first batch
+                monitor.between_batches(0, Phase.TRAIN)
+                self._wants_a_look = not batches and monitor.wants_a_look_in_training
 
     def forget_the_epoch(self) -> None:
         self.has_started, self._batches[Phase.TRAIN] = False, 0
@@ -171,7 +173,7 @@ class LoopAdapter(Adapter):
         return self.controls
 
     def _must_end(self) -> bool:
-        self.stopped |= self._may_halt and self._obey(self._current_controls())
+        self.stopped |= self._obey(self._current_controls())
         return self.stopped
 
     def _leave_the_loop(self) -> NoReturn:

@@ -16,7 +16,7 @@ class Doze:
     """Only while no verdict is in the making, and there is ample room.
 
     At first just the phases inside an epoch go unread. After a long calm whole epochs do, for as
-    long as a glimpse at each one's end shows no new high.
+    long as a glimpse every few epochs shows no new high.
     """
 
     def __init__(self, budget: Budget, rules: Thresholds, glimpse: Callable[[], int]) -> None:
@@ -26,6 +26,7 @@ class Doze:
         self._calm = self._calm_in_fit = 0  # epochs in a row
         self._calm_needed = thresholds.OPENING
         self._unread_epochs = 0  # that may yet follow
+        self._glimpse_every = 1  # epochs
         self._until = 0.0
         self._high = 0  # of the glimpses after a reading
         self._ceiling = self._expected = 0.0  # for the next glimpse, and its rise with each epoch
@@ -56,6 +57,8 @@ class Doze:
         is_long = self._calm_in_fit > max(self._rules.patience, thresholds.EPOCHS_ALWAYS_READ)
         if is_long and all(o.reading.workers is None for o in series):  # no glimpse shows those
             self._unread_epochs = int(min(safe, thresholds.DOZE_PER_CALM * self._calm_in_fit))
+            every = min(safe / thresholds.READINGS_BEFORE_LIMIT, thresholds.CALM_STRIDE)
+            self._glimpse_every = max(1, int(every))
 
     def begin_if_calm(self, headroom: float) -> None:
         self.is_on = (
@@ -80,7 +83,7 @@ class Doze:
             self.is_on
             and self._unread_epochs > 0
             and self._budget.clock() < self._until
-            and self._glimpse() < self._ceiling
+            and (self._unread_epochs % self._glimpse_every > 0 or self._glimpse() < self._ceiling)
         )
 
     def pass_over_epoch(self) -> None:

@@ -62,7 +62,7 @@ class WalkPolicy:
         return epoch <= OPENING or self._awaits_graphs(epoch) or self._awaits_stale_state(epoch)
 
     def _reasons(self, last: Observation) -> Iterator[bool]:
-        at, is_open = last.at, bool(self.leads or self.entries)
+        at, is_open = last.at, self._has_holders_or_leaks
         if Mark.START in at.marks:
             yield at.fit == 1 or is_open
             return
@@ -73,19 +73,28 @@ class WalkPolicy:
             yield Mark.EPOCH in at.marks and self._is_routine(lambda moment: moment.epoch)
             yield Mark.FIT in at.marks and (is_open or self._is_routine(lambda moment: moment.fit))
             yield Mark.VALIDATION in at.marks and at.validations <= OPENING and self._has_moved
-            yield any(cause.trend.windows <= self.rules.patience for cause in self._fresh_leads)
+            leads = (c for c in self._fresh_leads if c.unit != "fit" or Mark.FIT in at.marks)
+            yield any(cause.trend.windows <= self.rules.patience for cause in leads)
             yield any(e.status is Status.SUSPECTED and not e.cause.grows for e in self.entries)
             yield self._counters_have_begun_to_rise()
             yield Mark.EPOCH in at.marks and self._is_suspect_drowned_out()
             yield may_have_come_to_matter(self.series, self.rules)
-            walked = [o for o in self._levels_in_fit if o.census or Mark.START in o.at.marks]
-            like = [o for o in walked if o.at.is_boundary] or self._earlier_fits(at) or walked
+            like = [o for o in self._levels_in_fit if o.at.is_boundary]
+            like = like or self._earlier_fits(at) or self._levels_in_fit
             yield self._has_climbed(like, self.rules.named_floor, lambda reading: reading.total)
         elif not self._is_harmless_warm_up(last):
             yield self._is_time_for_a_look(last)
             for level in (lambda reading: reading.total, _occupied):
                 yield self._has_climbed(self._levels_in_fit, self.rules.substantial, level)
         yield any(self._may_have_stopped(entry, last) for entry in self.entries)
+
+    @property
+    def _has_holders_or_leaks(self) -> bool:
+        """Which each fit must be compared for. A note on garbage is neither."""
+        causes = (*self.leads, *(entry.cause for entry in self.entries))
+        return any(cause.holdings for cause in causes) or any(
+            entry.status is not Status.BOUNDED for entry in self.entries
+        )
 
     def _is_routine(self, count: Callable[[Moment], int]) -> bool:
         """At each power of two or the first chance after it, so that no long run goes unseen.
@@ -118,7 +127,9 @@ class WalkPolicy:
         return not is_room_short(last.reading.headroom, gain)
 
     def _may_have_made_garbage(self, last: Observation) -> bool:
-        """Enough for a note. Looking costs as much as the walk."""
+        """Enough for a note, or a finished fit. Looking costs as much as the walk."""
+        if Mark.FIT in last.at.marks:
+            return True
         now, warm = last.reading.in_use, [o for o in self.series if Mark.WARM in o.at.marks]
         earlier = [o for o in self._walked if not (warm and Mark.START in o.at.marks)] + warm
         has_moved = abs(now - (self._walked or [last])[-1].reading.in_use) >= self.rules.notable / 4
@@ -185,7 +196,7 @@ class WalkPolicy:
             SUSPICION <= trend.windows <= most
             and trend.rate - expected >= self.rules.named_floor / 2
             and not is_garbage(trend, self.series, self.rules)
-            and not self._is_small_change(trend)
+            and not self._has_led_nowhere(trend)
             for trend in trends
         )
 
@@ -195,10 +206,10 @@ class WalkPolicy:
         rates = (entry.growth_per_epoch for entry in suspects)
         return bool(self._filling) and any(rate >= self.rules.named_floor for rate in rates)
 
-    def _is_small_change(self, trend: Trend) -> bool:
-        """Too slow for a finding with no name, and the walks during it have found no holder."""
+    def _has_led_nowhere(self, trend: Trend) -> bool:
+        """The walks during it have found only garbage, or too little for a finding with no name."""
         walks = sum(o.at.serial >= trend.start.serial for o in self._walked if o.at.is_boundary)
-        return walks >= OPENING and not self.leads and trend.rate < self.rules.unnamed_floor
+        return walks >= OPENING and not self.leads
 
     def _is_time_for_a_look(self, last: Observation) -> bool:
         at, before = last.at, (self._walked or [self.series[0]])[-1]
