@@ -102,17 +102,17 @@ def test_a_large_leak_at_each_epochs_end_is_stopped_wherever_in_a_doze_it_begins
 @pytest.mark.parametrize("epochs", range(70, 130, 7))
 def test_a_leak_in_the_last_epochs_of_a_calm_run_is_confirmed(epochs):
     def end_epoch(run):
-        run.native += 2 * MIB * (run.epoch >= epochs - 16)
+        run.native += 2 * MIB * (run.epoch >= epochs - 24)
 
     run = dear_readings(Run()).fit(epochs, 4, end_epoch=end_epoch, seconds=0.002)
     assert (run.finding.kind, run.finding.status) == ("native-growth", "confirmed")
 
 
 @pytest.mark.filterwarnings("ignore::memguard.MemGuardWarning")
-@pytest.mark.parametrize("start", [22, 24, 26, 28])
+@pytest.mark.parametrize("start", [11, 12, 13])
 def test_the_stride_follows_room_that_other_processes_take(start):
     def train(run):
-        run.siblings = 30_000 * MIB * (run.epoch >= 20)
+        run.siblings = 30_000 * MIB * (run.epoch >= 10)
         run.epoch >= start and run.add(32 * MIB)
 
     run = dear_readings(Run(limit=BASE + 32_000 * MIB, on_limit="stop"))

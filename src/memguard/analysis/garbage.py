@@ -69,12 +69,10 @@ def is_garbage(trend: Trend, series: Series, rules: Thresholds) -> bool:
     """
     since = [o for o in series if o.at.serial >= trend.start.serial]
     first, last = (o.census and o.census.garbage for o in (since[0], since[-1]))
-    if (
-        first
-        and last
-        and is_all_of(replace(last, size=last.size - first.size, models=0), trend.rise)
-    ):
-        return True
+    if first and last:
+        gained = replace(last, size=last.size - first.size, models=last.models - first.models)
+        if is_all_of(gained, trend.rise):
+            return True
     searched = next((o for o in reversed(since) if o.heap), None)
     if not (searched and searched.heap and (garbage := searched.heap.garbage)):
         return False

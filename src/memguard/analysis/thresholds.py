@@ -78,12 +78,13 @@ COUNT_RISES = 3  # of threads, children or descriptors. Libraries start their po
 
 # When to read the counters
 CALM_SECONDS = 1.0  # between readings, while nothing grows
-LONGEST_REST = 2.0  # seconds of unread epochs, in which other processes may take the room
+LONGEST_REST = 3.0  # seconds of unread epochs, in which other processes may take the room
 READINGS_BEFORE_LIMIT = 16  # so that several rises are seen in time
 SUDDEN_LEAK = 64 * MIB  # per step. A leak this fast may begin after any calm
 LONGEST_DOZE = 256  # epochs left unread. Beyond that, a reading is a small part of their cost
-EPOCHS_ALWAYS_READ = 16  # of a calm, so that a short run has a sample for each of its epochs
-DOZE_PER_CALM = 1  # times the calm so far, so that a change is seen in proportion to the run
+EPOCHS_ALWAYS_READ = 12  # of a calm, so that a short run has a sample for each of its epochs
+DOZE_PER_CALM = 2  # times the calm so far, so that a change is seen in proportion to the run
+MOST_UNGLIMPSED = 16  # epochs in a row. A glimpse costs as much as four unread ones
 STRIDE_GROWTH = 4  # from one reading to the next, at most: a calm must have lasted to be trusted
 CALM_STRIDE = 8  # the fewest batches between readings while nothing grows, however little room
 BATCHES_BETWEEN_AGREEMENTS = 8  # of ranks, on whether to halt: each is a collective

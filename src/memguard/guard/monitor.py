@@ -24,6 +24,7 @@ from memguard.reporting import console, text
 
 _Arguments = ParamSpec("_Arguments")
 _NEVER = sys.maxsize
+_NO_MARK = Mark.NONE  # looking a member up takes as long as a call
 
 
 def _event(
@@ -127,15 +128,17 @@ class Monitor:
 
     def begin_epoch(self, epoch: int, batches: int | None = None, *, endless: bool = False) -> None:
         history, position = self.history, self.position
-        if history.owner is not self._token or not history.doze.outlasts_the_epoch():
+        if history.owner is not self._token or not history.doze.outlasts_the_epoch(count=True):
             self._begin_epoch(epoch, batches, endless)
             return
-        history.doze.pass_over_epoch()
+        # Written out, since each call adds a thirtieth of a percent to an epoch of 10 ms.
+        training, readings = position.training, history.readings
+        training.repeat(readings.latest, batches)
+        history.series.count("epoch")
         history.epochs += 1
-        position.epoch = epoch
-        position.training.end_pass()
-        self._begin_pass(position.training, batches, endless)
-        self._doze_into(Phase.TRAIN)
+        position.epoch, position.batches, position.ended = epoch, training, _NO_MARK
+        readings.phase, readings.is_of_one_phase = training.phase, False
+        self._begin_due, self._end_due = training.due, _NEVER
 
     def begin_validation(self, batches: int | None = None) -> None:
         if self._is_dozing and self.history.series.validations >= thresholds.OPENING:

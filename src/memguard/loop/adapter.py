@@ -18,6 +18,7 @@ from memguard.records import Phase
 
 _Item = TypeVar("_Item")
 PHASES = (Phase.TRAIN, Phase.VALIDATION, Phase.CHECKPOINT, Phase.EPOCH_END)
+_TRAIN = Phase.TRAIN  # looking a member up takes as long as a call
 
 
 class _Stop(BaseException):
@@ -77,7 +78,7 @@ class LoopAdapter(Adapter):
             yield epoch
 
     def begin_epoch(self, number: int, *, endless: bool) -> None:
-        batches, self._batches[Phase.TRAIN] = self._batches[Phase.TRAIN], 0
+        batches, self._batches[_TRAIN] = self._batches[_TRAIN], 0
         self.has_started, self._last_epochs_batches = True, batches
         if self._may_halt:
             self._current_controls()

@@ -49,6 +49,16 @@ class Batches:
             self.index = min(self.index + self._fit.batches_per_hook, most)
         self.index, self.is_running = max(1, self.index), False
 
+    def repeat(self, reading: Reading, length: int | None) -> None:
+        """End this pass and begin the next, as quickly as can be."""
+        if self.is_running:
+            self.end_pass()
+        done = self.index or 1
+        self._earlier += done
+        self.due = self.due - done if self.due > done else 1
+        self.length, self.passes, self.index = length or done, self.passes + 1, 0
+        self._began, self._tick = reading, None
+
     def note_kept(self, reading: Reading) -> None:
         start = (self._began or reading).memory
         kept = {d: m.in_use - start.get(d, m).in_use for d, m in reading.memory.items()}
@@ -77,7 +87,7 @@ class Batches:
         return None if self.length is None else max(0, self.length - self.index)
 
     def start_calmly(self) -> None:
-        """For a fit like the ones before it: only its first step's rise can shorten the stride."""
+        """For a fit like the ones before it: its first rise counts only against the room."""
         if self._began is not None:
             self._stride, self._tick = thresholds.CALM_STRIDE, (0, self._began)
 
@@ -104,7 +114,7 @@ class Batches:
             then = self._tick[1]
             seconds = max(thresholds.CALM_SECONDS, rest)
             strides.append(seconds * steps / max(1e-6, reading.time - then.time))
-            if (rise := _rise(then, reading)) > 0:
+            if (rise := _rise(then, reading)) > 0 and then is not self._began:
                 strides.append(steps * rise_per_reading / rise)
             used = {gauge.name: gauge.limit.used for gauge in then.gauges}
             for name, limit in ((gauge.name, gauge.limit) for gauge in reading.gauges):

@@ -22,14 +22,15 @@ class Doze:
     def __init__(self, budget: Budget, rules: Thresholds, glimpse: Callable[[], int]) -> None:
         self.is_on = False
         self._budget, self._rules, self._glimpse = budget, rules, glimpse
+        self._clock = budget.clock
         self._last: Observation | None = None  # the end of an epoch in this fit
         self._calm = self._calm_in_fit = 0  # epochs in a row
         self._calm_needed = thresholds.OPENING
-        self._unread_epochs = 0  # that may yet follow
+        self._granted = self._unread_epochs = 0  # since the last reading, and yet to follow
         self._glimpse_every = 1  # epochs
         self._until = 0.0
         self._high = 0  # of the glimpses after a reading
-        self._ceiling = self._expected = 0.0  # for the next glimpse, and its rise with each epoch
+        self._expected = 0.0  # the gain per epoch that findings account for
 
     @property
     def is_calm(self) -> bool:
@@ -57,7 +58,7 @@ class Doze:
         is_long = self._calm_in_fit > max(self._rules.patience, thresholds.EPOCHS_ALWAYS_READ)
         if is_long and all(o.reading.workers is None for o in series):  # no glimpse shows those
             self._unread_epochs = int(min(safe, thresholds.DOZE_PER_CALM * self._calm_in_fit))
-            every = min(safe / thresholds.READINGS_BEFORE_LIMIT, thresholds.CALM_STRIDE)
+            every = min(safe / thresholds.READINGS_BEFORE_LIMIT, thresholds.MOST_UNGLIMPSED)
             self._glimpse_every = max(1, int(every))
 
     def begin_if_calm(self, headroom: float) -> None:
@@ -71,24 +72,24 @@ class Doze:
         """The end of an epoch has taken this many seconds to read and judge."""
         if self._unread_epochs:
             rest = self._budget.time_to_earn(cost, thresholds.CALM_SHARE)
-            self._until = self._budget.clock() + min(rest, thresholds.LONGEST_REST)
+            self._until = self._clock() + min(rest, thresholds.LONGEST_REST)
             self._high = max(self._high, self._glimpse())
-            self._ceiling = self._high + self._rules.unnamed_floor + self._expected
+            self._granted = self._unread_epochs
 
     def wake(self) -> None:
         self.is_on = False
 
-    def outlasts_the_epoch(self) -> bool:
-        return (
-            self.is_on
-            and self._unread_epochs > 0
-            and self._budget.clock() < self._until
-            and (self._unread_epochs % self._glimpse_every > 0 or self._glimpse() < self._ceiling)
-        )
-
-    def pass_over_epoch(self) -> None:
-        self._unread_epochs -= 1
-        self._ceiling += self._expected
+    def outlasts_the_epoch(self, *, count: bool = False) -> bool:
+        """With ``count``, an epoch for which it does is used up."""
+        left = self._unread_epochs
+        if not (self.is_on and left > 0 and self._clock() < self._until):
+            return False
+        if not left % self._glimpse_every:
+            expected = self._expected * (self._granted - left + 1)
+            if self._glimpse() >= self._high + self._rules.unnamed_floor + expected:
+                return False
+        self._unread_epochs = left - count
+        return True
 
     def _is_as_expected(self, gain: float, tracker: Tracker) -> bool:
         leaking = sum(entry.growth_per_epoch for entry in tracker.entries if entry.is_leak)
