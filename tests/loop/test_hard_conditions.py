@@ -68,7 +68,7 @@ def test_heap_counters_that_stall_are_not_read_again_at_each_boundary():
         return heap_info()
 
     psutil.heap_info = stalling"""
-    each_epoch = "[guard.step() for _ in range(50)]; assert len(reads) <= 3, reads"
+    each_epoch = "[guard.step() for _ in range(50)]; assert len(reads) <= 4, reads"
     assert result_of(leaking(prepare, each_epoch))[0] == THE_LEAK
 
 

@@ -55,7 +55,9 @@ class Doze:
             self._stir()
             return
         self._calm, self._calm_in_fit = self._calm + epochs, self._calm_in_fit + epochs
-        is_long = self._calm_in_fit > max(self._rules.patience, thresholds.EPOCHS_ALWAYS_READ)
+        is_leaking = any(entry.is_leak for entry in tracker.entries)  # no glimpse shows it stop
+        least = thresholds.WINDOWS_KEPT if is_leaking else thresholds.EPOCHS_ALWAYS_READ
+        is_long = self._calm_in_fit > max(self._rules.patience, least)
         if is_long and all(o.reading.workers is None for o in series):  # no glimpse shows those
             self._unread_epochs = int(min(safe, thresholds.DOZE_PER_CALM * self._calm_in_fit))
             every = min(safe / thresholds.READINGS_BEFORE_LIMIT, thresholds.MOST_UNGLIMPSED)
