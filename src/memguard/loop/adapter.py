@@ -40,6 +40,11 @@ class LoopAdapter(Adapter):
     def faults(self) -> Faults:
         return self._session.faults
 
+    @property
+    def has_ended_a_pass(self) -> bool:
+        """Of training, if this one is as long as the one before."""
+        return self._phase is _TRAIN and self._batches[_TRAIN] == self._last_epochs_batches
+
     def enter_block(self) -> bool:
         """Returns whether the fit is watched."""
         self.has_started = self.stopped = False
@@ -99,7 +104,7 @@ class LoopAdapter(Adapter):
         # Only steps that the program marks are known to be the same on all ranks.
         is_shared = phase is Phase.TRAIN and not is_inferred
         can_agree = self._may_halt and (is_shared or self.controls.ranks == 1)
-        if can_agree and self._restarter and self._can_wait_for_the_epochs_end(phase, done):
+        if can_agree and self._restarter and self._can_wait_for_the_epochs_end(phase):
             return
         if can_agree and self._is_time_to_agree(done, self.controls) and self._must_end():
             self._leave_the_loop()
@@ -163,10 +168,10 @@ class LoopAdapter(Adapter):
         restore_random_states()
         return first
 
-    def _can_wait_for_the_epochs_end(self, phase: Phase, done: int) -> bool:
+    def _can_wait_for_the_epochs_end(self, phase: Phase) -> bool:
         if phase is Phase.VALIDATION and self._monitor:
             return not self._monitor.must_cut_validation(is_saved=False)
-        return phase is Phase.TRAIN and done == self._last_epochs_batches
+        return self.has_ended_a_pass
 
     def _current_controls(self) -> LoopControls:
         """The process group may be made, or destroyed, inside the block."""
