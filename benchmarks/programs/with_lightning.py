@@ -203,5 +203,5 @@ class Plotter(Autoencoder):
 
 def figures(callbacks, epochs):
     batch = torch.randn(128, 256)
-    loaders = _repeated(batch, 150), _repeated(batch, 1)
+    loaders = _repeated(batch, 220), _repeated(batch, 1)
     _fit(Plotter(*[256] * 5), callbacks, epochs, *loaders, logger=L.loggers.TensorBoardLogger("."))
