@@ -9,10 +9,11 @@ import time
 import pytest
 
 import memguard
-from memguard.guard.probes import inside_workers, worker_pointers
+from memguard.analysis.kinds import worker_advice
+from memguard.guard.probes import inside_workers
 from memguard.measure.workers import inside
-from memguard.measure.workers.survey import Survey, Variable
 from memguard.measure.workers.visits import Visit, loader_workers
+from memguard.surveys import Survey, Variable
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks")
@@ -118,5 +119,5 @@ def test_children_that_pile_up_are_counted():
     ],
 )
 def test_a_variable_is_named_only_if_it_can_account_for_the_growth(survey, holder):
-    pointer = worker_pointers.pointer_for(survey)
+    pointer = worker_advice.pointer_for(survey)
     assert (pointer and pointer.holder) == holder

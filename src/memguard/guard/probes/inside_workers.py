@@ -7,17 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from memguard.analysis import thresholds
+from memguard.analysis.kinds import worker_advice
 from memguard.analysis.requests import LookInWorkers, Request
 from memguard.analysis.thresholds import Thresholds, explains
 from memguard.guard.fit import Fit
-from memguard.guard.probes import worker_pointers
 from memguard.guard.probes.base import Probe
 from memguard.guard.state.series import SeriesStore
 from memguard.measure.counters.reader import Counters
-from memguard.measure.workers.survey import Survey
 from memguard.measure.workers.visits import Visit, Worker, loader_workers
 from memguard.observations import Clues, Pointer
 from memguard.records import Phase
+from memguard.surveys import Survey
 
 
 @dataclass
@@ -53,7 +53,7 @@ class InsideWorkers(Probe):
         self._suspected_in = 0  # the epoch of the latest request
 
     def answer(self, request: Request, fit: Fit) -> bool:
-        pointer: Pointer | None = worker_pointers.ABANDONED_BATCHES
+        pointer: Pointer | None = worker_advice.ABANDONED_BATCHES
         if not self._is_left_by_ended_workers():
             self._suspected_in = self._series.now.epoch
             self._follow_children()
@@ -117,12 +117,12 @@ class InsideWorkers(Probe):
 
     def _named(self) -> Pointer | None:
         survey = self._largest_survey()
-        return worker_pointers.pointer_for(survey) if survey else None
+        return worker_advice.pointer_for(survey) if survey else None
 
     def _pointer(self) -> Pointer | None:
         if named := self._named():
             return named
         if len(self._counts) > thresholds.SUSPICION:
-            return worker_pointers.pointer_for_children(self._counts[0], self._counts[-1])
+            return worker_advice.pointer_for_children(self._counts[0], self._counts[-1])
         survey = self._largest_survey()
-        return worker_pointers.pointer_for_unnamed(survey) if survey else None
+        return worker_advice.pointer_for_unnamed(survey) if survey else None

@@ -23,10 +23,10 @@ from memguard.measure.walk.census import take_census
 from memguard.measure.walk.frame_locals import read_locals
 from memguard.measure.walk.resolve import resolving
 from memguard.measure.walk.roots import Subject
-from memguard.measure.workers.survey import Survey, Variable
 from memguard.observations import Holding
 from memguard.paths import Route
 from memguard.records import Phase
+from memguard.surveys import Survey, Variable
 
 _DATASET = "dataset"
 _SPAWNED_MAIN = "__mp_main__."

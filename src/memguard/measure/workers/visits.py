@@ -20,7 +20,7 @@ from typing import Any
 from memguard import turns
 from memguard.introspect import instance_dict
 from memguard.measure.counters.process import anonymous_rss_of
-from memguard.measure.workers.survey import Survey, Variable
+from memguard.surveys import Survey, Variable
 
 _SHORTEST_TIMEOUT = 30  # seconds. A survey's pause must never trip the loader's own ``timeout``
 

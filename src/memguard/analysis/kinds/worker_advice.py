@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from memguard.analysis.thresholds import explains
-from memguard.measure.workers.survey import Survey, Variable
 from memguard.observations import Pointer
+from memguard.surveys import Survey, Variable
 from memguard.units import format_bytes
 
 _COPIES = "in pages that forked workers copy from their parent"

@@ -1,4 +1,4 @@
-"""What a worker reports of itself: plain data, which travels as JSON."""
+"""What a loader worker reports of itself: plain data, which travels as JSON."""
 
 from __future__ import annotations
 
