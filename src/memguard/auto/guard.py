@@ -17,7 +17,7 @@ from memguard.guard.monitor import Monitor
 from memguard.integrations.checkpoints import save_loop_state
 from memguard.integrations.follower import Marks
 from memguard.integrations.ranks import torch_ranks
-from memguard.integrations.torch_models import models_of, parameters_below, parameters_of
+from memguard.integrations.torch_models import models_of, parameters_below
 from memguard.introspect import class_name
 from memguard.loop.adapter import LoopAdapter
 from memguard.loop.controls import LoopControls
@@ -26,6 +26,7 @@ from memguard.measure.user_code import is_user_file, user_frames
 from memguard.measure.walk.roots import Subject
 from memguard.reporting import console, text
 from memguard.runtimes.base import Edge
+from memguard.runtimes.torch_optimizers import parameters_of
 
 _STOPPED = 1  # the exit status: the rest of the script has not run
 _MOST_SEARCHES = 8  # of the heap in one fit, since some loops make an optimizer for each step

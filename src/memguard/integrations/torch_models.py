@@ -1,4 +1,4 @@
-"""Reading an optimizer, and finding the module that it trains, without running their code."""
+"""Finding the modules that an optimizer trains, without running their code."""
 
 from __future__ import annotations
 
@@ -11,17 +11,7 @@ from memguard.introspect import instance_dict, is_a
 from memguard.measure.user_code import is_user_class
 from memguard.measure.walk.roots import visible_variables
 from memguard.measure.walk.tracked import list_by_type
-
-
-def parameters_of(optimizer: object) -> list[Any]:
-    groups = instance_dict(optimizer).get("param_groups", ())
-    return [parameter for group in groups for parameter in group["params"]]
-
-
-def inner_optimizer(optimizer: object) -> object:
-    """Fabric and Accelerate hand out wrappers that pass for the optimizer and hold no state."""
-    attributes = instance_dict(optimizer)
-    return attributes.get("_optimizer", attributes.get("optimizer", optimizer))
+from memguard.runtimes.torch_optimizers import parameters_of
 
 
 def models_of(optimizer: object) -> list[Any]:

@@ -36,6 +36,7 @@ from memguard.runtimes.base import (
     count_holding,
     holds_nothing,
 )
+from memguard.runtimes.torch_optimizers import parameters_of
 
 _REGISTRIES = {"_parameters": Role.PARAMETER, "_buffers": Role.BUFFER, "_modules": Role.MODULE}
 
@@ -79,16 +80,8 @@ def _optimizer_state(optimizers: list[Any]) -> Iterator[Part]:
 def _states_in_use(optimizer: Any) -> Iterable[Any]:
     """The state of a parameter that has been replaced stays behind, and is no part of training."""
     pairs = list(dict.items(_table(instance_dict(optimizer).get("state"))))
-    trained = set(map(id, _parameters_of(optimizer)))
+    trained = set(map(id, parameters_of(optimizer)))
     return [state for key, state in pairs if id(key) in trained or not is_a(key, torch.Tensor)]
-
-
-def _parameters_of(optimizer: Any) -> list[Any]:
-    """Its parameters, which need not be the model's."""
-    groups = instance_dict(optimizer).get("param_groups")
-    tables = [_table(group) for group in groups] if type(groups) is list else []
-    listed = (dict.get(table, "params") for table in tables)
-    return [each for parameters in listed if type(parameters) is list for each in parameters]
 
 
 def _all_are(cls: type, objects: list[Any]) -> bool:
@@ -122,7 +115,7 @@ class _Compiled:
 _METRIC = Reader(members=_module_members, state=_module_state, metric=True)
 _READERS = (
     (torch.nn.Module, Reader(members=_module_members, state=_module_state, model=True)),
-    (torch.optim.Optimizer, Reader(state=_optimizer_state, model=True, trains=_parameters_of)),
+    (torch.optim.Optimizer, Reader(state=_optimizer_state, model=True, trains=parameters_of)),
     *((cls, Reader(feeds=True)) for cls in (data.Dataset, data.DataLoader, data.Sampler)),
     (torch._C._FunctionBase, Reader(members=_node_members, native=True)),
     (_Compiled, Reader(traces=lambda compiled: int(compiled.variants))),

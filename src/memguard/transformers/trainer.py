@@ -13,8 +13,8 @@ from memguard.guard.fit import Fit
 from memguard.guard.monitor import Monitor
 from memguard.integrations.checkpoints import checkpoint_name
 from memguard.integrations.ranks import on_any_rank
-from memguard.integrations.torch_models import inner_optimizer
 from memguard.measure.walk.roots import Subject
+from memguard.runtimes.torch_optimizers import inner_optimizer
 
 _PRINTERS = ("transformers.trainer_callback", "transformers.utils.notebook")  # their modules
 
