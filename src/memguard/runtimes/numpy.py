@@ -43,13 +43,19 @@ def _lender(array: Any) -> Any:
 
 
 def _owner(array: Any) -> Any:
-    while is_a(lender := _lender(array), np.ndarray):
+    while _base(array) is not None and is_a(lender := _lender(array), np.ndarray):
         array = lender
     return array
 
 
 def _blocks(array: Any) -> tuple[Block]:
-    owner = _owner(array)
+    if _base(array) is not None:
+        return (_borrowed_block(_owner(array)),)
+    address = _interface(array)["data"][0]
+    return ((address, DISK if is_mapped(address) else HOST, _nbytes(array)),)
+
+
+def _borrowed_block(owner: Any) -> Block:
     lender = _lender(owner)
     torch = sys.modules.get("torch")
     if torch is not None and is_a(lender, torch.Tensor):
@@ -60,7 +66,7 @@ def _blocks(array: Any) -> tuple[Block]:
     else:
         address, size = _interface(owner)["data"][0], _nbytes(owner)
     on_disk = is_a(lender, mmap.mmap) or is_mapped(address)
-    return ((address, DISK if on_disk else HOST, size),)
+    return address, DISK if on_disk else HOST, size
 
 
 def _sharers(array: Any) -> int:
@@ -70,7 +76,7 @@ def _sharers(array: Any) -> int:
 
 def _members(array: Any) -> list[Edge]:
     """A subclass's attributes, such as a mask, and the entries of an array of objects."""
-    edges = named(own_attributes(array))
+    edges = [] if type(array) is np.ndarray else named(own_attributes(array))
     if _dtype(array).kind == "O":
         edges.append((UNNAMED, np.ndarray.view(array, np.ndarray).flat))
     return edges

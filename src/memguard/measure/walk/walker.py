@@ -177,7 +177,8 @@ class Walk:
             tally.sized = False
         if layout.members:
             edges = self._layers.take(obj, layout.members) if is_live else layout.members(obj)
-            self._offer(tally, edges, weight, layout.name, is_live=is_live)
+            if edges:
+                self._offer(tally, edges, weight, layout.name, is_live=is_live)
         if layout.user and id(layout.cls) not in self.seen:
             self._offer(tally, [(UNNAMED, layout.cls)], 1.0, layout.name)
 
@@ -253,6 +254,8 @@ class Walk:
     def _descend(self, tally: Tally, step: str, owner: str, weight: float) -> Tally:
         """The tally one step on. A linked list counts as one container of links, at its head."""
         if step not in tally.link:
+            if child := tally.children.get(step):
+                return child
             link = tally.closes_chain(step)
             if not link:
                 return tally.child(step, owner)
