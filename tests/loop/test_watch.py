@@ -152,6 +152,7 @@ def test_on_leak_stop_ends_the_epochs(model):
         for _ in guard.epochs(range(50)):
             kept.append(torch.ones(2**18))
     assert (len(kept), guard.stopped, guard.report.outcome) == (6, True, "stopped")
+    assert "in 6 epochs" in str(guard.report)
 
 
 def test_on_leak_stop_leaves_the_block_of_a_loop_with_no_epochs(model):

@@ -140,6 +140,10 @@ class Monitor:
         readings.phase, readings.is_of_one_phase = training.phase, False
         self._begin_due, self._end_due = training.due, _NEVER
 
+    def retract_epoch(self) -> None:
+        """The one that has just begun will not be run."""
+        self.position.in_epoch = False
+
     def begin_validation(self, batches: int | None = None) -> None:
         if self._is_dozing and self.history.series.validations >= thresholds.OPENING:
             self._begin_pass(self.position.validation, batches, endless=False)

@@ -79,6 +79,8 @@ class LoopAdapter(Adapter):
                 self._restart_if_wanted(self._current_controls())
             self.begin_epoch(number, endless=False)
             if self._may_halt and self._must_end():
+                if self._monitor:
+                    self._monitor.retract_epoch()
                 return
             yield epoch
 
