@@ -26,6 +26,21 @@ def test_very_short_and_calm_epochs_are_mostly_left_unread():
     assert run.closing_line == "memguard: no leak found in 1,000 epochs"
 
 
+def test_glimpses_stand_in_for_the_readings_inside_a_calm_pass():
+    run = dear_readings(Run(limit=BASE + 2000 * MIB)).fit(12, 1000, seconds=0.0002)
+    assert run.readings < 130  # 64 MiB per step would take all the room in 31 steps
+
+
+@pytest.mark.filterwarnings("ignore::memguard.MemGuardWarning")
+@pytest.mark.parametrize("start", [5998, 6003, *range(6000, 7000, 143)])
+@pytest.mark.parametrize(("size", "room"), [(1, 2000), (24, 2000), (48, 1000), (64, 1000)])
+def test_a_leak_that_begins_between_two_glimpses_is_stopped(start, size, room):
+    run = dear_readings(Run(limit=BASE + room * MIB, on_limit="stop"))
+    run.fit(12, 1000, lambda run: run.step >= start and run.add(size * MIB), seconds=0.0002)
+    assert run.monitor.halt.save
+    assert run.read().headroom > 0
+
+
 @pytest.mark.parametrize("size", [MIB, MIB // 64], ids=["fast", "slow"])
 def test_a_leak_that_begins_among_unread_epochs_is_confirmed_with_its_rate(size):
     run = dear_readings(Run())

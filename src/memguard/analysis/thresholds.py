@@ -78,7 +78,7 @@ COUNT_RISES = 3  # of threads, children or descriptors. Libraries start their po
 
 # When to read the counters
 CALM_SECONDS = 1.0  # between readings, while nothing grows
-LONGEST_REST = 3.0  # seconds of unread epochs, in which other processes may take the room
+LONGEST_REST = 3.0  # seconds on glimpses alone, in which other processes may take the room
 READINGS_BEFORE_LIMIT = 16  # so that several rises are seen in time
 SUDDEN_LEAK = 64 * MIB  # per step. A leak this fast may begin after any calm
 LONGEST_DOZE = 256  # epochs left unread. Beyond that, a reading is a small part of their cost
@@ -153,6 +153,11 @@ class Thresholds:
     def substantial(self) -> int:
         """A total that confirms slow growth, makes a spike, and earns a walk inside a pass."""
         return 4 * self.notable
+
+    @property
+    def rise_per_reading(self) -> int:
+        """Inside a pass, so that no substantial rise falls between two of them."""
+        return self.substantial // 2
 
     @property
     def garbage_floor(self) -> int:

@@ -254,7 +254,10 @@ class Monitor:
         self._observer.check_limit(for_next_epoch=True)
 
     def _attend_to_batch(self, batch: object) -> None:
-        batches = self.position.batches
+        batches, history = self.position.batches, self.history
+        may_wait = self._is_dozing and self._is_warm and batches.is_due_only_in_case
+        if may_wait and batches.index >= batches.due and history.doze.outlasts_a_stride():
+            batches.note_glimpse(history.readings.latest)
         if self._is_dozing and batches.index < batches.due:
             self._doze_into(batches.phase)
         else:
@@ -294,7 +297,7 @@ class Monitor:
         self._observer.observe(marks, batch)
         self._observer.check_limit()
         rest = history.budget.time_to_earn(reading_cost, thresholds.READING_SHARE)
-        rise = history.rules.substantial // 2
+        rise = history.rules.rise_per_reading
         batches.pace(history.readings.latest, history.clues.transients, rest, rise)
         if any(e.rounds and e.rounds[-1].unfinished for e in history.entries):
             batches.due = batches.index + 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Mapping
 
 from memguard.analysis import thresholds
@@ -27,8 +28,10 @@ class Batches:
         self._kept: dict[str, int] = {}  # ... and the last one
         self._earlier = 0
         self._stride = 1
+        self._needed_by = sys.maxsize  # batches done, by when time or a rise calls for a reading
         self._began: Reading | None = None
         self._tick: tuple[int, Reading] | None = None
+        self._flat_until = 0  # batches done, as of the last glimpse that showed no rise
 
     @property
     def done(self) -> int:
@@ -98,7 +101,12 @@ class Batches:
 
     def keep_within(self, room: float) -> None:
         """The room may have shrunk since the stride was chosen."""
-        self.due = min(self.due, self.index + int(min(_safe_stride(room), self.due)))
+        self.due = int(min(self.due, self.index + _safe_stride(room)))
+
+    @property
+    def is_due_only_in_case(self) -> bool:
+        """Whether nothing but the chance of a sudden leak calls for the reading that is due."""
+        return self.done < self._needed_by
 
     def pace(
         self, reading: Reading, transients: Mapping[str, int], rest: float, rise_per_reading: int
@@ -109,23 +117,36 @@ class Batches:
         """
         rooms = {g.name: g.limit.headroom - transients.get(g.name, 0) for g in reading.gauges}
         room = min((rooms[g.name] for g in reading.gauges if g.is_general), default=math.inf)
-        strides = [_safe_stride(room), thresholds.STRIDE_GROWTH * self._stride]
-        if self._tick is not None and (steps := self.index - self._tick[0]) > 0:
-            then = self._tick[1]
-            seconds = max(thresholds.CALM_SECONDS, rest)
-            strides.append(seconds * steps / max(1e-6, reading.time - then.time))
+        strides: list[float] = [sys.maxsize]
+        index, then = self._tick or (0, self._began)
+        if then is not None and (steps := self.index - index) > 0:
+            if self._tick:  # a pass's first batches are slow
+                seconds = max(thresholds.CALM_SECONDS, rest)
+                strides.append(seconds * steps / max(1e-6, reading.time - then.time))
+            steps = min(steps, self.done - self._flat_until)
             if (rise := _rise(then, reading)) > 0 and then is not self._began:
                 strides.append(steps * rise_per_reading / rise)
             used = {gauge.name: gauge.limit.used for gauge in then.gauges}
             for name, limit in ((gauge.name, gauge.limit) for gauge in reading.gauges):
                 if (rise := limit.used - used.get(name, limit.used)) > 0:
                     strides.append(steps * rooms[name] / thresholds.READINGS_BEFORE_LIMIT / rise)
-        self._stride = max(1, int(min(strides)))
-        self._tick, self.due = (self.index, reading), self.index + self._stride
+        self._tick, self._needed_by = (self.index, reading), self.done + int(min(strides))
+        self._advance(room)
+
+    def note_glimpse(self, latest: Reading) -> None:
+        """It has shown that this reading still holds, so any rise from it has yet to come."""
+        self._tick, self._flat_until = self._tick or (0, latest), self.done
+        self._advance(latest.headroom)
+
+    def _advance(self, room: float) -> None:
+        in_case = min(_safe_stride(room), thresholds.STRIDE_GROWTH * self._stride)
+        self._stride = max(1, int(min(in_case, self._needed_by - self.done)))
+        self.due = self.index + self._stride
 
 
 def _safe_stride(room: float) -> float:
-    return max(thresholds.CALM_STRIDE, room / thresholds.SUDDEN_LEAK)
+    """It leaves the steps in which a first rise is borne out."""
+    return max(thresholds.CALM_STRIDE, room / thresholds.SUDDEN_LEAK - thresholds.PERIODS_TO_TRUST)
 
 
 def _rise(then: Reading, now: Reading) -> int:

@@ -15,8 +15,8 @@ from memguard.observations import Observation
 class Doze:
     """Only while no verdict is in the making, and there is ample room.
 
-    At first just the phases inside an epoch go unread. After a long calm whole epochs do, for as
-    long as a glimpse every few epochs shows no new high.
+    At first just the inside of an epoch goes unread. After a long calm whole epochs do. Either way
+    a glimpse now and then must show no rise.
     """
 
     def __init__(self, budget: Budget, rules: Thresholds, glimpse: Callable[[], int]) -> None:
@@ -30,6 +30,8 @@ class Doze:
         self._glimpse_every = 1  # epochs
         self._until = 0.0
         self._high = 0  # of the glimpses after a reading
+        self._began = 0.0, 0  # when, and the glimpse then
+        self._has_workers = False  # whose memory no glimpse shows
         self._expected = 0.0  # the gain per epoch that findings account for
 
     @property
@@ -44,6 +46,7 @@ class Doze:
         """The latest observation is of its end."""
         before, end = self._last, series[-1]
         self._last, self._unread_epochs = end, 0
+        self._has_workers = any(o.reading.workers is not None for o in series)
         if before is None:  # a fit's first epoch is warm-up
             return
         epochs = max(1, end.at.epoch - before.at.epoch)
@@ -58,7 +61,7 @@ class Doze:
         is_leaking = any(entry.is_leak for entry in tracker.entries)  # no glimpse shows it stop
         least = thresholds.WINDOWS_KEPT if is_leaking else thresholds.EPOCHS_ALWAYS_READ
         is_long = self._calm_in_fit > max(self._rules.patience, least)
-        if is_long and all(o.reading.workers is None for o in series):  # no glimpse shows those
+        if is_long and not self._has_workers:
             self._unread_epochs = int(min(safe, thresholds.DOZE_PER_CALM * self._calm_in_fit))
             every = min(safe / thresholds.READINGS_BEFORE_LIMIT, thresholds.MOST_UNGLIMPSED)
             self._glimpse_every = max(1, int(every))
@@ -69,17 +72,26 @@ class Doze:
             and headroom >= thresholds.CALM_STRIDE * thresholds.SUDDEN_LEAK
             and not self._budget.affords(Doze, thresholds.CALM_SHARE)
         )
+        if self.is_on:
+            self._began = self._clock(), self._glimpse()
 
     def rest_after(self, cost: float) -> None:
         """The end of an epoch has taken this many seconds to read and judge."""
         if self._unread_epochs:
             rest = self._budget.time_to_earn(cost, thresholds.CALM_SHARE)
             self._until = self._clock() + min(rest, thresholds.LONGEST_REST)
-            self._high = max(self._high, self._glimpse())
+            self._high = max(self._high, self._began[1])
             self._granted = self._unread_epochs
 
     def wake(self) -> None:
         self.is_on = False
+
+    def outlasts_a_stride(self) -> bool:
+        """Whether a glimpse can stand in for a reading inside a pass."""
+        time, level = self._began
+        if self._has_workers or self._clock() >= time + thresholds.LONGEST_REST:
+            return False
+        return self._glimpse() < level + self._rules.rise_per_reading
 
     def outlasts_the_epoch(self, *, count: bool = False) -> bool:
         """With ``count``, an epoch for which it does is used up."""
