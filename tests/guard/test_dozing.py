@@ -48,6 +48,14 @@ def test_a_leak_that_begins_among_unread_epochs_is_confirmed_with_its_rate(size)
     assert (run.finding.status, run.finding.growth_bytes) == ("confirmed", 4 * size)
 
 
+def test_the_size_of_confirmed_native_growth_stays_current():
+    def validate(run):
+        run.native += MIB // 2 * (run.epoch >= 400)
+
+    run = dear_readings(Run()).fit(500, 10, validate=validate, seconds=0.002)
+    assert run.finding.retained_bytes == pytest.approx(run.native, rel=0.15)
+
+
 def test_later_fits_from_one_call_site_do_not_start_afresh():
     run, costs = dear_readings(Run()), []
     for _ in range(7):

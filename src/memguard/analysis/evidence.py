@@ -71,8 +71,8 @@ class Cause:
 
     @property
     def is_beyond_walks(self) -> bool:
-        """A search of the heap found it, so only the counters can follow it."""
-        return self.source is Source.ORPHANS or (self.charged and not self.levels)
+        """It rests on a search of the heap, so only the counters can follow it."""
+        return self.searched > 0 or (self.charged and not self.levels)
 
     @property
     def routes(self) -> tuple[Route, ...]:
