@@ -44,6 +44,13 @@ def leave_old_garbage(contents):
     gc.collect(1)
 
 
+def leave_small_cycles(count):
+    cycles = [[bytes(60)] for _ in range(count)]
+    for cycle in cycles:
+        cycle.append(cycle)
+    gc.collect(1)
+
+
 @pytest.mark.usefixtures("no_full_collection")
 @pytest.mark.parametrize(
     ("contents", "glances"),
@@ -58,6 +65,18 @@ def test_harmless_garbage_costs_a_glance_and_no_search(contents, glances, calls)
         for _ in guard.epochs(range(18)):
             leave_old_garbage(contents())
     assert 1 <= calls.count("glance") <= glances
+    assert "walk" not in calls
+    assert not guard.report.findings
+
+
+@pytest.mark.usefixtures("no_full_collection")
+@pytest.mark.parametrize("idle", [(), (5, 6, 7), (2, 3, 6)], ids=str)
+def test_more_small_garbage_than_a_glance_takes_in_costs_no_search(idle, calls):
+    with memguard.watch(None) as guard:
+        for epoch in guard.epochs(range(16)):
+            if epoch not in idle:
+                leave_small_cycles(16_000)
+    assert "glance" in calls
     assert "walk" not in calls
     assert not guard.report.findings
 
@@ -124,3 +143,28 @@ def test_trials_that_are_left_to_the_collector_draw_no_suspicion_and_no_search(c
         gc.enable()
     assert [finding for finding in suspected if finding.status != "bounded"] == []
     assert not {"glance", "walk"} & set(calls)
+
+
+@pytest.mark.parametrize("collected_in", [(5, 6, 8), (4, 7), (2, 6), (3, 7)], ids=str)
+def test_trials_that_pile_up_are_confirmed_whenever_the_collector_comes(collected_in):
+    torch = pytest.importorskip("torch")
+
+    def trial(number):
+        model = torch.nn.Module()
+        model.register_buffer("table", torch.ones(34 * MIB // 4))
+        model.trainer = [model]
+        if number in collected_in:
+            gc.collect(1)
+        with memguard.watch(model) as guard:
+            list(guard.epochs(range(1)))
+        return guard
+
+    gc.collect()
+    gc.disable()
+    try:
+        guard = [trial(number) for number in range(1, 9)][-1]
+    finally:
+        gc.enable()
+        gc.collect()
+    finding = the_finding(guard)
+    assert (finding.kind, finding.status) == ("cycle-garbage", "confirmed")

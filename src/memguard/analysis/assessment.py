@@ -10,7 +10,8 @@ from memguard.analysis.attribution import diagnose
 from memguard.analysis.bounds import find_bound
 from memguard.analysis.evidence import Cause, Source
 from memguard.analysis.forecast import forecast
-from memguard.analysis.garbage import may_hide_garbage, would_matter
+from memguard.analysis.garbage import harmless_rise, may_hide_garbage
+from memguard.analysis.partial_epochs import per_whole_epoch
 from memguard.analysis.requests import (
     ExplainNative,
     FindPhase,
@@ -53,9 +54,8 @@ def assess(
             is_early = cause.unit == "step" and not _is_near(verdict, series[-1].at)
             requests.append(ExplainNative(cause.searched > 0, *growth_seen, optional=is_early))
         if status and _awaits_search(verdict, series, clues, entries):
-            rise = 0 if would_matter(cause.trend.rise, series, rules) else cause.trend.rise
-            since = cause.trend.start.serial
-            requests.append(SearchHeap(libraries=True, since=since, harmless_rise=rise))
+            since, rise = cause.trend.start.serial, harmless_rise(cause.trend, series, rules)
+            requests.append(SearchHeap(libraries=True, since=since, harmless=rise))
             can_wait = cause.unit == "fit" or Mark.FIT not in series[-1].at.marks
             status = Status.SUSPECTED if can_wait and not verdict.is_urgent else status
         gained = clues.running_out.get(cause.device)

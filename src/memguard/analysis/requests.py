@@ -24,10 +24,16 @@ class ReadWorkers(Request):
 
 
 @dataclass(frozen=True)
+class Rise:
+    size: float
+    small: int  # the part of it in Python's small objects, as the counters estimate it
+
+
+@dataclass(frozen=True)
 class SearchHeap(Request):
     libraries: bool  # False: for garbage only
     since: int = 0  # the observation at which the growth began
-    harmless_rise: float = 0.0  # if garbage of that size would need no more than a note
+    harmless: Rise | None = None  # if garbage of that size would need no more than a note
 
 
 @dataclass(frozen=True)

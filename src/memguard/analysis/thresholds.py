@@ -34,6 +34,7 @@ COPIES_PER_WINDOW = 3  # more weight-shaped entries than this are gradients, not
 SPIKE_SHARPNESS = 3  # times a usual batch's rise
 GRAPH_STEPS_KEPT = 3  # fewer are the last step's, held a little long
 LIGHT_OBJECT = KIB  # the collector counts objects, so it soon comes for garbage this small
+COUNTED_PER_DEAD_OBJECT = 112  # bytes: to the counters, itself and one string or number of its own
 
 # Fixes
 ROUNDS_TO_PROVE = 2  # after the first, which only clears the backlog

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from memguard.analysis import thresholds
-from memguard.analysis.garbage import is_all_of
+from memguard.analysis.garbage import is_explained_by
 from memguard.analysis.requests import Request, SearchHeap, WalkOwners
 from memguard.guard.fit import Fit
 from memguard.guard.probes.base import Probe
@@ -83,10 +83,10 @@ class HeapWalks(Probe):
         limit = last.reading.memory[HOST].limit
         room = limit.headroom if limit else None
         with self._counters.discounting():
-            heap = None
-            if request.harmless_rise and not self._search.has_begun:
+            heap, rise = None, request.harmless
+            if rise and not self._search.has_begun:
                 heap = self._search.glance(fit.subject(), fit.thread, room)
-            if not (heap and is_all_of(heap.garbage, request.harmless_rise)):
+            if not (heap and rise and is_explained_by(heap, rise)):
                 libraries = request.libraries
                 heap = self._search.walk(fit.subject(), fit.thread, room, libraries=libraries)
             if heap:
