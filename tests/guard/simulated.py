@@ -32,6 +32,17 @@ def _nothing(run):
     pass
 
 
+def keeping(size):
+    return lambda run: run.add(size)
+
+
+def leaking_natively(size):
+    def leak(run):
+        run.native += size
+
+    return leak
+
+
 class Run(Process):
     """``usage`` is what the source does with every holder, and ``phase`` is when it does so."""
 

@@ -6,21 +6,10 @@ from hypothesis import strategies as st
 
 from memguard.records import Phase
 from memguard.units import KIB, MIB
-from tests.guard.simulated import Run
+from tests.guard.simulated import Run, keeping, leaking_natively
 from tests.simulated import BASE
 
 seeded = settings(derandomize=True, deadline=None, max_examples=20, database=None)
-
-
-def keeping(size):
-    return lambda run: run.add(size)
-
-
-def leaking_natively(size):
-    def leak(run):
-        run.native += size
-
-    return leak
 
 
 @seeded
@@ -133,3 +122,22 @@ def test_workers_are_followed_through_a_first_pass_that_earns_no_time():
 
     run = Run(overhead=1e-9).fit(1, 400, leak, seconds=0, sized=False, endless=True)
     assert run.finding.kind == "worker-growth"
+
+
+@pytest.mark.filterwarnings("ignore::memguard.MemGuardWarning")
+@pytest.mark.parametrize(
+    ("start", "size", "room"),
+    [(0, 4, 1800), (0, 4, 3000), (2050, 4, 1800), (2050, 60, 6000), (1850, 4, 700)],
+)
+def test_the_epochs_in_which_a_leak_begins_and_is_stopped_do_not_lower_its_rate(start, size, room):
+    run = Run(limit=BASE + room * MIB, on_limit="stop")
+    run.fit(12, 300, lambda run: run.step >= start and run.add(size * MIB), seconds=0.002)
+    steps = 300 if run.finding.growth_per == "epoch" else 1
+    assert run.finding.growth_bytes == pytest.approx(steps * size * MIB, rel=0.1)
+
+
+@pytest.mark.parametrize("epochs", [2, 3, 8])
+@pytest.mark.parametrize("burst", [range(1), range(30), range(270, 300)], ids=str)
+def test_a_burst_in_each_epoch_is_not_taken_for_its_pace(burst, epochs):
+    run = Run().fit(epochs, 300, lambda run: run.step % 300 in burst and run.add(20 * MIB))
+    assert run.finding.growth_bytes == pytest.approx(len(burst) * 20 * MIB, rel=0.1)

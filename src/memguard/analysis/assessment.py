@@ -76,7 +76,7 @@ def assess(
 def _verdicts(
     series: Series, progress: Progress, clues: Clues, entries: list[Entry], rules: Thresholds
 ) -> Iterator[Verdict]:
-    now = series[-1].at
+    now, by_step = series[-1].at, list[Cause]()
     for view in views_of(series):
         for cause in diagnose(view, series, rules, clues):
             if known := next((entry for entry in entries if _accounts_for(entry, cause)), None):
@@ -84,7 +84,9 @@ def _verdicts(
                     continue
                 retained = max(cause.retained, known.cause.retained)
                 cause = replace(known.cause, unit=cause.unit, trend=cause.trend, retained=retained)
-            cause = _with_pointer(cause, clues)
+            cause = per_whole_epoch(_with_pointer(cause, clues), by_step, progress.steps_per_epoch)
+            if view.unit == "step":
+                by_step.append(cause)
             cause = replace(cause, bound=find_bound(cause, now, progress))
             outlook = forecast(cause, view, progress, clues.transients, rules.patience)
             yield Verdict(cause, now, progress, outlook, rules)
