@@ -157,6 +157,7 @@ class Mark(Flag):
     START = auto()  # nothing yet: a fit is about to take its first batch
     WARM = auto()  # the fit's first step, which allocates gradients and optimizer state
     PASS = auto()  # the training pass, but for its last batch. Made only when a walk is wanted
+    CLEANUP = auto()  # a fall that leaves earlier levels of the counters too high to compare with
     VALIDATION = auto()
     SAVE = auto()
     EPOCH = auto()
@@ -180,6 +181,7 @@ class Moment:
     validations: int = 0  # ended
     boundaries: int = 0  # observations so far that followed a validation, a save or an epoch
     validating: bool = False
+    cleanups: int = 0  # observations so far with that mark
 
     @property
     def is_boundary(self) -> bool:

@@ -226,6 +226,22 @@ def test_a_run_with_only_max_steps(endless):
     assert (finding.growth_bytes, finding.growth_per) == (pytest.approx(MIB, rel=0.05), "step")
 
 
+@pytest.mark.parametrize("endless", [True, False])
+@pytest.mark.parametrize("step", [0, 7, 99])
+def test_data_that_is_let_go_during_the_only_epoch_hides_no_leak(step, endless):
+    class DropsItsRawData(KeepsTrainingOutputs):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == step:
+                raw.clear()
+
+    raw, guard = [mebibytes(300)], MemGuard()
+    data = stream() if endless else loader(1000)
+    fit(DropsItsRawData(), guard, data=data, max_epochs=-1, max_steps=150)
+    (finding,) = guard.report.findings + guard.report.notes
+    assert finding.status == ("confirmed" if endless else "suspected")
+    assert what(finding) == ("holder-growth", "model.kept", "train")
+
+
 @pytest.mark.parametrize("epochs", [1, 2])
 def test_validation_in_the_middle_of_an_epoch(epochs):
     finding = diagnose(

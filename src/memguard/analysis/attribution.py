@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 from statistics import median
 
 from memguard.analysis import thresholds
@@ -71,8 +71,8 @@ class _Attribution:
 
     def _charge(self, rest: Sequence[Point], device: str) -> dict[int, Cause]:
         """Give the remainder to the holders that rise in step with it and that hide memory."""
-        trend_of = self._view.trend
-        if not trend_of(rest, self._rules.part_floor).windows:
+        trend_of, is_comparable = self._view.trend, self._view.is_comparable
+        if not trend_of([p for p in rest if is_comparable(p.at)], self._rules.part_floor).windows:
             return {}
         in_step = [(g, trend) for g in self._growers if (trend := trend_of(g.units, COUNT)).windows]
         longest = max((trend.windows for _, trend in in_step), default=0)
@@ -82,7 +82,8 @@ class _Attribution:
             levels = [
                 own._replace(level=own.level + other.level / len(in_step))
                 for own, other in zip(grower.sizes, rest, strict=True)
-                if Mark.START not in own.at.marks  # the first step's warm-up is not the holder's
+                # The first step's warm-up is not the holder's.
+                if Mark.START not in own.at.marks and is_comparable(own.at)
             ]
             trend = trend_of(levels, self._rules.named_floor)
             if not trend.windows or (
@@ -105,6 +106,7 @@ class _Attribution:
         if view.unit == "step":  # a fit's first step traces, compiles and fills buffers
             fit = view.last.at.fit
             rest = [p for p in rest if p.at.fit == fit and Mark.START not in p.at.marks]
+            rest = [p for p in rest if view.is_comparable(p.at)]
         floor = rules.unnamed_floor if self._exact else rules.resident_floor
         estimated = view.counted(lambda o: o.reading.estimated, 1).per_window
         error = thresholds.SIZING_ERROR * sized + min(sized, thresholds.ESTIMATE_ERROR * estimated)
@@ -201,6 +203,8 @@ class _Attribution:
     def _is_new_memory(self, cause: Cause) -> bool:
         """A list of things that exist anyway, such as a dataset's samples, costs nothing."""
         highs = cause.trend.highs
+        if cause.unit == "step" and not (highs := _between_cleanups(highs)):
+            return True
         first = highs[(len(highs) - 1) // 2 if cause.unit == "step" else 0]  # after any warm-up
         since = self._since(first)
         if not self._exact or any(cause.device not in reading.memory for reading in since):
@@ -211,7 +215,9 @@ class _Attribution:
         return explains(whole, highs[-1].level - first.level)
 
     def _since(self, point: Point) -> list[Reading]:
-        return [o.reading for o in self._view.observations if o.at.serial >= point.at.serial]
+        """Step by step, only up to the next clean-up."""
+        later = (o for o in self._view.observations if o.at.serial >= point.at.serial)
+        return [o.reading for o in later if self._view.is_comparable(o.at, to=point.at)]
 
     def _holder_cause(self, grower: Grower, trend: Trend) -> Cause:
         largest, phases = max(grower.holdings, key=lambda h: h.size), self._clues.phases
@@ -251,11 +257,18 @@ class _Attribution:
             changes = [
                 b.by_phase.get(phase, 0) - a.by_phase.get(phase, 0)
                 for a, b in pairwise(recent[-self._rules.patience - 1 :])
+                if a.at.cleanups == b.at.cleanups
             ]
             active = [change for change in changes if change]  # validation may skip epochs
             if active and (typical := median(active) * len(active) / len(changes)) > 0:
                 mismatch[phase] = max(typical / growth, growth / typical)
         return min(mismatch, key=mismatch.__getitem__, default=Phase.TRAIN)
+
+
+def _between_cleanups(highs: tuple[Point, ...]) -> tuple[Point, ...]:
+    """The latest stretch of a rise that no clean-up interrupts, if there is any."""
+    stretches = (tuple(each) for _, each in groupby(highs, lambda high: high.at.cleanups))
+    return [(), *(stretch for stretch in stretches if len(stretch) > 1)][-1]
 
 
 def _in_step(levels: Sequence[Point], head_start: float) -> bool:

@@ -51,9 +51,15 @@ class View:
         return self.trend([self.point(*each) for each in known], floor, steady=True)
 
     def of_device(self, device: str, level: Callable[[Reading, str], int], floor: float) -> Trend:
-        return self.counted(
-            lambda o: level(o.reading, device) if device in o.reading.memory else None, floor
-        )
+        def known(o: Observation) -> int | None:
+            is_known = device in o.reading.memory and self.is_comparable(o.at)
+            return level(o.reading, device) if is_known else None
+
+        return self.counted(known, floor)
+
+    def is_comparable(self, at: Moment, to: Moment | None = None) -> bool:
+        """Of the counters, to now by default. Only step by step must a rise pass every high."""
+        return self.unit != "step" or at.cleanups == (to or self.last.at).cleanups
 
     def in_fit(self, observations: Iterable[Observation]) -> list[Observation]:
         """Unnamed memory compares within one fit, or between the ends of fits."""

@@ -10,6 +10,7 @@ from memguard.guard.limit_watch import LimitWatch
 from memguard.guard.notifier import Notifier
 from memguard.guard.pacing.position import Position
 from memguard.guard.pacing.walk_policy import WalkPolicy
+from memguard.guard.state.cleanups import Cleanups
 from memguard.guard.state.history import History
 from memguard.observations import Mark
 from memguard.records import Phase
@@ -20,6 +21,7 @@ class Observer:
         self.limit = LimitWatch(history, fit, position.training, position.validation)
         self._history, self._fit, self._position, self._notifier = history, fit, position, notifier
         self._diagnoser = Diagnoser(history, fit)
+        self._cleanups = Cleanups(history.rules.substantial)
 
     @property
     def policy(self) -> WalkPolicy:
@@ -79,6 +81,8 @@ class Observer:
         main = position.main
         is_apart = position.batches is not main
         at = series.moment(marks, main.done, position.validated, main.index, validating=is_apart)
+        if self._cleanups.note(readings.latest.in_use, (at.is_boundary, at.validating)):
+            at = series.mark_cleanup()
         series.add(at, readings.latest, readings.by_phase)
 
     def _record(self) -> None:

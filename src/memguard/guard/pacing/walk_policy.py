@@ -142,10 +142,12 @@ class WalkPolicy:
 
     @cached_property
     def _levels_in_fit(self) -> list[Observation]:
-        """To compare with: its walks, and its first steps also if they were not walked."""
+        """To compare with: its walks, and its first levels also if they were not walked."""
         *earlier, last = self.series
-        first = Mark.START | Mark.WARM
-        return [o for o in earlier if o.at.fit == last.at.fit and (o.census or first & o.at.marks)]
+        first = Mark.START | Mark.WARM | Mark.CLEANUP
+        in_fit = (o for o in earlier if o.at.fit == last.at.fit)
+        since = (o for o in in_fit if o.at.cleanups == last.at.cleanups)
+        return [o for o in since if o.census or first & o.at.marks]
 
     def _earlier_fits(self, now: Moment) -> list[Observation]:
         """For the end of a fit: the ends of others that were walked, since memory last fell."""

@@ -19,6 +19,7 @@ _KEPT: tuple[tuple[Callable[[Observation], object], int, bool], ...] = (
     (lambda o: o.reading.workers, thresholds.RECENT, True),
     (lambda o: Mark.START in o.at.marks, 1, False),
     (lambda o: Mark.WARM in o.at.marks, 1, False),
+    (lambda o: Mark.CLEANUP in o.at.marks, 1, False),
     (lambda o: True, thresholds.RECENT, False),
 )
 
@@ -68,6 +69,12 @@ class SeriesStore:
         )
         self._now = replace(at, boundaries=at.boundaries + 1) if at.is_boundary else at
         return self.now
+
+    def mark_cleanup(self) -> Moment:
+        """At the latest moment."""
+        at = self.now
+        self._now = replace(at, marks=at.marks | Mark.CLEANUP, cleanups=at.cleanups + 1)
+        return self._now
 
     def add(self, at: Moment, reading: Reading, by_phase: Mapping[Phase, int]) -> None:
         pairs, self.pairs = tuple(self.pairs), []
