@@ -2,8 +2,10 @@ import gc
 import os
 import threading
 
+import psutil
 import pytest
 
+from memguard.units import MIB
 from tests.gpu.cuda import describe_cuda, has_cuda, provide_cuda, why_no_cuda
 
 # Set before any framework is imported, and inherited by the programs that tests start.
@@ -20,10 +22,32 @@ def _own_working_directory(tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
 
 
+@pytest.fixture(scope="session")
+def _collect_garbage():
+    """A full collection is slow, so it waits until there may be something to free."""
+    collected_at = 0
+
+    def collect():
+        nonlocal collected_at
+        gc.collect(1)
+        if abs(_allocated() - collected_at) > MIB:
+            gc.collect()
+            collected_at = _allocated()
+
+    return collect
+
+
+def _allocated():
+    if not hasattr(psutil, "heap_info"):
+        return psutil.Process().memory_info().rss
+    heap = psutil.heap_info()
+    return heap.heap_used + heap.mmap_used
+
+
 @pytest.fixture(autouse=True)
-def _no_young_garbage():
+def _no_earlier_garbage(_collect_garbage):
     """Or an earlier test's model is freed during this one, and the drop hides a rise."""
-    gc.collect(1)
+    _collect_garbage()
 
 
 @pytest.fixture(autouse=True)

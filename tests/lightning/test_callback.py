@@ -93,9 +93,14 @@ def test_a_list_that_stops_growing_ends_as_settled():
 
 @pytest.mark.parametrize("hook", ["on_validation_epoch_end", "on_train_epoch_end"])
 def test_the_users_own_clean_up_is_seen(hook):
-    cleans = type("Cleans", (KeepsValidationOutputs,), {hook: lambda self: self.kept.clear()})
+    # Outside a class, this line would pass for a bound on the ``kept`` of every test's model.
+    class Cleans(KeepsValidationOutputs):
+        def clean(self):
+            self.kept.clear()
+
+    setattr(Cleans, hook, Cleans.clean)
     guard = MemGuard()
-    fit(cleans(), guard)
+    fit(Cleans(), guard)
     assert guard.report.findings + guard.report.notes == []
 
 
