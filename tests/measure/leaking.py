@@ -24,7 +24,7 @@ def chunk():
 model = {model}
 {setup}
 with memguard.watch(model) as guard:
-    for epoch in guard.epochs(range(8)):
+    for epoch in guard.epochs(range({epochs})):
 {body}
 {cleanup}
 """
@@ -39,6 +39,7 @@ class Leak:
     body: str
     cleanup: str = ""
     kind: str = "holder-growth"
+    epochs: int = 8
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +59,7 @@ def watch(leak, imports="", model="None"):
         _PROGRAM.format(
             imports=imports,
             model=model,
+            epochs=leak.epochs,
             setup=textwrap.dedent(leak.setup),
             body=textwrap.indent(textwrap.dedent(leak.body), " " * 8),
             cleanup=textwrap.dedent(leak.cleanup),

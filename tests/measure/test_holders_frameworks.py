@@ -7,6 +7,9 @@ from tests.measure.leaking import Leak, assert_named, cases, small_heap, watch  
 pytest.importorskip("numpy")
 pytestmark = pytest.mark.usefixtures("small_heap")
 
+# What only the counters can size starts its rises anew when anything else in the process is freed.
+ROOM_FOR_A_DIP = 12  # epochs
+
 TORCH = {
     "imports": "import torch\ndef block(): return torch.ones(2**18)",
     "model": "torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU())",
@@ -164,8 +167,24 @@ def test_objects_whose_memory_is_native_are_charged_what_the_counters_show():
     assert_named(leak, imports="from PIL import Image")
 
 
+@pytest.mark.parametrize("dip", [2, 4, 5])
+def test_memory_freed_elsewhere_only_delays_the_verdict_on_such_objects(dip):
+    pytest.importorskip("PIL")
+    leak = Leak(
+        "images",
+        "images, sheet = [], Image.new('L', (2048, 1024), 9)",
+        f"""
+        images.append(Image.new('L', (1024, 1024), 9))  # here
+        if epoch == {dip}:
+            sheet.close()
+        """,
+        epochs=ROOM_FOR_A_DIP,
+    )
+    assert_named(leak, imports="from PIL import Image")
+
+
 def test_a_function_that_torch_keeps_compiling_is_named():
-    pytest.importorskip("torch")
+    dynamo = pytest.importorskip("torch._dynamo")
     leak = Leak(
         "torch.compile(scale)",
         """
@@ -178,8 +197,10 @@ def test_a_function_that_torch_keeps_compiling_is_named():
         """,
         "scale(torch.ones(epoch + 2))",
         "torch.compiler.reset()",
+        epochs=ROOM_FOR_A_DIP,
     )
 
-    findings = watch(leak, **TORCH).report.findings
+    with dynamo.config.patch(cache_size_limit=leak.epochs):
+        findings = watch(leak, **TORCH).report.findings
 
     assert [(f.kind, f.holder) for f in findings] == [("retracing", leak.holder)]
