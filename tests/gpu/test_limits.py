@@ -91,7 +91,7 @@ def test_a_save_that_clones_on_the_device_gets_its_room():
 
 @pytest.mark.parametrize(
     ("leak", "need", "cause"),
-    [(128 * MIB, 0, "kept memory"), (0, 7 * GIB, "a step too large for the room")],
+    [(128 * MIB, 0, "kept memory"), (0, 7 * GIB, "one step that did not fit")],
 )
 def test_a_death_is_explained(leak, need, cause):
     class Dies(Hungry):

@@ -45,7 +45,7 @@ def test_a_leak_in_another_process_under_the_limit_stops_this_one():
 
 
 @pytest.mark.parametrize(
-    ("leak", "cause"), [(90 * MIB, "kept memory, which grew by"), (0, "a step too large")]
+    ("leak", "cause"), [(90 * MIB, "kept memory, which grew by"), (0, "one step that did not fit")]
 )
 def test_a_death_is_put_down_to_what_was_kept_or_to_the_step(leak, cause, capsys):
     def step(run):

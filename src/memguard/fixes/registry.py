@@ -121,7 +121,7 @@ FIXES = (
         "collect",
         lambda job: job.cause.source is Source.GARBAGE,
         lambda _: collect(),
-        lambda _: 'fix="safe" runs the collector at each boundary',
+        lambda _: 'fix="safe" runs the collector as the run goes on',
         awaits_confirmation=False,
     ),
     Fix(
@@ -129,7 +129,7 @@ FIXES = (
         lambda job: job.cause.source is Source.SLACK and not job.cause.bound,
         lambda _: trim(),
         _saying(
-            'fix="safe" gives free memory back at each boundary',
+            'fix="safe" gives free memory back as the run goes on',
             lambda job: can_trim(job.cause.device),
         ),
         awaits_confirmation=False,

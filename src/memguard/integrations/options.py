@@ -37,7 +37,8 @@ class Configured:
         overhead: Share of the run's time for measuring.
         inspect_layers: Search the layers for a native leak.
         trace_native: Find the Python line behind growth that no object holds. Needs memray.
-        log_dir: Where to write logs: a path, ``auto``, or None for never.
+        log_dir: Where to write logs: a path, ``auto``, or None for never. The environment's
+            ``MEMGUARD_RUN_DIR`` takes precedence.
         spill_dir: Where the ``spill`` fix keeps its files.
         metrics: Send ``memguard/...`` scalars to the framework's loggers.
         enabled: False makes the callback inert.

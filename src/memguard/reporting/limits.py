@@ -21,10 +21,10 @@ def cause_of_death(death: Death, gauge: Gauge | None, kept: int | None) -> str:
     if kept is not None:
         cause = f"kept memory, which grew by {format_bytes(kept)} to {_usage(gauge)}"
     elif death is Death.SHARED:
-        cause = f"the batches on their way: enlarge {gauge.limit.source}, or use fewer workers"
+        cause = f"the workers' batches: enlarge {gauge.limit.source}, or use fewer workers"
     else:
         cause = (
-            f"a step too large for the room, and not growth: only {_usage(gauge)} "
+            f"one step that did not fit, and not growth: only {_usage(gauge)} "
             "was kept between steps"
         )
     return f"out of {death.value}; the cause was {cause}"
