@@ -86,7 +86,7 @@ def search(name, epochs, trials=20):
     return figures(stopwatch, guard.report)
 
 
-def other_tools(name, epochs, rounds=3):
+def other_tools(name, epochs, most_pairs=3, enough_seconds=10):
     """They cost the same in every step, so short fits give their shares."""
     from memray import FileDestination, Tracker
 
@@ -101,8 +101,10 @@ def other_tools(name, epochs, rounds=3):
     seconds()  # the first fit in a process is slower
     # memray has no hooks to time, so fits with and without it take turns.
     nowhere = FileDestination(os.devnull, overwrite=True, compress_on_exit=False)
-    ratios = [seconds(Tracker(destination=nowhere)) / seconds() for _ in range(rounds)]
-    added = {"memray": median(ratios) - 1}
+    pairs = []
+    while len(pairs) < most_pairs and sum(map(sum, pairs)) < enough_seconds:
+        pairs.append((seconds(Tracker(destination=nowhere)), seconds()))
+    added = {"memray": median(traced / bare for traced, bare in pairs) - 1}
     for label, tool in getattr(sys.modules[program.__module__], "OTHER_CALLBACKS", {}).items():
         with Stopwatch().running() as stopwatch:
             seconds(callbacks=[stopwatch.subclass(tool)()])

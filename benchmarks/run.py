@@ -1,11 +1,13 @@
 """What memguard costs. Each measurement has a process of its own; run it on an idle machine."""
 
 import argparse
+import compileall
 import json
 import os
 import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 MIB = 2**20
@@ -101,6 +103,8 @@ def main():
     parser.add_argument("words", nargs="*", help="run only the rows with one of these")
     parser.add_argument("--alone", action="store_true", help="leave out the other tools")
     arguments = parser.parse_args()
+    # As pip does. Otherwise a checkout's modules are compiled inside the hooks that import them.
+    compileall.compile_dir(Path(find_spec("memguard").origin).parent, quiet=1)
     for label, part in parts.items():
         if any(word in label for word in arguments.words or [""]):
             print(f"{label:<28}{part(label, others=not arguments.alone)}", flush=True)

@@ -76,7 +76,7 @@ def large_keras_model(layers, objects):
     stopwatch = Stopwatch()
     guard = timed_guard(stopwatch, "memguard.keras")()
     with stopwatch.running():
-        model.fit(rows, rows, epochs=3, callbacks=[guard], verbose=0)
+        model.fit(rows, rows, epochs=2, callbacks=[guard], verbose=0)
     return figures(stopwatch, guard.report)
 
 
