@@ -10,6 +10,7 @@ from memguard.measure.walk import heap_search
 from memguard.measure.walk.heap_search import HeapSearch
 from memguard.measure.walk.roots import Subject
 from memguard.units import MIB
+from tests.measure.walking import census_of
 from tests.programs import first_only, result_of, write_program
 
 PROGRAM = """
@@ -62,3 +63,14 @@ def test_a_walk_that_has_to_stop_says_so_and_the_next_ones_get_further(monkeypat
     assert "of the libraries' globals" in walks[0].gaps[-1]
     assert walks[-1].has_libraries
     assert walks[-1].holdings["zebra",].size > MIB
+
+
+def test_a_librarys_class_keeps_its_name_when_the_program_leads_to_it(monkeypatch):
+    library = {"Registry": type("Registry", (), {"__module__": "logging", "windows": [bytes(MIB)]})}
+    monkeypatch.setattr(heap_search, "library_roots", lambda: list(library.items()))
+    callbacks = {"on_close": types.MethodType(print, library["Registry"])}
+
+    holdings = census_of(callbacks, whole_heap=True).holdings
+
+    assert holdings["Registry", ".windows"].size > MIB
+    assert ("held",) not in holdings

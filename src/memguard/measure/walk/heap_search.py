@@ -11,6 +11,7 @@ import sys
 import time
 from typing import NamedTuple
 
+from memguard.introspect import is_a
 from memguard.measure.walk.catalogue import Catalogue
 from memguard.measure.walk.census import start_walk, take_garbage_census
 from memguard.measure.walk.garbage import Scan
@@ -18,6 +19,7 @@ from memguard.measure.walk.roots import Roots, Subject, library_roots, native_ro
 from memguard.measure.walk.tracked import BYTES_PER_LISTED
 from memguard.measure.walk.walker import Walk
 from memguard.observations import Census
+from memguard.runtimes.base import Edge
 from memguard.units import KIB, MIB
 
 _MOST_BYTES = 80 * MIB
@@ -104,6 +106,9 @@ class HeapSearch:
 
         roots = Roots(subject, thread, catalogue)
         walk = start_walk(roots, catalogue)
+        of_libraries = library_roots() if libraries else []
+        # A bound method can lead from the program's one figure to the class that keeps them all.
+        walk.reserve(root for root in of_libraries if is_a(root[1], type))
         walk.deadline, is_whole = deadline, True
         for tier in roots.tiers:
             left = int(objects * _PROGRAMS_SHARE) - walk.objects
@@ -113,7 +118,9 @@ class HeapSearch:
             gaps.append("a sample of your objects")
         unread = 0
         if libraries:
-            unread = self._walk_libraries(walk, objects - int(scan.objects / _SCANNED_PER_WALKED))
+            of_libraries = walk.reserve_unread(of_libraries)
+            most = objects - int(scan.objects / _SCANNED_PER_WALKED)
+            unread = self._walk_libraries(walk, of_libraries, most)
             walk.run(native_roots(scan.ownerless.callbacks), objects // 20)
         if unread:
             gaps.append(f"all but {unread:,} of the libraries' globals")
@@ -128,9 +135,8 @@ class HeapSearch:
             has_libraries=libraries and not unread,
         )
 
-    def _walk_libraries(self, walk: Walk, most: int) -> int:
+    def _walk_libraries(self, walk: Walk, roots: list[Edge], most: int) -> int:
         """Returns the number of globals that it did not get to."""
-        roots = walk.reserve_unseen(library_roots())
         roots = [root for root in roots if root[0] not in self._empty_roots]
         self._objects_to_walk = walk.objects
         for start in range(0, len(roots), _ROOTS_AT_A_TIME):

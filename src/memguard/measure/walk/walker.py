@@ -71,14 +71,16 @@ class Walk:
             self.seen[id(obj)] = obj
             self._reserved.add(id(obj))
 
-    def reserve_unseen(self, roots: Iterable[Edge]) -> list[Edge]:
-        """The same for those that the walk has not met, which it returns, each under one name."""
-        unseen = []
+    def reserve_unread(self, roots: Iterable[Edge]) -> list[Edge]:
+        """The same for those that the walk has not read, which it returns, each under one name."""
+        unread: dict[int, Edge] = {}
         for root in roots:
-            if id(root[1]) not in self.seen and id(type(root[1])) not in _NUMBERS:
-                self.reserve([root])
-                unseen.append(root)
-        return unseen
+            key = id(root[1])
+            is_unread = key in self._reserved or key not in self.seen
+            if is_unread and id(type(root[1])) not in _NUMBERS:
+                unread.setdefault(key, root)
+        self.reserve(unread.values())
+        return list(unread.values())
 
     def run(self, roots: Sequence[Edge], most_objects: int, sample: int = SAMPLE) -> bool:
         """Returns whether it came to an end by itself."""
