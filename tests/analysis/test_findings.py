@@ -193,6 +193,15 @@ def test_a_count_that_moves_with_a_sample_takes_no_blame():
     assert (run.finding.kind, run.finding.holder) == ("native-growth", None)
 
 
+def test_a_registry_that_outgrows_its_sample_is_named_by_its_entries():
+    """Entries that refer back to themselves look shared, so the sample stands for no others."""
+    run = Run()
+    for epoch, size in enumerate(ramp(6)):
+        table = Holding(REGISTRY, 6 * MIB, entries=80 + epoch, units=70, sized=False, sampled=True)
+        run.window(native=size, libraries=[table])
+    assert (run.finding.holder, run.finding.status) == ("library.registry", "confirmed")
+
+
 def test_workers_are_judged_apart_from_the_main_process():
     run = Run()
     for size in ramp(6):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.findings import line_of, the_finding
 from tests.measure.leaking import Leak, assert_named, cases, small_heap, watch  # noqa: F401
 
 pytest.importorskip("numpy")
@@ -204,3 +205,32 @@ def test_a_function_that_torch_keeps_compiling_is_named():
         findings = watch(leak, **TORCH).report.findings
 
     assert [(f.kind, f.holder) for f in findings] == [("retracing", leak.holder)]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:More than 20 figures")
+@pytest.mark.parametrize("open_already", [0, 100])
+def test_figures_left_open_are_named_by_their_registry(open_already):
+    pytest.importorskip("matplotlib")
+    leak = Leak(
+        "matplotlib._pylab_helpers.Gcf.figs",
+        f"""
+        plt.switch_backend("agg")
+        def plot(dpi):
+            figure = plt.figure(figsize=(4, 4), dpi=dpi)  # here
+            figure.gca().plot([1, 2])
+            figure.canvas.draw()
+            return figure
+        for _ in range({open_already}):
+            plot(dpi=20)
+        """,
+        "latest = plot(dpi=250)",
+        'plt.close("all")',
+        epochs=ROOM_FOR_A_DIP,
+    )
+
+    finding = the_finding(watch(leak, imports="import matplotlib.pyplot as plt"))
+
+    assert finding.holder == leak.holder
+    assert line_of(finding).endswith("# here")
+    assert " entries" in finding.evidence

@@ -77,13 +77,16 @@ def find_growers(
 
 
 def _size(then: Holding, now: Holding) -> float:
-    if now.sampled and now.entries:  # each sample weighs differently, but the count is exact
-        return then.entries * now.size / now.entries
-    return then.size
+    return then.entries * now.size / now.entries if _goes_by_count(now) else then.size
 
 
-def _units(then: Holding, _now: Holding) -> float:
-    return then.units
+def _units(then: Holding, now: Holding) -> float:
+    return then.entries * now.units / now.entries if _goes_by_count(now) else then.units
+
+
+def _goes_by_count(holding: Holding) -> bool:
+    """Each sample weighs differently, but the count of entries is exact."""
+    return holding.sampled and holding.entries > 0
 
 
 def _entries(then: Holding, _now: Holding) -> float:

@@ -23,7 +23,9 @@ _FOR_CLASS = {
 def contents(cause: Cause) -> str:
     """``in 56 tensors, rising for 6 epochs``."""
     tensors, entries = cause.total("tensors"), cause.total("entries")
-    if tensors:
+    # A figure has dozens of small arrays, and its memory is in none of them.
+    is_elsewhere = not cause.has_graph and not all(holding.sized for holding in cause.holdings)
+    if tensors and not (entries and is_elsewhere):
         return with_duration(f"in {counted(tensors, tensor_noun(cause))}", cause)
     return with_duration(f"in {counted(entries, 'entry')}" if entries else "", cause)
 
