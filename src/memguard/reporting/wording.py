@@ -52,7 +52,7 @@ SHARES = {
 _NO_HOLDER = {
     Kind.CYCLE_GARBAGE: "uncollected garbage",
     Kind.WORKER_GROWTH: "the loader workers' memory",
-    Kind.NATIVE_GROWTH: "memory that no Python object holds",
+    Kind.NATIVE_GROWTH: "memory with no known holder",
     Kind.FRAGMENTATION: "memory that the allocator keeps unused",
     Kind.FIT_LEFTOVER: "memory left by earlier fits",
     Kind.RETRACING: "compiled code",
