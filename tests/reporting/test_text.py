@@ -32,7 +32,7 @@ def test_a_confirmed_finding_names_holder_rate_line_phase_and_remedy():
         ({"status": Status.FIXED}, "grew 4.0 MiB per epoch (fixed)"),
         ({"status": Status.SETTLED}, "stopped growing at 28.0 MiB (settled)"),
         ({"status": Status.SUSPECTED, "growth_per": "fit"}, "grows 4.0 MiB per fit (suspected)"),
-        ({"holder": None, "kind": Kind.NATIVE_GROWTH}, "object holds grows 4.0 MiB per epoch"),
+        ({"holder": None, "kind": Kind.NATIVE_GROWTH}, "known holder grows 4.0 MiB per epoch"),
         ({"holder": None, "kind": Kind.BATCH_SPIKE, "growth_bytes": 0}, "the peak by 28.0 MiB"),
         ({"rank": 1}, "per epoch on rank 1"),
         ({"ranks": (0, 2)}, "per epoch on ranks 0, 2"),
