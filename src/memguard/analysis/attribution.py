@@ -6,7 +6,7 @@ cannot size and whose count rises in step, then to garbage or orphans, and last 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
 from statistics import median
@@ -19,7 +19,8 @@ from memguard.analysis.model_growth import growing_parts
 from memguard.analysis.thresholds import COUNT, SUSPICION, Thresholds, explains
 from memguard.analysis.trend import Point, Trend
 from memguard.analysis.views import Series, View, Walked
-from memguard.observations import Census, Clues, Holding, Mark, Reading, Usage
+from memguard.observations import Census, Clues, Holding, Mark, Observation, Reading, Usage
+from memguard.paths import Route
 from memguard.records import HOST, Phase
 
 _TOUCHING = "its pages belong to blocks that were allocated earlier"
@@ -42,6 +43,7 @@ class _Attribution:
         self._noise = rules.batch_noise if view.unit == "step" else 1.0
         self._counters = counter_trends(view, rules)
         self._growers: list[Grower] = []
+        self._doubted: list[Holding] = []
 
     def run(self) -> Iterator[Cause]:
         if (view := self._view).last.census:
@@ -53,14 +55,36 @@ class _Attribution:
 
     def _walked_causes(self) -> Iterator[Cause]:
         causes = {id(grower): self._sized(grower) for grower in self._growers}
+        self._doubted = self._doubt_samples(causes)
         for device in self._counters:
-            rest = [self._view.point(o, o.unowned(device)) for o, _ in self._view.walked]
+            rest = [self._view.point(o, self._unowned(o, device)) for o, _ in self._view.walked]
             claims = self._charge(rest, device)
             causes |= claims
             if not claims:
                 sized = sum(cause.trend.per_window for cause in causes.values() if cause)
                 yield from self._unexplained(rest, device, sized)
         yield from filter(None, causes.values())
+
+    def _doubt_samples(self, causes: Mapping[int, Cause | None]) -> list[Holding]:
+        """Holders whose estimate grew, and was not believed, while the counters want a cause.
+
+        One unusual entry in a sample counts many times over, and would hide its own growth.
+        """
+        holdings = self._view.walked[-1][1].holdings
+        named = sum(cause.trend.rate for cause in causes.values() if cause)
+        return [
+            holding
+            for grower in self._growers
+            if not causes[id(grower)]
+            for holding in grower.holdings
+            if (counted := self._counters.get(holding.device)) and counted.windows
+            if not explains(named, counted.rate) and _is_estimated(holding, holdings)
+        ]
+
+    def _unowned(self, observation: Observation, device: str) -> int:
+        holdings = observation.census.holdings if observation.census else {}
+        doubted = (holdings.get(h.route) for h in self._doubted if h.device == device)
+        return observation.unowned(device) + sum(holding.size for holding in doubted if holding)
 
     def _sized(self, grower: Grower) -> Cause | None:
         trend = self._view.trend(grower.sizes, self._rules.named_floor)
@@ -129,11 +153,12 @@ class _Attribution:
 
     def _found_in_heap(self, unexplained: Cause, walks: Walked) -> Cause:
         (then, before), (now, after) = walks
-        so_far = then.unowned(unexplained.device) - unexplained.trend.highs[0].level
-        expected = now.unowned(unexplained.device) - then.unowned(unexplained.device)
+        earlier, latest = (self._unowned(o, unexplained.device) for o in (then, now))
+        so_far, expected = earlier - unexplained.trend.highs[0].level, latest - earlier
         head_start = so_far / max(1, expected)
         view = View("step", [o for o, _ in walks])
         known = {holding.route for grower in self._growers for holding in grower.holdings}
+        known -= {holding.route for holding in self._doubted}
         growers = [
             grower
             for grower in find_growers(view, walks, self._rules, self._clues.phases)
@@ -278,6 +303,11 @@ def _in_step(levels: Sequence[Point], head_start: float) -> bool:
     """
     first, gain = levels[0].level, levels[-1].level - levels[0].level
     return gain > 0 and explains(first, gain * head_start)
+
+
+def _is_estimated(holding: Holding, holdings: Mapping[Route, Holding]) -> bool:
+    on_the_way = (holdings.get(holding.route[: depth + 1]) for depth in range(len(holding.route)))
+    return any(each and each.sampled for each in on_the_way)
 
 
 def _is_extrapolated(holding: Holding, before: Census, after: Census) -> bool:
