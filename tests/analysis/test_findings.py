@@ -194,7 +194,7 @@ def test_a_count_that_moves_with_a_sample_takes_no_blame():
 
 
 def test_a_registry_that_outgrows_its_sample_is_named_by_its_entries():
-    """Entries that refer back to themselves look shared, so the sample stands for no others."""
+    """Entries as intricate as figures look shared, so the sample stands for no others."""
     run = Run()
     for epoch, size in enumerate(ramp(6)):
         table = Holding(REGISTRY, 6 * MIB, entries=80 + epoch, units=70, sized=False, sampled=True)

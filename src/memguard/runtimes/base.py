@@ -18,6 +18,8 @@ Edge = tuple[str, object]  # a step of a route, and the object it leads to
 SCALARS = frozenset(id(cls) for cls in (bool, int, float, type(None)))
 _TABLES = frozenset(id(cls) for cls in (dict, OrderedDict, set))
 _MOST_NUMBERS = 8  # in a setting such as a kernel's size
+_LONGEST_RUN = 8
+_FEWEST_RUNS = 8
 
 
 class Role(Enum):
@@ -171,3 +173,13 @@ def named(attributes: dict[Any, Any]) -> list[Edge]:
 def stride_for(length: int, most: int) -> int:
     """An odd stride does not fall into step with entries that alternate."""
     return 1 if length <= most else -(-length // most) | 1
+
+
+def runs_for(length: int, most: int) -> list[slice]:
+    """An even sample in short runs, since only neighbours show what entries share."""
+    if length <= most:
+        return [slice(length)]
+    run = max(1, min(_LONGEST_RUN, most // _FEWEST_RUNS))
+    count = most // run
+    starts = (number * (length // run) // count * run for number in range(count))
+    return [slice(start, start + run) for start in starts]

@@ -13,7 +13,7 @@ from typing import Any
 
 from memguard.introspect import class_module, class_name, derives
 from memguard.paths import ANY_ITEM, UNNAMED
-from memguard.runtimes.base import Container, Edge, stride_for
+from memguard.runtimes.base import Container, Edge, runs_for
 
 _MOST_NAMED_KEYS = 32
 _LONGEST_KEY = 40
@@ -21,17 +21,19 @@ _FEWEST_INDICES = 8
 _INDICES_READ = 256
 _MOST_SAMPLES = 10**8
 _LONGEST_SEARCHED = 2**17
+_REACH = 32  # times the sample
+_LONGEST_REACH = 8192
 
 
 def _sequence(base: Any) -> Container:
     def sample(sequence: Any, most: int) -> tuple[list[Edge], int]:
         length = base.__len__(sequence)
-        items = base.__getitem__(sequence, slice(None, None, stride_for(length, most)))
+        items = [item for run in runs_for(length, most) for item in base.__getitem__(sequence, run)]
         read = len(items)
         if read < length <= _LONGEST_SEARCHED and sum(item is None for item in items) > read / 2:
-            # A preallocated buffer, whose few entries a stride would mostly step over.
+            # A preallocated buffer, whose few entries a sample would mostly step over.
             filled = [item for item in base.__iter__(sequence) if item is not None]
-            items = filled[:: stride_for(len(filled), most)]
+            items = _spread(filled, most)
             read = length * len(items) // len(filled) if filled else length
         return [(ANY_ITEM, item) for item in items], read
 
@@ -52,9 +54,18 @@ def _both_ends(view: Any, base: Any, most: int) -> list[Any]:
     return _first(most // 2, base.__iter__, view) + _first(most // 2, base.__reversed__, view)
 
 
+def _near_both_ends(view: Any, base: Any, most: int) -> list[Any]:
+    """The very last entries make a poor sample: the program's variables still hold them."""
+    return _spread(_both_ends(view, base, max(most, min(_REACH * most, _LONGEST_REACH))), most)
+
+
+def _spread(items: list[Any], most: int) -> list[Any]:
+    return [item for run in runs_for(len(items), most) for item in items[run]]
+
+
 def _sample_dict(mapping: Any, most: int) -> tuple[list[Edge], int]:
     view = dict.items(mapping)
-    pairs = list(view) if len(view) <= most else _both_ends(view, type(view), most)
+    pairs = list(view) if len(view) <= most else _near_both_ends(view, type(view), most)
     if len(view) > _MOST_NAMED_KEYS:
         edges = [(ANY_ITEM, value) for _, value in pairs]
     else:
@@ -96,7 +107,7 @@ def _key_step(key: object) -> str:
 
 
 def _sample_deque(queue: Any, most: int) -> tuple[list[Edge], int]:
-    items = _both_ends(queue, deque, most)
+    items = _near_both_ends(queue, deque, most)
     return [(ANY_ITEM, item) for item in items], len(items)
 
 

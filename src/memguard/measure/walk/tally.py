@@ -24,6 +24,7 @@ class Tally:
     stale_device = HOST
     sized = True
     sampled = buffer = metric = feeds = False
+    shared = False  # most of the sampled objects here, or on the way here, have several owners
     shapes: frozenset[tuple[int, ...]] = frozenset()  # those that it shares with the model
     capacity: float | None = None
     indices: int | None = None
@@ -48,6 +49,8 @@ class Tally:
             found.metric = True
         if self.feeds:
             found.feeds = True
+        if self.shared:
+            found.shared = True
         return found
 
     def closes_chain(self, step: str) -> Route:

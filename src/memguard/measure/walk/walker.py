@@ -18,11 +18,13 @@ from memguard.measure.walk.catalogue import Catalogue, Layout
 from memguard.measure.walk.containers import DICT
 from memguard.measure.walk.live import LiveState
 from memguard.measure.walk.live_layers import LiveLayers
+from memguard.measure.walk.owners import Owners
+from memguard.measure.walk.sharing import Batch, Shares
 from memguard.measure.walk.state_dicts import replaced_blocks
 from memguard.measure.walk.tally import LINKS_OF_A_CHAIN, SMALLEST_HOLDING, Tally
 from memguard.observations import Holding
 from memguard.paths import UNNAMED
-from memguard.runtimes.base import Array, Edge, Graph, Role
+from memguard.runtimes.base import Array, Edge, Graph, Role, runs_for
 from memguard.runtimes.mapped import DISK
 from memguard.units import KIB
 
@@ -60,6 +62,8 @@ class Walk:
         self._most_seen = 0
         self._sample = SAMPLE
         self._layers = LiveLayers(catalogue, live, self.seen)
+        self._owners = Owners(catalogue, self.seen)
+        self._shares = Shares()
         self._reserved: set[int] = set()
         self._nodes_left = _GRAPH_NODES
         self._tops: dict[str, Tally] = {}
@@ -143,7 +147,10 @@ class Walk:
             self._queue.append(tally)
         tally.pending.append((obj, weight))
 
-    def _read(self, tally: Tally, batch: list[tuple[Any, float]]) -> None:
+    def _read(self, tally: Tally, batch: Batch) -> None:
+        batch, shared = self._shares.settle(batch)
+        if shared > len(batch) / 2:
+            tally.shared = True
         if len(batch) > self._sample:
             batch, self.has_sampled = _thin(batch, self._sample), True
         self.objects += len(batch)
@@ -184,7 +191,7 @@ class Walk:
         if layout.user and id(layout.cls) not in self.seen:
             self._offer(tally, [(UNNAMED, layout.cls)], 1.0, layout.name)
 
-    def _read_containers(self, tally: Tally, batch: list[tuple[Any, float]]) -> None:
+    def _read_containers(self, tally: Tally, batch: Batch) -> None:
         total = 0
         for obj, weight in batch:
             container = self._catalogue.of(obj).container
@@ -236,6 +243,8 @@ class Walk:
             elif id(obj) in seen:
                 if is_live and id(obj) in self._layers.unplaced:
                     self._read_live_tensor(tally, step, owner, obj)
+                elif weight > 1:
+                    self._shares.meet_again(obj, weight)
             elif kind in _CONTAINERS and not len(obj):
                 continue
             elif (layout := self._catalogue.of(obj)).leaf:
@@ -245,13 +254,23 @@ class Walk:
                 seen[id(obj)] = obj
             else:
                 share = weight
-                if weight > 1:  # a sampled object stands for others only if they do not share it
-                    share = max(1.0, weight / max(1, references(obj) - _ONE_OWNER))
+                if weight > 1 and (others := references(obj) - _ONE_OWNER) > 0:
+                    share = self._share(tally, step, obj, weight, others + 1)
                 seen[id(obj)] = obj
                 if is_live:  # a model may nest modules under one name any number of times
                     self._enqueue(tally.child(step, owner), obj, share)
                 else:
                     self._enqueue(self._descend(tally, step, owner, share), obj, share)
+
+    def _share(self, tally: Tally, step: str, obj: object, weight: float, references: int) -> float:
+        """The first part of its weight, for a sampled object that has several references."""
+        may_look = self._owners.edges_read < self.objects + SAMPLE  # a part of the walk's cost
+        owners = self._owners.count(obj, references, (id(tally), step), may_look=may_look)
+        if owners == 1:
+            return weight
+        # One owner may be a second holder, whose reference this walk never samples. That doubt
+        # is granted once on a route, or entries that link to each other would count without end.
+        return self._shares.meet(obj, weight, owners if tally.shared else owners - 1)
 
     def _descend(self, tally: Tally, step: str, owner: str, weight: float) -> Tally:
         """The tally one step on. A linked list counts as one container of links, at its head."""
@@ -308,16 +327,21 @@ class Walk:
             self._offer(tally, [(UNNAMED, gradients[0])], weight, tally.owner)
 
     def _charge(self, tally: Tally, tensor: object, array: Array, weight: float) -> float:
-        if weight > 1 and array.sharers:
-            weight = max(1.0, weight / array.sharers(tensor))
+        sharers = array.sharers(tensor) if weight > 1 and array.sharers else 1
         charged = 0.0
         for address, device, size in array.blocks(tensor):
-            if address not in self.counted and device != DISK:
-                self.counted.add(address)
-                self.tensor_sizes[device] += round(size * weight)
-                tally.add(device, size * weight)
-                charged += size * weight
+            if device != DISK and (times := self._claim(address, weight, sharers)):
+                self.tensor_sizes[device] += round(size * times)
+                tally.add(device, size * times)
+                charged += size * times
         return charged
+
+    def _claim(self, address: int, weight: float, sharers: int) -> float:
+        """How many blocks like this one a tensor adds to those that are counted."""
+        if address in self.counted:
+            return self._shares.meet_block_again(address, weight) if weight > 1 else 0.0
+        self.counted.add(address)
+        return self._shares.meet_block(address, weight, sharers) if sharers > 1 else weight
 
     def _read_graph(self, tally: Tally, graph: Graph, weight: float, *, aged: bool) -> None:
         before = len(self.seen)
@@ -341,10 +365,10 @@ class Walk:
                     tally.stale_device = device
 
 
-def _thin(batch: list[tuple[Any, float]], most: int) -> list[tuple[Any, float]]:
+def _thin(batch: Batch, most: int) -> Batch:
     """An even sample of ``batch`` that carries the weight of the whole."""
     if len(batch) <= most:
         return batch
-    kept = [batch[index * len(batch) // most] for index in range(most)]
+    kept = [each for run in runs_for(len(batch), most) for each in batch[run]]
     scale = sum(weight for _, weight in batch) / sum(weight for _, weight in kept)
     return [(obj, weight * scale) for obj, weight in kept]

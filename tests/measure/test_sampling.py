@@ -1,0 +1,195 @@
+"""A sampled container gets the size that it really has, whatever its entries share."""
+
+import collections
+import random
+import tracemalloc
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+
+from memguard.runtimes.base import runs_for
+from tests.findings import line_of, the_finding
+from tests.measure.leaking import Leak, small_heap, watch  # noqa: F401
+from tests.measure.walking import MIB, size_of
+
+np = pytest.importorskip("numpy")
+
+pytestmark = pytest.mark.usefixtures("small_heap")
+
+ENTRIES = 6400
+BYTES = 2000
+
+
+class Node:
+    def __init__(self, parent=None):
+        self.parent, self.data = parent, frame()
+
+
+def frame(count=1):
+    return np.ones(count * BYTES, np.uint8)
+
+
+def tree(depth, width, parent=None):
+    node = Node(parent)
+    node.children = [tree(depth - 1, width, node) for _ in range(width if depth else 0)]
+    return node
+
+
+def rows_of_batches():
+    return [row for _ in range(ENTRIES // 64) for row in frame(64).reshape(64, -1)]
+
+
+def rows_of_one_array():
+    return list(frame(ENTRIES).reshape(ENTRIES, -1))
+
+
+def transitions():
+    states = [frame() for _ in range(ENTRIES)]
+    return [(state, 1, 0.5, following, False) for state, following in pairwise(states)]
+
+
+def stacked_frames():
+    frames = [frame() for _ in range(ENTRIES)]
+    return [frames[start : start + 4] for start in range(ENTRIES)]
+
+
+def steps_of_episodes():
+    episodes = [SimpleNamespace(video=frame(100)) for _ in range(ENTRIES // 100)]
+    return [SimpleNamespace(episode=episode) for episode in episodes for _ in range(100)]
+
+
+def steps_that_their_episodes_list():
+    steps = steps_of_episodes()
+    for step in steps:
+        vars(step.episode).setdefault("steps", []).append(step)
+    return steps
+
+
+def trees():
+    return [tree(depth=2, width=2) for _ in range(ENTRIES)]
+
+
+def trees_of_many_widths():
+    widths = random.Random(0).choices(range(10), k=ENTRIES)
+    return [tree(depth=1, width=width) for width in widths]
+
+
+def repeats():
+    return [each for each in (frame() for _ in range(ENTRIES // 2)) for _ in range(2)]
+
+
+def estimated_share_of_true_size(build):
+    tracemalloc.start()
+    try:
+        held = build()
+        true_size, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    return size_of(held) / true_size
+
+
+def as_dict(entries):
+    return dict(enumerate(entries))
+
+
+@pytest.mark.parametrize("container", [list, collections.deque, as_dict])
+@pytest.mark.parametrize(
+    "entries",
+    [
+        rows_of_batches,
+        rows_of_one_array,
+        transitions,
+        stacked_frames,
+        steps_of_episodes,
+        steps_that_their_episodes_list,
+        trees,
+        trees_of_many_widths,
+        repeats,
+    ],
+)
+def test_entries_that_share_objects(entries, container):
+    assert estimated_share_of_true_size(lambda: container(entries())) == pytest.approx(1, abs=0.2)
+
+
+def test_a_second_list_of_the_same_entries_takes_nothing_from_the_first():
+    def build():
+        entries = [Node() for _ in range(ENTRIES)]
+        return {"first": entries, "far": {"away": {"second": entries.copy()}}}
+
+    assert estimated_share_of_true_size(build) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("container", [list, collections.deque, as_dict])
+def test_a_variable_that_holds_the_newest_batch_takes_only_that_one(container):
+    def build():
+        rows = [row for _ in range(160) for row in np.ones((256, 1000), np.uint8)]
+        return {"batch": rows[-1].base, "rows": container(rows)}
+
+    assert estimated_share_of_true_size(build) == pytest.approx(1, abs=0.15)
+
+
+def test_entries_that_lead_to_each_other_count_twice_at_most():
+    def build():
+        nodes = [Node()]
+        for _ in range(8 * ENTRIES):
+            nodes.append(Node(parent=nodes[-1]))
+        return nodes
+
+    assert 0.9 < estimated_share_of_true_size(build) < 2
+
+
+def test_rows_of_torch_batches_under_their_ids():
+    torch = pytest.importorskip("torch")
+    batches = [torch.ones(64, BYTES) for _ in range(ENTRIES // 64)]
+    true_size = sum(batch.nbytes for batch in batches)
+    held = as_dict(row for batch in batches for row in batch)
+    del batches
+
+    assert size_of(held) == pytest.approx(true_size, rel=0.15)
+
+
+@pytest.mark.parametrize("most", [1, 4, 17, 64, 256, 2048])
+@pytest.mark.parametrize("length", [0, 5, 65, 2049, 100_003])
+def test_a_sample_takes_no_entry_twice_and_reaches_every_part(length, most):
+    taken = [index for run in runs_for(length, most) for index in range(length)[run]]
+
+    assert taken == sorted(set(taken))
+    assert 0.9 * min(length, most) <= len(taken) <= most
+    gaps = [after - before for before, after in pairwise([*taken, length])]
+    assert all(gap <= length / min(most, 7) + 1 for gap in gaps)
+
+
+@pytest.mark.parametrize(
+    ("setup", "body"),
+    [
+        (
+            "kept = {}",
+            """
+            for _ in range(32):
+                for row in np.ones((64, 2048), np.uint8):
+                    kept[len(kept)] = row  # here
+            """,
+        ),
+        (
+            """
+            kept = []
+            class Node:
+                def __init__(self, parent=None):
+                    self.parent, self.data = parent, np.ones(1024, np.uint8)
+                    self.children = None if parent else [Node(self) for _ in range(3)]
+            """,
+            """
+            for _ in range(850):
+                kept.append(Node())  # here
+            """,
+        ),
+    ],
+    ids=["rows", "trees"],
+)
+def test_a_leak_that_outgrows_the_sample_keeps_its_rate_and_gets_no_second_finding(setup, body):
+    finding = the_finding(watch(Leak("kept", setup, body, epochs=20)))
+
+    assert finding.holder == "kept"
+    assert finding.growth_bytes == pytest.approx(4.3 * MIB, rel=0.2)
+    assert line_of(finding).endswith("# here")
