@@ -10,7 +10,7 @@ import pytest
 
 from memguard.runtimes.base import runs_for
 from tests.findings import line_of, the_finding
-from tests.measure.leaking import Leak, small_heap, watch  # noqa: F401
+from tests.measure.leaking import Leak, assert_named, small_heap, watch  # noqa: F401
 from tests.measure.walking import MIB, size_of
 
 np = pytest.importorskip("numpy")
@@ -193,3 +193,10 @@ def test_a_leak_that_outgrows_the_sample_keeps_its_rate_and_gets_no_second_findi
     assert finding.holder == "kept"
     assert finding.growth_bytes == pytest.approx(4.3 * MIB, rel=0.2)
     assert line_of(finding).endswith("# here")
+
+
+@pytest.mark.parametrize("index", [0, 7, 8, 1501])
+def test_one_growing_entry_is_named_whether_or_not_the_sample_has_it(index):
+    setup = "bins = [[0] * 3 for _ in range(3000)]"
+
+    assert_named(Leak("bins[*]", setup, f"bins[{index}].append(chunk())  # here"))
