@@ -179,7 +179,10 @@ def runs_for(length: int, most: int) -> list[slice]:
     """An even sample in short runs, since only neighbours show what entries share."""
     if length <= most:
         return [slice(length)]
-    run = max(1, min(_LONGEST_RUN, most // _FEWEST_RUNS))
-    count = most // run
-    starts = (number * (length // run) // count * run for number in range(count))
-    return [slice(start, start + run) for start in starts]
+    run = min(_LONGEST_RUN, most // _FEWEST_RUNS)
+    if run <= 1:
+        return [slice(n * length // most, n * length // most + 1) for n in range(most)]
+    stride = stride_for(-(-length // run), most // run)
+    if stride % 5 == 0:  # nor in step with what a program does every tenth or hundredth time
+        stride += 2
+    return [slice(start, start + run) for start in range(stride // 2 * run, length, stride * run)]

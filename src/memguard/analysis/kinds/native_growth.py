@@ -1,4 +1,4 @@
-"""Bytes in use grow, and no Python object holds them."""
+"""Bytes in use grow, and no walk finds a holder."""
 
 from __future__ import annotations
 

@@ -1,13 +1,13 @@
 """Reading built-in containers, and subclasses of them, through the base type's own methods.
 
-A huge container is sampled without touching its other items: touching an object writes to its
+A huge container is sampled without touching most of its items: touching an object writes to its
 page, which copies that page in every forked loader worker.
 """
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, pairwise
 from typing import Any
 
@@ -23,6 +23,7 @@ _MOST_SAMPLES = 10**8
 _LONGEST_SEARCHED = 2**17
 _REACH = 32  # times the sample
 _LONGEST_REACH = 8192
+_LONG_TEXT = 256
 
 
 def _sequence(base: Any) -> Container:
@@ -54,9 +55,15 @@ def _both_ends(view: Any, base: Any, most: int) -> list[Any]:
     return _first(most // 2, base.__iter__, view) + _first(most // 2, base.__reversed__, view)
 
 
-def _near_both_ends(view: Any, base: Any, most: int) -> list[Any]:
-    """The very last entries make a poor sample: the program's variables still hold them."""
-    return _spread(_both_ends(view, base, max(most, min(_REACH * most, _LONGEST_REACH))), most)
+def _reach(most: int, ends: Iterable[object]) -> int:
+    """How many entries at the two ends to spread a sample over.
+
+    The very last ones make a poor sample, since the program's variables still hold them. Small
+    objects share their pages and are cheap to pass over, but long texts are not.
+    """
+    if any((type(each) is str or type(each) is bytes) and len(each) > _LONG_TEXT for each in ends):
+        return most
+    return max(most, min(_REACH * most, _LONGEST_REACH))
 
 
 def _spread(items: list[Any], most: int) -> list[Any]:
@@ -65,7 +72,11 @@ def _spread(items: list[Any], most: int) -> list[Any]:
 
 def _sample_dict(mapping: Any, most: int) -> tuple[list[Edge], int]:
     view = dict.items(mapping)
-    pairs = list(view) if len(view) <= most else _near_both_ends(view, type(view), most)
+    if len(view) <= most:
+        pairs = list(view)
+    else:
+        reach = _reach(most, chain.from_iterable(_both_ends(view, type(view), 2)))
+        pairs = _spread(_both_ends(view, type(view), reach), most)
     if len(view) > _MOST_NAMED_KEYS:
         edges = [(ANY_ITEM, value) for _, value in pairs]
     else:
@@ -107,7 +118,8 @@ def _key_step(key: object) -> str:
 
 
 def _sample_deque(queue: Any, most: int) -> tuple[list[Edge], int]:
-    items = _near_both_ends(queue, deque, most)
+    reach = _reach(most, _both_ends(queue, deque, 2))
+    items = _spread(_both_ends(queue, deque, reach), most)
     return [(ANY_ITEM, item) for item in items], len(items)
 
 

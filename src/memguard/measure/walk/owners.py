@@ -5,10 +5,13 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Container, Hashable
+from statistics import median_high
 from typing import Any
 
 from memguard.measure.walk.catalogue import Catalogue
 
+_LOOKS = 3
+_ALL = sys.maxsize  # for an object whose every reference is an owner's
 _EDGES_PER_LOOK = 1000
 _OUR_REFERENCES = 2  # the table of parts, and the argument of getrefcount
 
@@ -19,15 +22,15 @@ class Owners:
     def __init__(self, catalogue: Catalogue, seen: Container[int]) -> None:
         self.edges_read = 0
         self._catalogue, self._seen = catalogue, seen
-        self._most: dict[Hashable, int | None] = {}
+        self._found: dict[Hashable, list[int]] = {}
 
     def count(self, obj: object, references: int, place: Hashable, *, may_look: bool) -> int:
-        """One look serves all objects of a type that have about as many references at a place."""
-        kind = place, id(type(obj)), references.bit_length()
-        if may_look and kind not in self._most:
+        """A few looks serve the objects of a type with about as many references at one place."""
+        found = self._found.setdefault((place, id(type(obj)), references.bit_length()), [])
+        if may_look and len(found) < _LOOKS and found[:1] != [_ALL]:
             own = self._references_from_parts(obj)
-            self._most[kind] = max(1, references - own) if own else None
-        return min(references, self._most.get(kind) or references)
+            found.append(max(1, references - own) if own else _ALL)
+        return min(references, median_high(found)) if found else references
 
     def _references_from_parts(self, whole: object) -> int:
         """Those from what nothing else leads to. A part that is not reached counts as an owner."""

@@ -307,14 +307,14 @@ class Walk:
         for _, device, size in blocks:
             tally.add(device, size)
         if graph:
-            self._read_graph(tally, graph, 1.0, aged=True)
+            self._read_graph(tally, graph, 1.0, peers=1)
 
     def _read_tensor(
         self, tally: Tally, tensor: object, array: Array, weight: float, peers: int
     ) -> None:
         tally.tensors += weight
         tally.host += array.overhead * weight
-        if size := self._charge(tally, tensor, array, weight):
+        if size := self._charge(tally, tensor, array, weight, peers):
             tally.tensor_size += size
             tally.visible += array.visible(tensor) * weight if array.visible else size
             if (shape := array.shape(tensor)) in self.live.shapes:
@@ -322,12 +322,16 @@ class Walk:
                 if shape not in tally.shapes:
                     tally.shapes |= {shape}
         if array.graph and (graph := array.graph(tensor)):
-            self._read_graph(tally, graph, weight, aged=peers <= _AGED_TENSORS)
+            self._read_graph(tally, graph, weight, peers)
         elif array.gradients and (gradients := array.gradients([tensor])):
             self._offer(tally, [(UNNAMED, gradients[0])], weight, tally.owner)
 
-    def _charge(self, tally: Tally, tensor: object, array: Array, weight: float) -> float:
+    def _charge(
+        self, tally: Tally, tensor: object, array: Array, weight: float, peers: int
+    ) -> float:
         sharers = array.sharers(tensor) if weight > 1 and array.sharers else 1
+        if sharers > 1 and 2 * sharers >= weight * peers:
+            weight = 1.0  # with half of a route's tensors, it leaves room for no block unseen
         charged = 0.0
         for address, device, size in array.blocks(tensor):
             if device != DISK and (times := self._claim(address, weight, sharers)):
@@ -343,17 +347,17 @@ class Walk:
         self.counted.add(address)
         return self._shares.meet_block(address, weight, sharers) if sharers > 1 else weight
 
-    def _read_graph(self, tally: Tally, graph: Graph, weight: float, *, aged: bool) -> None:
+    def _read_graph(self, tally: Tally, graph: Graph, weight: float, peers: int) -> None:
         before = len(self.seen)
         size, held, whole = graph.explore(self.seen, max(self._nodes_left, _GRAPH_NODES_EACH))
         self._nodes_left -= len(self.seen) - before
         tally.host += size * weight
         tally.graph_size += size * weight
-        tally.units += weight + (graph.age() if aged else 0)
+        tally.units += weight + (graph.age() if peers <= _AGED_TENSORS else 0)
         tally.sized = tally.sized and whole
         for obj in held:
             if array := self._catalogue.of(obj).reader.array:
-                tally.graph_size += self._charge(tally, obj, array, weight)
+                tally.graph_size += self._charge(tally, obj, array, weight, peers)
 
     def _note_state_dict(self, tally: Tally, mapping: object) -> None:
         blocks = replaced_blocks(mapping, self.live, self._catalogue)
