@@ -91,6 +91,7 @@ class Holding:
     units: int = 0  # rises with memory that ``size`` may miss: graphs, traces, native objects
     sized: bool = True  # False: it holds something that a walk cannot size
     sampled: bool = False  # the containers at the route were too large to read whole
+    borrowed: bool = False  # most of its sampled entries have another owner too
     containers: int = 0
     capacity: int | None = None  # the most entries, as a deque's maxlen gives it
     indices: int | None = None  # its keys are shuffled integers from 0 to about this

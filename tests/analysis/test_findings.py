@@ -129,6 +129,23 @@ def test_a_list_of_things_that_exist_anyway_is_no_leak():
     assert run.findings == []
 
 
+@pytest.mark.parametrize("borrowed", [True, False])
+def test_a_creep_of_resident_memory_speaks_only_for_entries_with_no_other_owner(borrowed):
+    run = Run()
+    for size in ramp(6, MIB // 2):
+        run.window(kept(size, borrowed=borrowed), native=-size, slack=size)
+    assert run.ever_confirmed != borrowed
+
+
+@pytest.mark.parametrize("leak", [0, 4 * MIB])
+def test_an_estimate_that_falls_is_no_native_growth_unless_the_counters_rise(leak):
+    run = Run()
+    for epoch, lost in enumerate(ramp(8, 4 * MIB)):
+        pool = Holding(("pool",), 100 * MIB - lost, entries=30_000, sampled=True)
+        run.window(pool, native=lost + epoch * leak)
+    assert run.ever_confirmed == bool(leak)
+
+
 def test_freeing_memory_is_no_fragmentation():
     run = Run()
     for size in ramp(8, 32 * MIB):

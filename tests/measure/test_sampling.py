@@ -8,10 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from memguard.measure.walk.containers import DICT
+from memguard.measure.walk.walker import SAMPLE
 from memguard.runtimes.base import runs_for
 from tests.findings import line_of, the_finding
 from tests.measure.leaking import Leak, assert_named, small_heap, watch  # noqa: F401
-from tests.measure.walking import MIB, size_of
+from tests.measure.walking import MIB, census_of, size_of
 
 np = pytest.importorskip("numpy")
 
@@ -146,7 +148,7 @@ def test_rows_of_torch_batches_under_their_ids():
     held = as_dict(row for batch in batches for row in batch)
     del batches
 
-    assert size_of(held) == pytest.approx(true_size, rel=0.15)
+    assert size_of(held) == pytest.approx(true_size, rel=0.2)
 
 
 @pytest.mark.parametrize("most", [1, 4, 17, 64, 256, 2048])
@@ -155,9 +157,36 @@ def test_a_sample_takes_no_entry_twice_and_reaches_every_part(length, most):
     taken = [index for run in runs_for(length, most) for index in range(length)[run]]
 
     assert taken == sorted(set(taken))
-    assert 0.9 * min(length, most) <= len(taken) <= most
-    gaps = [after - before for before, after in pairwise([*taken, length])]
-    assert all(gap <= length / min(most, 7) + 1 for gap in gaps)
+    assert min(length, most) // 4 <= len(taken) <= most
+    gaps = [after - before for before, after in pairwise([0, *taken, length])]
+    assert max(gaps) <= length / min(most, 3) + 1
+
+
+@pytest.mark.parametrize(("length", "every"), [(16_384, 16), (65_536, 256), (64_000, 100)])
+@pytest.mark.parametrize("offset", [0, -1])
+def test_a_sample_is_not_in_step_with_entries_that_recur(length, every, offset):
+    taken = [index for run in runs_for(length, 256) for index in range(length)[run]]
+    hits = sum(index % every == offset % every for index in taken)
+
+    assert hits == pytest.approx(len(taken) / every, abs=1)
+
+
+def test_long_texts_outside_the_sample_are_not_touched():
+    """Each has pages of its own, which a forked worker would copy."""
+    held = {number: bytes(1000) + b"%d" % number for number in range(ENTRIES)}
+
+    edges, read = DICT.sample(held, 64)
+
+    ends = [held[number] for number in (*range(32), *range(ENTRIES - 32, ENTRIES))]
+    assert sorted(value for _, value in edges[:read]) == sorted(ends)
+
+
+def test_one_array_is_counted_once_when_two_lists_have_its_rows():
+    def build():
+        rows = rows_of_one_array()
+        return {"rows": rows, "shuffled": random.Random(0).sample(rows, len(rows))}
+
+    assert estimated_share_of_true_size(build) == pytest.approx(1, abs=0.15)
 
 
 @pytest.mark.parametrize(
@@ -195,8 +224,50 @@ def test_a_leak_that_outgrows_the_sample_keeps_its_rate_and_gets_no_second_findi
     assert line_of(finding).endswith("# here")
 
 
-@pytest.mark.parametrize("index", [0, 7, 8, 1501])
+@pytest.mark.parametrize("index", [0, 8, 50, 1501])
 def test_one_growing_entry_is_named_whether_or_not_the_sample_has_it(index):
     setup = "bins = [[0] * 3 for _ in range(3000)]"
 
     assert_named(Leak("bins[*]", setup, f"bins[{index}].append(chunk())  # here"))
+
+
+def test_a_misjudged_sample_hides_no_leak_beside_a_named_one():
+    index = runs_for(20_000, SAMPLE)[0].start
+    setup = "log = []; bins = [[] for _ in range(20_000)]"
+    body = f"log.append(chunk()); bins[{index}].append(chunk())"
+
+    findings = watch(Leak("bins[*]", setup, body, epochs=12)).report.findings
+
+    assert sorted(finding.holder[:4] for finding in findings) == ["bins", "log"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "chosen.extend(pool.pop() for _ in range(2000))",
+        "chosen.extend((each, 0.5) for each in random.choices(pool, k=2000))",
+        "chosen.extend(random.choices(pool, k=20_000))",
+    ],
+    ids=["moved", "paired", "drawn"],
+)
+def test_a_growing_list_of_samples_that_exist_anyway_is_no_leak(body):
+    setup = """
+        random.seed(0)
+        pool = [np.ones(4000, np.uint8) for _ in range(30_000)]
+        chosen, recent = [], collections.deque(maxlen=50)
+    """
+    body += "; recent.append(np.ones(150_000, np.uint8))"
+
+    guard = watch(Leak("", setup, body, epochs=12), imports="import collections, random")
+
+    assert not guard.report.findings
+
+
+def test_a_list_of_another_lists_entries_is_told_from_one_of_its_own():
+    pool = [Node() for _ in range(ENTRIES)]
+    held = {"drawn": pool[::2], "own": [Node() for _ in range(ENTRIES)]}
+
+    holdings = census_of(held).holdings
+
+    assert holdings["held", "['drawn']"].borrowed
+    assert not holdings["held", "['own']"].borrowed

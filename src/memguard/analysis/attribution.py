@@ -6,9 +6,10 @@ cannot size and whose count rises in step, then to garbage or orphans, and last 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, pairwise
+from functools import partial
+from itertools import groupby, pairwise, starmap
 from statistics import median
 
 from memguard.analysis import thresholds
@@ -19,8 +20,7 @@ from memguard.analysis.model_growth import growing_parts
 from memguard.analysis.thresholds import COUNT, SUSPICION, Thresholds, explains
 from memguard.analysis.trend import Point, Trend
 from memguard.analysis.views import Series, View, Walked
-from memguard.observations import Census, Clues, Holding, Mark, Observation, Reading, Usage
-from memguard.paths import Route
+from memguard.observations import Census, Clues, Holding, Mark, Moment, Observation, Reading, Usage
 from memguard.records import HOST, Phase
 
 _TOUCHING = "its pages belong to blocks that were allocated earlier"
@@ -43,6 +43,7 @@ class _Attribution:
         self._noise = rules.batch_noise if view.unit == "step" else 1.0
         self._counters = counter_trends(view, rules)
         self._growers: list[Grower] = []
+        self._believed: list[Holding] = []
         self._doubted: list[Holding] = []
 
     def run(self) -> Iterator[Cause]:
@@ -55,7 +56,9 @@ class _Attribution:
 
     def _walked_causes(self) -> Iterator[Cause]:
         causes = {id(grower): self._sized(grower) for grower in self._growers}
-        self._doubted = self._doubt_samples(causes)
+        self._believed = [h for cause in causes.values() if cause for h in cause.holdings]
+        rejected = (h for g in self._growers if not causes[id(g)] for h in g.holdings)
+        self._doubted = list(filter(self._is_inflated, rejected))
         for device in self._counters:
             rest = [self._view.point(o, self._unowned(o, device)) for o, _ in self._view.walked]
             claims = self._charge(rest, device)
@@ -65,26 +68,21 @@ class _Attribution:
                 yield from self._unexplained(rest, device, sized)
         yield from filter(None, causes.values())
 
-    def _doubt_samples(self, causes: Mapping[int, Cause | None]) -> list[Holding]:
-        """Holders whose estimate grew, and was not believed, while the counters want a cause.
+    def _is_inflated(self, rejected: Holding) -> bool:
+        """Whether a sample makes it grow all the same, as one unusual entry in it can."""
+        view, route = self._view, rejected.route
+        on_the_way = (view.walked[-1][1].holdings.get(route[: n + 1]) for n in range(len(route)))
+        if not any(each and each.sampled for each in on_the_way):
+            return False
+        sizes = [view.point(o, _size_in(census, [rejected])) for o, census in view.walked]
+        return view.trend(sizes, self._rules.named_floor).windows > 0
 
-        One unusual entry in a sample counts many times over, and would hide its own growth.
-        """
-        holdings = self._view.walked[-1][1].holdings
-        named = sum(cause.trend.rate for cause in causes.values() if cause)
-        return [
-            holding
-            for grower in self._growers
-            if not causes[id(grower)]
-            for holding in grower.holdings
-            if (counted := self._counters.get(holding.device)) and counted.windows
-            if not explains(named, counted.rate) and _is_estimated(holding, holdings)
-        ]
-
-    def _unowned(self, observation: Observation, device: str) -> int:
-        holdings = observation.census.holdings if observation.census else {}
-        doubted = (holdings.get(h.route) for h in self._doubted if h.device == device)
-        return observation.unowned(device) + sum(holding.size for holding in doubted if holding)
+    def _unowned(self, o: Observation, device: str) -> int:
+        """An inflated sample spoils the walk's total. Then only what is believed comes off."""
+        if not o.census or all(holding.device != device for holding in self._doubted):
+            return o.unowned(device)
+        believed = _size_in(o.census, [h for h in self._believed if h.device == device])
+        return o.unowned(device) + o.census.totals.get(device, 0) - believed
 
     def _sized(self, grower: Grower) -> Cause | None:
         trend = self._view.trend(grower.sizes, self._rules.named_floor)
@@ -138,6 +136,8 @@ class _Attribution:
         if not trend.windows:
             return
         cause = self._cause(Source.NATIVE, self._with_counted_windows(trend, rest, device), device)
+        if _has_an_estimate_fallen(view.walked, trend.start) and not self._is_new_memory(cause):
+            return
         if not self._exact:
             cause = self._if_touching(cause)
         walks = [(o, o.heap) for o in self._series if o.heap and o.at.serial >= trend.start.serial]
@@ -158,7 +158,8 @@ class _Attribution:
         head_start = so_far / max(1, expected)
         view = View("step", [o for o, _ in walks])
         known = {holding.route for grower in self._growers for holding in grower.holdings}
-        known -= {holding.route for holding in self._doubted}
+        if explains(sum(after.totals.values()) - sum(before.totals.values()), expected):
+            known -= {holding.route for holding in self._doubted}  # its bytes have not just moved
         growers = [
             grower
             for grower in find_growers(view, walks, self._rules, self._clues.phases)
@@ -234,9 +235,12 @@ class _Attribution:
         since = self._since(first)
         if not self._exact or any(cause.device not in reading.memory for reading in since):
             return True
-        rises = [_rise_at_most(before, after, cause.device) for before, after in pairwise(since)]
+        # Entries that look old need more to speak for them than the creep of resident memory.
+        creep = self._rules.resident_floor if any(h.borrowed for h in cause.holdings) else 0
+        rise = partial(_rise_at_most, device=cause.device, creep=creep)
+        rises = list(starmap(rise, pairwise(since)))
         # By the typical window too, since one collection of unrelated garbage may undo them all.
-        whole = max(_rise_at_most(since[0], since[-1], cause.device), median(rises) * len(rises))
+        whole = max(rise(since[0], since[-1]), median(rises) * len(rises))
         return explains(whole, highs[-1].level - first.level)
 
     def _since(self, point: Point) -> list[Reading]:
@@ -305,9 +309,18 @@ def _in_step(levels: Sequence[Point], head_start: float) -> bool:
     return gain > 0 and explains(first, gain * head_start)
 
 
-def _is_estimated(holding: Holding, holdings: Mapping[Route, Holding]) -> bool:
-    on_the_way = (holdings.get(holding.route[: depth + 1]) for depth in range(len(holding.route)))
-    return any(each and each.sampled for each in on_the_way)
+def _has_an_estimate_fallen(walked: Walked, since: Moment) -> bool:
+    """Then the remainder rises by as much, although only the sample may have changed."""
+    censuses = [census.holdings for o, census in walked if o.at.serial >= since.serial]
+    return any(
+        now.sampled and now.size < then.size
+        for route, now in censuses[-1].items()
+        if (then := censuses[0].get(route))
+    )
+
+
+def _size_in(census: Census, holdings: Sequence[Holding]) -> int:
+    return sum(then.size for now in holdings if (then := census.holdings.get(now.route)))
 
 
 def _is_extrapolated(holding: Holding, before: Census, after: Census) -> bool:
@@ -317,10 +330,10 @@ def _is_extrapolated(holding: Holding, before: Census, after: Census) -> bool:
     return any(then and now and now.sampled and now.entries <= then.entries for then, now in pairs)
 
 
-def _rise_at_most(before: Reading, after: Reading, device: str) -> int:
+def _rise_at_most(before: Reading, after: Reading, device: str, creep: int) -> int:
     """Small objects may be several times larger than the counters take them for."""
     unsure = 2 * max(0, after.estimated - before.estimated)
     return max(
         after.allocated(device) - before.allocated(device) + unsure,
-        after.memory[device].resident - before.memory[device].resident,
+        after.memory[device].resident - before.memory[device].resident - creep,
     )

@@ -124,9 +124,10 @@ class HeapSearch:
             walk.run(native_roots(scan.ownerless.callbacks), objects // 20)
         if unread:
             gaps.append(f"all but {unread:,} of the libraries' globals")
-        kept, _ = walk.fold(_HOLDINGS)
+        kept, totals = walk.fold(_HOLDINGS)
         return Census(
             holdings={holding.route: holding for holding in kept},
+            totals=dict(totals),
             objects=walk.objects + scan.objects,
             garbage=scan.garbage(walk.counted),
             orphans=scan.ownerless.orphans(walk.counted),

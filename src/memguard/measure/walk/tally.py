@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from memguard.observations import Holding
-from memguard.paths import UNNAMED, Route
+from memguard.paths import ANY_ITEM, UNNAMED, Route
 from memguard.records import HOST
 from memguard.units import KIB, MIB
 
@@ -110,6 +110,7 @@ class Tally:
             units=round(self.units),
             sized=self.sized,
             sampled=self.sampled,
+            borrowed=ANY_ITEM in self.children and self.children[ANY_ITEM].shared,
             containers=round(self.containers),
             capacity=None if self.capacity is None else round(self.capacity),
             indices=self.indices,
