@@ -74,3 +74,10 @@ def test_a_librarys_class_keeps_its_name_when_the_program_leads_to_it(monkeypatc
 
     assert holdings["Registry", ".windows"].size > MIB
     assert ("held",) not in holdings
+
+
+def test_the_newest_entries_of_a_librarys_long_table_are_read(monkeypatch):
+    table = dict.fromkeys(range(3000)) | {"newest": bytes(MIB)}
+    monkeypatch.setattr(heap_search, "library_roots", lambda: [("table", table)])
+
+    assert census_of(whole_heap=True).holdings["table",].size > MIB

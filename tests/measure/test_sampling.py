@@ -175,7 +175,7 @@ def test_long_texts_outside_the_sample_are_not_touched():
     """Each has pages of its own, which a forked worker would copy."""
     held = {number: bytes(1000) + b"%d" % number for number in range(ENTRIES)}
 
-    edges, read = DICT.sample(held, 64)
+    edges, read = DICT.spread(held, 64)
 
     ends = [held[number] for number in (*range(32), *range(ENTRIES - 32, ENTRIES))]
     assert sorted(value for _, value in edges[:read]) == sorted(ends)

@@ -14,6 +14,7 @@ from memguard.units import KIB
 Block = tuple[int, str, int]  # address (or another identity), device, bytes
 Storages = dict[str, dict[int, int]]  # bytes, by device and address
 Edge = tuple[str, object]  # a step of a route, and the object it leads to
+Sampler = Callable[[Any, int], tuple[list[Edge], int]]  # edges, and the entries they stand for
 
 SCALARS = frozenset(id(cls) for cls in (bool, int, float, type(None)))
 _TABLES = frozenset(id(cls) for cls in (dict, OrderedDict, set))
@@ -38,9 +39,10 @@ class Container(NamedTuple):
     """How to read one type of container."""
 
     length: Callable[[Any], int]
-    sample: Callable[[Any, int], tuple[list[Edge], int]]  # edges, and the entries they stand for
+    sample: Sampler
     capacity: Callable[[Any], int | None] = lambda _: None
     indices: Callable[[Any], int | None] = lambda _: None  # how many, if its keys are such
+    spread: Sampler | None = None  # sizes the whole better, but is slower to meet new entries
 
 
 class Array(NamedTuple):

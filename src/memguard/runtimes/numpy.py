@@ -20,7 +20,7 @@ from memguard.runtimes.base import (
     Reader,
     Runtime,
     named,
-    runs_for,
+    stride_for,
 )
 from memguard.runtimes.mapped import DISK, is_mapped
 
@@ -83,7 +83,7 @@ def _members(array: Any) -> list[Edge]:
 
 
 def _sample_objects(flat: Any, most: int) -> tuple[list[Edge], int]:
-    items = [item for run in runs_for(len(flat), most) for item in flat[run].tolist()]
+    items = flat[:: stride_for(len(flat), most)].tolist()
     return [(ANY_ITEM, item) for item in items], len(items)
 
 

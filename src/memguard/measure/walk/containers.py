@@ -7,13 +7,14 @@ page, which copies that page in every forked loader worker.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain, islice, pairwise
 from typing import Any
 
 from memguard.introspect import class_module, class_name, derives
 from memguard.paths import ANY_ITEM, UNNAMED
-from memguard.runtimes.base import Container, Edge, runs_for
+from memguard.runtimes.base import Container, Edge, runs_for, stride_for
 
 _MOST_NAMED_KEYS = 32
 _LONGEST_KEY = 40
@@ -25,20 +26,33 @@ _REACH = 32  # times the sample
 _LONGEST_REACH = 8192
 _LONG_TEXT = 256
 
+_Sample = tuple[list[Edge], int]
+_Take = Callable[[Any, Any, int], list[Any]]  # a container, its base type, and how many entries
+
 
 def _sequence(base: Any) -> Container:
-    def sample(sequence: Any, most: int) -> tuple[list[Edge], int]:
+    def sample(take: _Take, sequence: Any, most: int) -> _Sample:
         length = base.__len__(sequence)
-        items = [item for run in runs_for(length, most) for item in base.__getitem__(sequence, run)]
+        items = take(sequence, base, most)
         read = len(items)
         if read < length <= _LONGEST_SEARCHED and sum(item is None for item in items) > read / 2:
             # A preallocated buffer, whose few entries a sample would mostly step over.
             filled = [item for item in base.__iter__(sequence) if item is not None]
-            items = _spread(filled, most)
+            items = take(filled, list, most)
             read = length * len(items) // len(filled) if filled else length
         return [(ANY_ITEM, item) for item in items], read
 
-    return Container(base.__len__, sample)
+    return Container(base.__len__, partial(sample, _by_stride), spread=partial(sample, _in_runs))
+
+
+def _by_stride(sequence: Any, base: Any, most: int) -> list[Any]:
+    stride = stride_for(base.__len__(sequence), most)
+    return list(base.__getitem__(sequence, slice(None, None, stride)))
+
+
+def _in_runs(sequence: Any, base: Any, most: int) -> list[Any]:
+    runs = runs_for(base.__len__(sequence), most)
+    return [item for run in runs for item in base.__getitem__(sequence, run)]
 
 
 def _first(most: int, iterate: Callable[[Any], Iterator[Any]], container: Any) -> list[Any]:
@@ -55,28 +69,22 @@ def _both_ends(view: Any, base: Any, most: int) -> list[Any]:
     return _first(most // 2, base.__iter__, view) + _first(most // 2, base.__reversed__, view)
 
 
-def _reach(most: int, ends: Iterable[object]) -> int:
-    """How many entries at the two ends to spread a sample over.
+def _near_both_ends(view: Any, base: Any, most: int) -> list[Any]:
+    """The very last entries size a container badly, since the program's variables still hold them.
 
-    The very last ones make a poor sample, since the program's variables still hold them. Small
-    objects share their pages and are cheap to pass over, but long texts are not.
+    Small objects share their pages and are cheap to pass over, but long texts are not.
     """
-    if any((type(each) is str or type(each) is bytes) and len(each) > _LONG_TEXT for each in ends):
-        return most
-    return max(most, min(_REACH * most, _LONGEST_REACH))
+    ends = _both_ends(view, base, 2)
+    parts = ends if base is deque else chain.from_iterable(ends)
+    if any((type(each) is str or type(each) is bytes) and len(each) > _LONG_TEXT for each in parts):
+        return _both_ends(view, base, most)
+    reach = max(most, min(_REACH * most, _LONGEST_REACH))
+    return _in_runs(_both_ends(view, base, reach), list, most)
 
 
-def _spread(items: list[Any], most: int) -> list[Any]:
-    return [item for run in runs_for(len(items), most) for item in items[run]]
-
-
-def _sample_dict(mapping: Any, most: int) -> tuple[list[Edge], int]:
+def _sample_dict(mapping: Any, most: int, take: _Take = _both_ends) -> _Sample:
     view = dict.items(mapping)
-    if len(view) <= most:
-        pairs = list(view)
-    else:
-        reach = _reach(most, chain.from_iterable(_both_ends(view, type(view), 2)))
-        pairs = _spread(_both_ends(view, type(view), reach), most)
+    pairs = list(view) if len(view) <= most else take(view, type(view), most)
     if len(view) > _MOST_NAMED_KEYS:
         edges = [(ANY_ITEM, value) for _, value in pairs]
     else:
@@ -117,14 +125,13 @@ def _key_step(key: object) -> str:
     return ANY_ITEM
 
 
-def _sample_deque(queue: Any, most: int) -> tuple[list[Edge], int]:
-    reach = _reach(most, _both_ends(queue, deque, 2))
-    items = _spread(_both_ends(queue, deque, reach), most)
+def _sample_deque(queue: Any, most: int, take: _Take = _both_ends) -> _Sample:
+    items = take(queue, deque, most)
     return [(ANY_ITEM, item) for item in items], len(items)
 
 
 def _set(base: Any) -> Container:
-    def sample(members: Any, most: int) -> tuple[list[Edge], int]:
+    def sample(members: Any, most: int) -> _Sample:
         items = _first(most, base.__iter__, members)
         return [(ANY_ITEM, item) for item in items], len(items)
 
@@ -132,12 +139,20 @@ def _set(base: Any) -> Container:
 
 
 _maxlen = vars(deque)["maxlen"].__get__
-DICT = Container(dict.__len__, _sample_dict, indices=_index_range)
+DICT = Container(
+    dict.__len__,
+    _sample_dict,
+    indices=_index_range,
+    spread=partial(_sample_dict, take=_near_both_ends),
+)
+_DEQUE = Container(
+    deque.__len__, _sample_deque, _maxlen, spread=partial(_sample_deque, take=_near_both_ends)
+)
 _CONTAINERS: tuple[tuple[type, Container], ...] = (
     (dict, DICT),
     (list, _sequence(list)),
     (tuple, _sequence(tuple)),
-    (deque, Container(deque.__len__, _sample_deque, _maxlen)),
+    (deque, _DEQUE),
     (set, _set(set)),
     (frozenset, _set(frozenset)),
 )

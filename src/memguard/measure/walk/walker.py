@@ -209,7 +209,10 @@ class Walk:
             layout = self._catalogue.of(obj)
             assert layout.container is not None
             length = layout.container.length(obj)
-            edges, read = layout.container.sample(obj, self._sample if length <= alike else most)
+            # A small sample is a search for what is new, and a full one measures.
+            spread = layout.container.spread if self._sample >= SAMPLE else None
+            take = spread or layout.container.sample
+            edges, read = take(obj, self._sample if length <= alike else most)
             if layout.container is DICT:
                 if dict.__contains__(obj, "__builtins__"):
                     continue  # a module's globals, met through a frame
