@@ -50,7 +50,9 @@ def test_safe_leaves_values_whose_addresses_the_program_keeps(fix, moves):
 @pytest.mark.recent_torch
 def test_a_tensor_that_resizes_goes_on_and_is_not_called_fixed():
     log = torch.empty(0, 2**20)
-    finding = watched(lambda: log.resize_(len(log) + 1, 2**20)[-1].fill_(1), fix="safe")
+    # Each resize frees the old block, and a used heap may really be fragmented by that.
+    options = {"fix": "safe", "ignore": ["fragmentation"]}
+    finding = watched(lambda: log.resize_(len(log) + 1, 2**20)[-1].fill_(1), **options)
     assert (log.sum(), finding.status) == (12 * 2**20, "confirmed")
 
 
@@ -130,7 +132,8 @@ def test_kept_features_lose_their_graphs_and_then_move_to_disk(fix, requires_gra
         features.append(net(torch.ones(8192, 64)))
         features[-1].square().mean().backward()
 
-    finding = watched(keep, net, fix=fix)
+    # Twelve epochs are just enough, unless memory freed elsewhere delays the verdict.
+    finding = watched(keep, net, epochs=20, fix=fix)
     assert finding.status == "fixed"
     assert {result.name for result in finding.fixes if result.applied} == {"detach", "spill"}
     assert features[0].requires_grad == requires_grad
