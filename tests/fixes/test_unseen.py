@@ -74,6 +74,23 @@ def test_a_bank_that_is_edited_in_place_is_not_called_fixed():
     assert result_of(program, preload=TORCH) == ["confirmed", True]
 
 
+def test_a_spill_stays_fixed_when_temporaries_leave_more_of_the_heap_idle():
+    program = write_program("""
+    import json, memguard, numpy as np
+
+    kept, statuses = [], []
+    with memguard.watch(None, fix="safe") as guard:
+        for epoch in guard.epochs(range(20)):
+            scratch = [np.ones(60_000, "u1") for _ in range(500 if epoch > 12 else 0)]
+            kept.append(np.ones(2**21, "u1"))
+            del scratch
+            statuses += [finding.status for finding in guard.report.findings]
+    print(json.dumps(statuses))
+    """)
+    statuses = result_of(program, MALLOC_TRIM_THRESHOLD_=str(2**28))
+    assert set(statuses[statuses.index("fixed") :]) == {"fixed"}
+
+
 def used_up(make=lambda x: x):
     """A tensor whose graph a backward pass has been through."""
     torch.manual_seed(0)
@@ -132,8 +149,7 @@ def test_kept_features_lose_their_graphs_and_then_move_to_disk(fix, requires_gra
         features.append(net(torch.ones(8192, 64)))
         features[-1].square().mean().backward()
 
-    # Twelve epochs are just enough, unless memory freed elsewhere delays the verdict.
-    finding = watched(keep, net, epochs=20, fix=fix)
+    finding = watched(keep, net, fix=fix)
     assert finding.status == "fixed"
     assert {result.name for result in finding.fixes if result.applied} == {"detach", "spill"}
     assert features[0].requires_grad == requires_grad

@@ -88,10 +88,8 @@ class FixRunner:
                     after = self._read()
                     results[fix.name] = self._measured(entry, result, attempt, before, after)
                     before, is_unfinished = after, is_unfinished or attempt.unfinished
-        # Spilled pages come back when they are edited, and only resident memory shows that.
-        is_paged = any(r.name in ("spill", "trim") and r.freed_bytes for r in results.values())
-        level = Reading.occupied if is_paged else Reading.allocated
-        start, end = (level(reading, entry.cause.device) for reading in (first, before))
+        have_freed = {result.name for result in results.values() if result.freed_bytes}
+        start, end = _round_levels(first, before, entry.cause.device, have_freed)
         return Round(last.at, tuple(results.values()), start, end, before.total, is_unfinished)
 
     def _job(self, entry: Entry) -> registry.Job:
@@ -125,6 +123,16 @@ def _may_help(entry: Entry, result: FixResult | None) -> bool:
     if result is None or entry.rounds[-1].unfinished or any(r.freed_bytes for r in entry.fixes):
         return result is None or result.note != _FAILED
     return not result.applied and entry.turns.bit_count() == 1
+
+
+def _round_levels(first: Reading, last: Reading, device: str, fixes: set[str]) -> tuple[int, int]:
+    """Before and after a round, by the measure that these fixes are meant to lower."""
+    if "trim" in fixes:
+        return first.occupied(device), last.occupied(device)
+    # Spilled pages come back when they are edited, and only resident memory shows that. Before
+    # the round it also has the heap's idle pages, which come and go with the temporaries.
+    end = last.occupied(device) if "spill" in fixes else last.allocated(device)
+    return end + first.allocated(device) - last.allocated(device), end
 
 
 def _level(reading: Reading, fix: str) -> int:
