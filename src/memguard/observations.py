@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, Flag, auto
 
@@ -149,6 +149,9 @@ class Census:
     has_libraries: bool = False  # it got through every loaded module
     model: int = 0  # which one was in training: it changes when the object does
     model_parts: Mapping[Route, Holding] = field(default_factory=dict)  # once that has grown
+
+    def size_at(self, routes: Iterable[Route]) -> int:
+        return sum(self.holdings[route].size for route in routes if route in self.holdings)
 
 
 class Mark(Flag):

@@ -74,14 +74,14 @@ class _Attribution:
         on_the_way = (view.walked[-1][1].holdings.get(route[: n + 1]) for n in range(len(route)))
         if not any(each and each.sampled for each in on_the_way):
             return False
-        sizes = [view.point(o, _size_in(census, [rejected])) for o, census in view.walked]
+        sizes = [view.point(o, census.size_at([route])) for o, census in view.walked]
         return view.trend(sizes, self._rules.named_floor).windows > 0
 
     def _unowned(self, o: Observation, device: str) -> int:
         """An inflated sample spoils the walk's total. Then only what is believed comes off."""
         if not o.census or all(holding.device != device for holding in self._doubted):
             return o.unowned(device)
-        believed = _size_in(o.census, [h for h in self._believed if h.device == device])
+        believed = o.census.size_at(h.route for h in self._believed if h.device == device)
         return o.unowned(device) + o.census.totals.get(device, 0) - believed
 
     def _sized(self, grower: Grower) -> Cause | None:
@@ -317,10 +317,6 @@ def _has_an_estimate_fallen(walked: Walked, since: Moment) -> bool:
         for route, now in censuses[-1].items()
         if (then := censuses[0].get(route))
     )
-
-
-def _size_in(census: Census, holdings: Sequence[Holding]) -> int:
-    return sum(then.size for now in holdings if (then := census.holdings.get(now.route)))
 
 
 def _is_extrapolated(holding: Holding, before: Census, after: Census) -> bool:

@@ -165,8 +165,7 @@ class Tracker:
             if is_comparable and calm >= thresholds.WINDOWS_TO_SETTLE * cause.trend.span:
                 self._put(replace(entry, status=Status.SETTLED))
         elif is_comparable and entry.status is not Status.SETTLED:
-            holdings = last.census.holdings if last.census else {}
-            held = sum(holdings[route].size for route in cause.routes if route in holdings)
+            held = last.census.size_at(cause.routes) if last.census else 0
             # One that still has its memory is worth a note. Any other was warm-up.
             if entry.confirmed_in or (held and explains(held, cause.retained)):
                 self._put(replace(entry, status=Status.SETTLED))
