@@ -76,6 +76,13 @@ class Layout:
     user: bool = False
     leaf: bool = False  # it leads nowhere, and is too small to be a holder
 
+    def edges(self, obj: object, most: int) -> list[Edge]:
+        """Its members, and a sample of ``most`` entries."""
+        edges = list(self.members(obj)) if self.members else []
+        if self.container and most:
+            edges += self.container.sample(obj, most)[0]
+        return edges
+
 
 class Catalogue:
     """Layouts by type. It refers to the user's classes, so it must not outlive its walk."""

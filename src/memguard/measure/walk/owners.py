@@ -6,7 +6,6 @@ import sys
 from collections import Counter
 from collections.abc import Container, Hashable
 from statistics import median_high
-from typing import Any
 
 from memguard.measure.walk.catalogue import Catalogue
 
@@ -49,7 +48,8 @@ class Owners:
         for obj in waiting:
             if left <= 0:
                 break
-            referents = self._referents(obj, left)
+            self._catalogue.turn.share_if_over()
+            referents = [part for _, part in self._catalogue.of(obj).edges(obj, left)]
             left -= len(referents)
             links[id(obj)] = list(map(id, referents))
             for part in referents:
@@ -58,13 +58,6 @@ class Owners:
                     waiting.append(part)
         self.edges_read += _EDGES_PER_LOOK - left
         return parts, links
-
-    def _referents(self, obj: Any, most: int) -> list[object]:
-        self._catalogue.turn.share_if_over()
-        layout = self._catalogue.of(obj)
-        members = layout.members(obj) if layout.members else ()
-        entries = layout.container.sample(obj, most)[0] if layout.container else ()
-        return [part for _, part in (*members, *entries)]
 
     def _leads_on(self, obj: object) -> bool:
         layout = self._catalogue.of(obj)

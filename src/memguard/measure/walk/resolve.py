@@ -99,9 +99,7 @@ class Resolver:
 
     def edges(self, obj: object, most: int) -> list[Edge]:
         layout = self.catalogue.of(obj)
-        edges = list(layout.members(obj)) if layout.members else []
-        if layout.container and most:
-            edges += layout.container.sample(obj, most)[0]
+        edges = layout.edges(obj, most)
         return [*edges, (UNNAMED, layout.cls)] if layout.user else edges
 
     def _is_code(self, obj: object) -> bool:
