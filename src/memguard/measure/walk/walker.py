@@ -210,7 +210,7 @@ class Walk:
             assert layout.container is not None
             length = layout.container.length(obj)
             # A small sample is a search for what is new, and a full one measures.
-            spread = layout.container.spread if self._sample >= SAMPLE else None
+            spread = layout.container.spread if length > self._sample >= SAMPLE else None
             take = spread or layout.container.sample
             edges, read = take(obj, self._sample if length <= alike else most)
             if layout.container is DICT:
