@@ -111,7 +111,7 @@ class AutoGuard(LoopAdapter):
 
     def doubt(self, words: str) -> None:
         if self._monitor:
-            self._monitor.history.doubt(words)
+            self._monitor.doubt(words)
 
     def give_way(self) -> None:
         """To a callback or a ``watch``, which will have the last word."""

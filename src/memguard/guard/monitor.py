@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import sys
 import threading
+import time
 from collections.abc import Callable
 from functools import wraps
+from pathlib import Path
 from typing import Concatenate, ParamSpec
 
 from memguard import signals
 from memguard.analysis import thresholds
 from memguard.deaths import death_of
+from memguard.guard.faults import Faults
 from memguard.guard.fit import Fit, Halt
 from memguard.guard.notifier import Notifier
 from memguard.guard.observer import Observer
@@ -92,6 +95,37 @@ class Monitor:
     @property
     def steps(self) -> int:
         return self.position.training.done
+
+    @property
+    def fit(self) -> Fit:
+        return self._fit
+
+    @property
+    def faults(self) -> Faults:
+        return self.history.faults
+
+    @property
+    def log_folder(self) -> Path | None:
+        return self.history.run_log.folder
+
+    @property
+    def read_at(self) -> float:
+        """When the counters were last read."""
+        return self.history.readings.latest.time
+
+    def metrics(self) -> dict[str, float]:
+        return self.history.metrics()
+
+    def remark(self, words: str) -> None:
+        self.history.remark(words)
+
+    def doubt(self, words: str) -> None:
+        """Something went unwatched, so the run gets no all-clear."""
+        self.history.doubt(words)
+
+    def note_resumed(self) -> None:
+        """This process has taken up a run that was restarted."""
+        self.history.resumed_at = time.time()
 
     @property
     def wants_a_look_in_training(self) -> bool:

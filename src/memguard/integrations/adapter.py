@@ -114,7 +114,7 @@ class Adapter(Configured):
         if not self._restarter or monitor.must_cut_validation(is_saved=False):
             self._obey(controls)
         if must_cut := self._has_saved and monitor.must_cut_validation(is_saved=True):
-            monitor.history.remark("the last validation was cut short, so its metrics are partial")
+            monitor.remark("the last validation was cut short, so its metrics are partial")
         return must_cut
 
     def _wants_restart_now(self, controls: Controls) -> bool:
@@ -180,12 +180,12 @@ class Adapter(Configured):
     def _saving(self, controls: Controls, part: str, then: str) -> AbstractContextManager[None]:
         if not controls.save_may_fail():
             return nullcontext()
-        faults = self._monitor.history.faults if self._monitor else self._session.faults
+        faults = self._monitor.faults if self._monitor else self._session.faults
         return faults.contain(part, may_block=True, then=then)
 
     def _remark(self, words: str | None) -> None:
         if words and self._monitor:
-            self._monitor.history.remark(words)
+            self._monitor.remark(words)
 
 
 def _on_any_rank(controls: Controls, flag: bool) -> bool:

@@ -16,10 +16,9 @@ def checkpoint_name(epoch: int, step: int) -> str:
 
 def checkpoint_stem(monitor: Monitor) -> Path:
     """A path without a suffix: beside the run's log, or in the working directory."""
-    history = monitor.history
-    folder = history.run_log.folder or Path.cwd()
+    folder = monitor.log_folder or Path.cwd()
     folder.mkdir(parents=True, exist_ok=True)
-    rank = f"-rank{history.rank}" if history.ranks > 1 else ""
+    rank = f"-rank{monitor.fit.rank}" if monitor.fit.ranks > 1 else ""
     return folder / (checkpoint_name(monitor.epoch, monitor.steps) + rank)
 
 

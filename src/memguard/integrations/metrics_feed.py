@@ -18,7 +18,7 @@ class MetricsFeed:
 
     def is_due(self) -> bool:
         """Whether there is a new reading, far enough from the last that went out."""
-        read_at = self._monitor.history.readings.latest.time
+        read_at = self._monitor.read_at
         if self._time is None:
             self._time = read_at
         waited = read_at - self._time
@@ -26,6 +26,5 @@ class MetricsFeed:
         return waited > 0 and is_far
 
     def take(self) -> dict[str, float]:
-        history = self._monitor.history
-        self._step, self._time = self._monitor.steps, history.readings.latest.time
-        return history.metrics()
+        self._step, self._time = self._monitor.steps, self._monitor.read_at
+        return self._monitor.metrics()

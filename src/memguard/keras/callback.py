@@ -169,9 +169,8 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         )
         if self._monitor is None:
             return
-        history = self._monitor.history
-        if self._may_halt and history.ranks > 1:
-            history.remark("a Keras run with several processes is never stopped, only warned")
+        if self._may_halt and self._monitor.fit.ranks > 1:
+            self._monitor.remark("a Keras run with several processes is never stopped, only warned")
         with self._session.faults.contain("watching"):
             self._endless = training and call.is_endless(params)
         self._hear_of_failures()

@@ -91,9 +91,8 @@ class LoopAdapter(Adapter):
             self._current_controls()
         if monitor := self._monitor:
             monitor.begin_epoch(number, batches or None, endless=endless)
-            if not monitor.history.doze.is_on:  # in which it wants nothing before the first batch
-                monitor.between_batches(0, Phase.TRAIN)
-                self._wants_a_look = not batches and monitor.wants_a_look_in_training
+            monitor.between_batches(0, Phase.TRAIN)
+            self._wants_a_look = not batches and monitor.wants_a_look_in_training
 
     def forget_the_epoch(self) -> None:
         self.has_started, self._batches[Phase.TRAIN] = False, 0

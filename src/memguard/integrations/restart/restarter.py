@@ -9,7 +9,6 @@ import shlex
 import shutil
 import sys
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -89,11 +88,11 @@ class Restarter:
     def announce(self, monitor: Monitor | None) -> None:
         if self.point and monitor:
             words = f"restart {self.point.number} resumed in epoch {self.point.epoch}"
-            monitor.history.resumed_at = time.time()
+            monitor.note_resumed()
             epochs = ", ".join(map(str, self.point.epochs[-_EPOCHS_SHOWN:]))
             latest = "most lately " * (self.point.number > _EPOCHS_SHOWN)
-            monitor.history.remark(f"restarted {latest}in epoch {epochs}")
-            monitor.history.remark(_likeness(self.point.doubts))
+            monitor.remark(f"restarted {latest}in epoch {epochs}")
+            monitor.remark(_likeness(self.point.doubts))
             if self._rank == 0:
                 console.say(text.format_block(words))
 
@@ -124,7 +123,7 @@ class Restarter:
         With ``may_fail`` a failure reaches every rank. Without, the others may be in a collective.
         """
         states, before = random_streams.capture(), self.point
-        run = self._run or (monitor and monitor.history.run_log.folder) or self._new_folder()
+        run = self._run or (monitor and monitor.log_folder) or self._new_folder()
         doubts = list(dict.fromkeys([*(before.doubts if before else ()), *resumable.doubts()]))
         epochs = [*(before.epochs if before else ()), resumable.epoch]
         point = Point(_command(), self.ranks, epochs, doubts)
