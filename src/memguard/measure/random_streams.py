@@ -42,6 +42,11 @@ def _accelerator_streams() -> Iterator[Stream]:
         return
     for kind in ("cuda", "xpu"):
         if (device := getattr(torch, kind, None)) and device.is_initialized():
-            yield Stream(kind, device.get_rng_state_all, device.set_rng_state_all)
+            yield Stream(kind, device.get_rng_state_all, partial(_put_on_cards, device))
     if torch.backends.mps.is_available():
         yield Stream("mps", torch.mps.get_rng_state, torch.mps.set_rng_state)
+
+
+def _put_on_cards(device: Any, states: list[Any]) -> None:
+    """A job may be requeued onto fewer cards, and torch does not check that each is there."""
+    device.set_rng_state_all(states[: device.device_count()])
