@@ -7,9 +7,12 @@ plain loop in ``memguard.watch``. ``memguard.snapshot`` says who holds memory no
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING
 
-from memguard.errors import (
+from memguard import imports
+
+imports.protect(__path__)
+
+from memguard.errors import (  # noqa: E402
     ConfigError,
     LeakError,
     LeakWarning,
@@ -18,6 +21,7 @@ from memguard.errors import (
     MemGuardWarning,
 )
 
+TYPE_CHECKING = False  # not ``typing``'s, since this module's own imports are not protected
 if TYPE_CHECKING:
     from memguard.config import Config
     from memguard.loop import watch

@@ -12,6 +12,7 @@ from typing import NoReturn
 from memguard.cli import init, report, run
 from memguard.cli.common import BAD_INPUT, CommandError
 from memguard.errors import MemGuardError
+from memguard.imports import own_imports
 from memguard.reporting.console import say
 from memguard.reporting.text import format_block
 
@@ -28,8 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     own, program = run.split_arguments(sys.argv[1:] if argv is None else argv)
     try:
-        arguments = _parser().parse_args(own, argparse.Namespace(program=program))
-        return int(arguments.execute(arguments))
+        with own_imports:  # no code of the program's runs in this process
+            arguments = _parser().parse_args(own, argparse.Namespace(program=program))
+            return int(arguments.execute(arguments))
     except MemGuardError as error:
         say(format_block(f"error: {error}"))
         return BAD_INPUT

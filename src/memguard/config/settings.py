@@ -12,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from memguard.config import values
 from memguard.errors import ConfigError
+from memguard.imports import own_imports
 from memguard.units import KIB
 
 _brief = reprlib.Repr()
@@ -107,7 +108,8 @@ class Config(BaseModel):
     def __init__(self, /, **options: Any) -> None:
         _check_names(options)
         try:
-            super().__init__(**options)
+            with own_imports:  # the first one imports much of pydantic
+                super().__init__(**options)
         except ValidationError as invalid:
             error = invalid.errors()[0]
             name = str(error["loc"][0])

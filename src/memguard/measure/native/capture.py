@@ -17,6 +17,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from memguard.imports import own_imports
+
 _READER = Path(__file__).with_name("read_capture.py")
 _SECONDS_TO_READ = 60
 _RARELY = 1000  # milliseconds between memray's own readings of resident memory
@@ -46,7 +48,8 @@ class Capture:
 
     def __init__(self, seconds: float, *, symbols: bool) -> None:
         _check_free_to_trace()
-        memray = importlib.import_module("memray")
+        with own_imports:
+            memray = importlib.import_module("memray")
         self._pid = os.getpid()
         self._has_begun, self._must_end = threading.Event(), threading.Event()
         self._failure = ""

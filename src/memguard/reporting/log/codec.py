@@ -11,6 +11,8 @@ from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 
+from memguard.imports import own_imports
+
 Record = TypeVar("Record")
 
 _LARGEST_NUMBER = 1e30  # far above any count of bytes, and far below what overflows a float
@@ -50,4 +52,5 @@ def decode(kind: type[Record], data: object) -> Record:
 
 @cache
 def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+    with own_imports:
+        return TypeAdapter(kind)

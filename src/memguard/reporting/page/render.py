@@ -11,6 +11,7 @@ from importlib import resources
 from typing import Any
 
 from memguard import units
+from memguard.imports import own_imports
 from memguard.records import Breakdown, Finding, Holder, Outcome, Peak, Sample, Status, Summary
 from memguard.reporting import wording
 from memguard.reporting.page import curve, source, timeline
@@ -42,8 +43,9 @@ class Content:
 def render_page(content: Content) -> str:
     """A whole document that loads nothing, and lets no script run but its own two."""
     panels = timeline.panels(content.samples, content.summaries)
-    plotly = _require("plotly.offline")
-    scripts = [plotly.get_plotlyjs(), _asset("charts.js")] if panels else []
+    with own_imports:
+        plotly = _require("plotly.offline")
+        scripts = [plotly.get_plotlyjs(), _asset("charts.js")] if panels else []
     allowed = " ".join(f"'sha256-{_digest(script)}'" for script in scripts) or "'none'"
     return _fill("page.html", content, panels=panels, scripts=scripts, allowed_scripts=allowed)
 
@@ -65,7 +67,8 @@ def _fill(template: str, content: Content, **values: object) -> str:
     )
     environment.filters.update(bytes=units.format_bytes, duration=units.format_duration)
     environment.globals.update(wording=wording, curve=curve.curve, excerpt=source.excerpt)
-    return str(environment.get_template(template).render(content=content, **values))
+    with own_imports:
+        return str(environment.get_template(template).render(content=content, **values))
 
 
 def _printable(value: object) -> object:
@@ -75,7 +78,8 @@ def _printable(value: object) -> object:
 
 def _require(module: str) -> Any:
     try:
-        return importlib.import_module(module)
+        with own_imports:
+            return importlib.import_module(module)
     except ImportError as error:
         message = "the HTML report needs Jinja2 and plotly: pip install Jinja2 plotly"
         raise ImportError(message, name=error.name) from error
