@@ -48,6 +48,19 @@ def test_by_default_memguard_only_watches():
         ("drop", None, ()),
         ("drop", "\u201cmodel.outputs\u201d", ("model.outputs",)),
         ("drop", "net[*].{mean,var}, cache[(1, 2)]", ("net[*].{mean,var}", "cache[(1, 2)]")),
+        *(
+            ("drop", typed, ("x", "y['a, b]']"))
+            for typed in (
+                """["x", "y['a, b]']"]""",
+                r"""('x', 'y[\'a, b]\']',)""",
+                """{"x", "y['a, b]']"}""",
+                """"x","y['a, b]']" """,
+                "[ x, y['a, b]'] ]",
+            )
+        ),
+        ("drop", "[]", ()),
+        ("drop", "{a,b}", ("{a,b}",)),
+        ("fix", "['trim']", ("trim",)),
         ("ignore", ["Retracing", "Cache"], ("retracing", "Cache")),
         ("ignore", "Validation-Leak", ("validation-leak",)),
         ("ignore", "seen['val-loss']", ("seen['val-loss']",)),

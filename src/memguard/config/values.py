@@ -12,6 +12,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from decimal import Decimal
+from itertools import pairwise
 from pathlib import Path
 
 from memguard.records import Kind
@@ -24,6 +25,7 @@ _YES = ("true", "yes", "on", "y", "1")
 _NO = ("false", "no", "off", "n", "0")
 _NOTHING = ("none", "null", "")
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"  # pasted from a document; YAML leaves them in
+_QUOTED = r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
 _KINDS = tuple(kind.value for kind in Kind)
 
 _QUANTITY = re.compile(r"([+-]?(?:\d[\d_]*(?:\.\d*)?|\.\d+)(?:e[+-]?\d{1,3})?)\s*([a-z%]*)")
@@ -173,7 +175,7 @@ def _strings(value: object) -> tuple[str, ...]:
     if word in ("false", "off", *_NOTHING):
         return ()
     if isinstance(value, str) and word not in ("true", "on", "yes"):
-        value = _split_at_commas(value)
+        value = _items(value)
     if isinstance(value, Iterable) and not isinstance(value, str | Mapping):
         items = [item for item in value if item is not None]
         if all(isinstance(item, str) for item in items):
@@ -181,15 +183,32 @@ def _strings(value: object) -> tuple[str, ...]:
     raise ValueError("expected a name or a list of names")
 
 
-def _split_at_commas(text: str) -> list[str]:
+def _items(text: str) -> list[str]:
+    """A list as it is typed in YAML, JSON or Python, or with no brackets or quotes at all."""
+    text = text.strip()
+    # Braces with no quotes belong to a holder, as in ``{first,second}``.
+    is_enclosed = text.startswith(("[", "(")) or re.match(r"{\s*['\"]", text)
+    if is_enclosed and [at for at, _ in _outside_brackets(text)] == [len(text) - 1]:
+        text = text[1:-1]
+    commas = [at for at, piece in _outside_brackets(text) if piece == ","]
+    return [unquoted(text[a + 1 : b].strip()) for a, b in pairwise([-1, *commas, len(text)])]
+
+
+def _outside_brackets(text: str) -> list[tuple[int, str]]:
     """Commas inside brackets belong to a holder, as in ``net.{running_mean,running_var}``."""
-    parts, start, depth = [], 0, 0
-    for position, character in enumerate(text):
-        depth += (character in "([{<") - (character in ")]}>")
-        if character == "," and depth == 0:
-            parts.append(text[start:position])
-            start = position + 1
-    return [*parts, text[start:]]
+    pieces, depth = [], 0
+    for piece in re.finditer(f"{_QUOTED}|.", text, re.DOTALL):
+        depth += (piece[0] in "([{<") - (piece[0] in ")]}>")
+        if depth == 0:
+            pieces.append((piece.start(), piece[0]))
+    if depth:
+        raise ValueError("its brackets do not match; in a shell, put quotes around a list")
+    return pieces
+
+
+def unquoted(text: str) -> str:
+    """A backslash stays, as in a Windows path, unless it escapes a quote."""
+    return re.sub(r"\\(['\"])", r"\1", text[1:-1]) if re.fullmatch(_QUOTED, text) else text
 
 
 def _is_hyphenated(text: str) -> bool:
