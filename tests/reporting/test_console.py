@@ -101,7 +101,11 @@ def test_an_error_filter_raises_through_an_open_bar():
     [
         ([{"action": "ignore"}], True),
         ([{"action": "ignore", "category": UserWarning}], True),
+        ([{"action": "error"}], True),
+        ([{"action": "error", "category": UserWarning, "module": "tests"}], True),
         ([{"action": "error"}, {"action": "ignore"}], True),
+        ([{"action": "ignore", "category": LeakWarning}, {"action": "error"}], True),
+        ([{"action": "error"}, {"action": "ignore", "category": LeakWarning}], False),
         ([{"action": "ignore", "category": LeakWarning}], False),
         ([{"action": "ignore", "category": LeakWarning}, {"action": "ignore"}], False),
         ([{"action": "ignore", "message": "memguard: .*"}], False),
@@ -116,10 +120,11 @@ def test_only_a_filter_that_names_the_warning_silences_it(filters, is_heard):
     assert [str(warning.message) for warning in heard] == ["memguard: leak"] * is_heard
 
 
-def test_a_filter_that_names_the_warning_raises_it_under_a_later_blanket_one():
+@pytest.mark.parametrize("blanket", ["ignore", "error"])
+def test_a_filter_that_names_the_warning_raises_it_under_a_later_blanket_one(blanket):
     with warnings.catch_warnings():
         warnings.simplefilter("error", LeakWarning)
-        warnings.simplefilter("ignore")
+        warnings.simplefilter(blanket)
         with pytest.raises(LeakWarning):
             warn("memguard: leak", LeakWarning)
 

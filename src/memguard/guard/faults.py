@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from memguard import signals
-from memguard.errors import MemGuardWarning
 from memguard.measure.user_code import is_user_class
 from memguard.reporting import console
 
 STRICT = "MEMGUARD_STRICT"  # set to raise instead, as memguard's own tests do
 _GOES_ON = "training goes on"
+
+warn = console.caution
 
 
 class Faults:
@@ -52,14 +53,6 @@ class Faults:
 def is_the_programs(error: Exception) -> bool:
     """From a signal handler, or of a class of the user's, as another thread may send."""
     return signals.came_from_handler(error) or is_user_class(type(error))
-
-
-def warn(text: str) -> None:
-    """Warn, even where a filter would turn the warning into an error that ends the run."""
-    try:
-        console.warn(text, MemGuardWarning)
-    except MemGuardWarning:
-        console.say(text)
 
 
 def _describe(error: Exception) -> str:

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 
+from memguard.errors import MemGuardWarning
+
 _KERAS = frozenset({"keras", "tf_keras"})
 _LIBRARIES = (
     _KERAS
@@ -35,9 +37,9 @@ def warn(
 ) -> None:
     """Issue a warning from ``"path:line"``, or else from the user's own line on the stack.
 
-    Many scripts switch all warnings off, and a run that is then killed must have been told. So only
-    a filter that names memguard's warnings silences them. Raises only if a filter says ``error``.
-    ``is_shown`` says that the user has these words already, so that only such a filter matters.
+    Scripts switch all warnings off, and a run that is then killed must have been told. Others make
+    them all errors, and watching must end no run. So only a filter that names memguard's warnings
+    silences or raises them. ``is_shown`` says that the user has these words already.
     """
     path, line, module = _origin(location)
     warning = category(_encodable(text))
@@ -53,8 +55,16 @@ def warn(
             say(text)
 
 
+def caution(text: str) -> None:
+    """A ``MemGuardWarning``, which no filter turns into the end of the run."""
+    try:
+        warn(text, MemGuardWarning)
+    except MemGuardWarning:
+        say(text)
+
+
 def _action(warning: Warning, module: str, line: int) -> str:
-    is_overruled = False
+    blanket = None  # the first "ignore" or "error" that is not about memguard
     for action, words, category, modules, number in list(warnings.filters):
         if (
             isinstance(warning, category)
@@ -62,10 +72,11 @@ def _action(warning: Warning, module: str, line: int) -> str:
             and (modules is None or re.match(modules, module))
             and number in (0, line)
         ):
-            is_meant = category is type(warning) or "memguard" in getattr(words, "pattern", "")
-            if is_meant or not (is_overruled or action == "ignore"):
+            if category is type(warning) or "memguard" in getattr(words, "pattern", ""):
+                return "default" if (blanket, action) == ("error", "ignore") else action
+            if blanket is None and action not in ("ignore", "error"):
                 return action
-            is_overruled = True
+            blanket = blanket or action
     return "default"
 
 
