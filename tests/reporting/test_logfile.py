@@ -36,9 +36,7 @@ def in_child(code, folder):
 
 @pytest.fixture
 def writer(tmp_path):
-    writer = LogWriter(tmp_path, "run", 0)
-    yield writer
-    writer.close()
+    return LogWriter(tmp_path, "run", 0)
 
 
 @pytest.fixture
@@ -66,8 +64,6 @@ def test_every_write_can_be_read_back_at_once(writer):
     for n, latest in enumerate(history):
         writer.write([sample(n)], latest)
         assert read_run(writer.folder) == ([latest], [sample(k) for k in range(n + 1)])
-        if n == 2:
-            writer.close()
 
 
 def test_only_changes_are_appended(writer, file):
@@ -171,6 +167,15 @@ writer.write([sample(3)], summary())
 """
     assert in_child(code, tmp_path).stdout == "refused 1 1\nrefused 1 1\n"
     assert read_run(tmp_path) == ([summary()], [sample(n) for n in range(4)])
+
+
+def test_removed_files_are_written_anew_and_each_keeps_its_name(tmp_path, writer, file):
+    shutil.rmtree(writer.folder)
+    later = LogWriter(tmp_path, "run", 0)
+    assert not later.write([], summary(epochs=1))
+    assert writer.write([sample(1)], summary(epochs=2))
+    assert read_run(file) == ([summary(epochs=2)], [sample(0), sample(1)])
+    assert sorted(each.epochs for each in read_run(tmp_path)[0]) == [1, 2]
 
 
 def test_an_unusable_folder_raises_oserror(tmp_path):

@@ -37,9 +37,7 @@ class ChildReports:
         folder.mkdir(exist_ok=True)
         for earlier in folder.glob(f"rank{summary.rank}-pid{os.getpid()}.*"):
             earlier.unlink()
-        writer = LogWriter(folder.parent, folder.name, summary.rank)
-        writer.write(samples, summary)
-        writer.close()
+        LogWriter(folder.parent, folder.name, summary.rank).write(samples, summary)
         if log_dir is not None:
             (folder / _POINTER).write_bytes(os.fsencode(log_dir))
 

@@ -40,8 +40,10 @@ def read_run(
 
 def has_living_author(folder: Path) -> bool:
     """Whether a process of this host that wrote there is still running."""
-    authors = map(_author, _logs_in(folder))
-    return any(author.is_local and not author.is_gone() for author in authors)
+    try:
+        return any(each.is_local and not each.is_gone() for each in map(_author, _logs_in(folder)))
+    except (LogError, OSError):
+        return False
 
 
 def _author(path: Path) -> Author:

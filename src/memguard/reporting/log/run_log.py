@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +13,7 @@ from memguard.config import Config
 from memguard.errors import LogError
 from memguard.observations import Reading
 from memguard.records import Phase, Sample, Summary
+from memguard.reporting.log import losses
 from memguard.reporting.log.child_reports import ChildReports
 from memguard.reporting.log.folders import DEFAULT_ROOT, given_folder, run_name
 from memguard.reporting.log.format import Author
@@ -19,6 +22,7 @@ from memguard.reporting.log.writer import LogWriter
 from memguard.reporting.series import SampleSeries
 
 _SECONDS_BETWEEN_SAMPLES = 60  # inside a long phase in which nothing happens
+_SECONDS_BETWEEN_TRIES = 10  # each writes the whole file
 _CLOCK_SKEW = 2  # seconds. Two runs in one step of Slurm share a folder
 
 
@@ -34,9 +38,12 @@ class RunLog:
         self._unwritten: list[Sample] = []
         self._pending: Sample | None = None
         self._last_time = 0.0
+        self._retry_at: float | None = None  # after a failed write
         if self.folder is None and config.log_dir is not None:
-            root = Path(DEFAULT_ROOT if config.log_dir == "auto" else config.log_dir)
-            self.folder = root.absolute() / run_name(rank, ranks)
+            self.folder = Path(DEFAULT_ROOT if config.log_dir == "auto" else config.log_dir)
+            self.folder /= run_name(rank, ranks)
+            with suppress(OSError):  # the working directory is gone, as a write will find
+                self.folder = self.folder.absolute()
 
     def add(self, reading: Reading, phase: Phase, fit: int, epoch: int, step: int) -> None:
         self._add_pending()
@@ -68,14 +75,30 @@ class RunLog:
                 return
             self._writer = LogWriter(self.folder.parent, self.folder.name, self._rank)
             self._unwritten = list(self.samples)
+        if self._retry_at is not None and time.monotonic() < self._retry_at:
+            self._writer.keep(self._unwritten)
+            self._unwritten = []
+        else:
+            self._write(self._writer, summary())
+
+    def _write(self, writer: LogWriter, summary: Summary) -> None:
         samples, self._unwritten = self._unwritten, []
-        self._writer.write(samples, summary())
-        self.written = True
+        folder = writer.folder
+        is_gone = not self.written and losses.was_made(folder) and not os.path.exists(folder)
+        try:
+            is_gone |= writer.write(samples, summary)
+        except OSError as error:
+            self.written, self._retry_at = False, time.monotonic() + _SECONDS_BETWEEN_TRIES
+            losses.tell_of_refusal(folder, error)
+        else:
+            self.written, self._retry_at = True, None
+            if is_gone:
+                losses.tell_of_removal(folder)
 
     def close(self, summary: Callable[[], Summary]) -> None:
         """A fit has ended."""
-        if self._writer is not None:
-            self._writer.close()
+        if self._writer is not None and self._retry_at is not None:
+            self._write(self._writer, summary())
         if self.child_reports is not None:
             self.child_reports.post(summary, self.samples, self.folder if self.written else None)
 
@@ -84,7 +107,7 @@ class RunLog:
         if (self._ranks > 1 or earlier) and self.folder is not None:
             own = Author.current()
             since = 0 if earlier else own.started - _CLOCK_SKEW
-            with suppress(LogError):  # none has had reason to write
+            with suppress(LogError, OSError):  # none has had reason to write
                 return read_run(self.folder, but=own, written_since=since)
         return [], []
 

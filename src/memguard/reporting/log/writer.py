@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -17,58 +17,62 @@ from memguard.units import MIB
 
 _APPENDED_BEFORE_COMPACTION = 2 * MIB
 
+# A name stays its writer's, even while the file is gone.
+_claims: weakref.WeakValueDictionary[Path, LogWriter] = weakref.WeakValueDictionary()
+
 
 class LogWriter:
     """One bounded JSON Lines file in ``root/run_name``, created by the first write."""
 
     def __init__(self, root: Path, run_name: str, rank: int) -> None:
         self.folder = root / run_name
-        self._absolute_folder = self.folder.absolute()  # the program may change directory
+        self._absolute_folder = self.folder
+        with suppress(OSError):  # with no working directory, the first write fails
+            self._absolute_folder = self.folder.absolute()  # the program may change directory
         self._rank = rank
         self._author = Author.current()
         self._path: Path | None = None
         self._samples = SampleSeries()
         self._written: Summary | None = None  # None: the file's end cannot be appended to
         self._appended = 0
-        self._descriptor: int | None = None
-        self._release: Callable[[], object] = lambda: None
 
-    def write(self, samples: Iterable[Sample], summary: Summary) -> None:
-        """Add new samples and the latest summary, unbuffered.
+    def keep(self, samples: Iterable[Sample]) -> None:
+        """After a failed write: new samples, for the next one."""
+        for sample in samples:
+            self._samples.append(sample)
+
+    def write(self, samples: Iterable[Sample], summary: Summary) -> bool:
+        """Add new samples and the latest summary, unbuffered. Says whether the file had gone.
 
         After an ``OSError`` the file is still readable, and the next write makes up for the loss.
         """
         if os.getpid() != self._author.pid:
-            return
-        samples = list(samples)
-        for sample in samples:
-            self._samples.append(sample)
-        previous, self._written = self._written, None
+            return False
+        self.keep(samples := list(samples))
+        previous, self._written, is_gone = self._written, None, False
         if previous is None or self._appended > _APPENDED_BEFORE_COMPACTION:
             self._rewrite(summary)
         else:
-            self._append(_lines(samples, summary_changes(previous, summary)))
+            try:
+                self._append(_lines(samples, summary_changes(previous, summary)))
+            except FileNotFoundError:
+                is_gone = True
+                self._rewrite(summary)
         self._written = summary
-
-    def close(self) -> None:
-        """Release the file until the next write."""
-        self._descriptor = None
-        self._release()
+        return is_gone
 
     def _append(self, data: bytes) -> None:
-        if self._descriptor is None:
-            flags = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
-            self._descriptor = os.open(self._claim_path(), flags)
-            # Keras calls no hook after an exception, so nobody may be left to call close().
-            release = weakref.finalize(self, os.close, self._descriptor)
-            release.atexit = False  # a later exit handler may still write
-            self._release = release
-        self._appended += len(data)
-        while data:
-            data = data[os.write(self._descriptor, data) :]
+        """An open file would hide its removal, and on NFS or Windows make that removal fail."""
+        flags = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
+        descriptor = os.open(self._claim_path(), flags)
+        try:
+            self._appended += len(data)
+            while data:
+                data = data[os.write(descriptor, data) :]
+        finally:
+            os.close(descriptor)
 
     def _rewrite(self, summary: Summary) -> None:
-        self.close()
         self._absolute_folder.mkdir(parents=True, exist_ok=True)
         path = self._claim_path()
         header = encode({VERSION_KEY: VERSION, "rank": self._rank, **vars(self._author)})
@@ -88,9 +92,10 @@ class LogWriter:
         while self._path is None:
             number = next(numbers)
             path = self._absolute_folder / f"{stem}{f'-{number}' if number > 1 else ''}{SUFFIX}"
-            with suppress(FileExistsError):
-                path.touch(exist_ok=False)
-                self._path = path
+            if path not in _claims:
+                with suppress(FileExistsError):
+                    path.touch(exist_ok=False)
+                    self._path, _claims[path] = path, self
         return self._path
 
 
