@@ -107,13 +107,15 @@ def test_init_replaces_a_file_only_when_forced():
         ("run tran.py", "no such script: tran.py"),
         ("run --fix saef train.py", "safe"),
         ("run --config nowhere.yaml train.py", "nowhere.yaml"),
-        ("run --config unwritable.yaml train.py", "cannot write"),
+        ("run -O", "name a script"),
+        ("run -Z train.py", "unrecognized arguments: -Z"),
+        ("run --set drop=[a, b] train.py", "no such script: b]"),
+        ("run --set drop=[a train.py", "brackets do not match"),
     ],
 )
 def test_bad_input_gets_one_line(capsys, arguments, cause):
     log()
     Path("train.py").write_text("print()\n")
-    Path("unwritable.yaml").write_text("log_dir: train.py/logs")
     assert main(arguments.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("memguard: error: ")

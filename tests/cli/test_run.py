@@ -22,23 +22,30 @@ sys.exit(7)
 """
 
 COUNT_SIGNALS = """
-import signal, sys
-for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-    signal.signal(number, lambda number, _: print(signal.Signals(number).name, flush=True))
-signal.signal(signal.SIGUSR2, lambda *_: sys.exit(5))
+import os, signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
 print("ready", flush=True)
-sys.stdin.read()
+while (number := signal.sigwait(signal.valid_signals())) != signal.SIGUSR2:
+    print(int(number), flush=True)
+sys.exit(5)
 """
+
+SHOW_FLAGS = (
+    "import sys; print(sys.flags, sys.warnoptions, sys._xoptions, sys.stdout.write_through)"
+)
 
 
 @contextmanager
-def started(folder, source):
+def started(folder, source, **how):
     write_script(folder, source)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    command = [*MEMGUARD, "run", "train.py"]
-    with subprocess.Popen(command, cwd=folder, start_new_session=True, **pipes) as process:
-        assert process.stdout.readline() == "ready\n"
-        yield process
+    command, how = [*MEMGUARD, "run", "train.py"], how or {"start_new_session": True}
+    with subprocess.Popen(command, cwd=folder, **pipes, **how) as process:
+        try:
+            assert process.stdout.readline() == "ready\n"
+            yield process
+        finally:
+            process.kill()
 
 
 @pytest.mark.parametrize("program", [("train.py",), ("-m", "train")])
@@ -49,6 +56,23 @@ def test_arguments_main_path_and_status_are_as_under_python(tmp_path, program):
     guarded = memguard_run(tmp_path, "--fix=safe", *arguments)
     assert (guarded.returncode, guarded.stdout, guarded.stderr) == (7, bare.stdout, "")
     assert bare.stdout.endswith(" []\n")
+
+
+@pytest.mark.parametrize("is_before", [True, False])
+def test_pythons_flags_reach_the_script(tmp_path, is_before):
+    write_script(tmp_path, SHOW_FLAGS)
+    flags = ["-uOO", "-W", "ignore::FutureWarning", "-Xutf8", "-X", "mine=1"]
+    command = [*flags, "-Bm", "memguard", "run"]
+    if not is_before:
+        command = ["-mmemguard", "run", *flags, "--fix", "safe", "-B"]
+    guarded = run(tmp_path, sys.executable, *command, "train.py")
+    assert guarded.stdout == run(tmp_path, sys.executable, *flags, "-B", "train.py").stdout != ""
+
+
+def test_a_script_that_ignores_the_environment_is_still_guarded(tmp_path):
+    write_script(tmp_path, "import sys; print(sys.flags.optimize, type(sys.meta_path[0]).__name__)")
+    done = memguard_run(tmp_path, "-E", "train.py", PYTHONOPTIMIZE="1")
+    assert done.stdout == "0 _FrameworkFinder\n"
 
 
 def test_a_traceback_is_as_under_python(tmp_path):
@@ -78,9 +102,11 @@ def test_settings_reach_the_script_through_the_run_folder(tmp_path):
 
 def test_set_gives_any_option(tmp_path):
     write_script(tmp_path, "import os; print(os.environ['MEMGUARD_CONFIG'])")
-    settings = "patience=3", "ignore=*.cache", "fix=[trim, collect]", "log_dir=null"
+    settings = "patience='3'", "ignore=*.cache", "fix=[trim, collect]", "log_dir=null"
+    settings += 'drop=["x"]', "drop=y['a']"
     done = memguard_run(tmp_path, *(w for each in settings for w in ("--set", each)), "train.py")
     wanted = {"patience": 3, "ignore": "*.cache", "fix": ["trim", "collect"], "log_dir": None}
+    wanted["drop"] = ["x", "y['a']"]
     assert resolve_config(done.stdout.strip(), {}) == resolve_config(wanted, {})
     for bad, words in [("patience", "KEY=VALUE"), ("patients=3", "patience")]:
         done = memguard_run(tmp_path, "--set", bad, "train.py")
@@ -104,12 +130,31 @@ def test_a_framework_that_cannot_be_guarded_still_imports(tmp_path):
 
 @posix_only
 def test_each_signal_arrives_once_whether_sent_to_the_command_or_to_its_group(tmp_path):
+    numbers = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}
     with started(tmp_path, COUNT_SIGNALS) as process:
-        for send, name in [(os.killpg, "SIGINT"), (os.kill, "SIGTERM"), (os.kill, "SIGUSR1")]:
-            send(process.pid, signal.Signals[name])
-            assert process.stdout.readline() == f"{name}\n"
+        for send in (os.killpg, os.kill):
+            for number in sorted(numbers - {signal.SIGUSR2})[:36]:
+                send(process.pid, number)
+                assert process.stdout.readline() == f"{int(number)}\n"
         process.send_signal(signal.SIGUSR2)
         assert (process.stdout.read(), process.wait()) == ("", 5)
+
+
+@posix_only
+def test_a_script_that_leaves_the_group_still_hears_its_signals(tmp_path):
+    with started(tmp_path, "import os; os.setpgrp()" + COUNT_SIGNALS) as process:
+        os.killpg(process.pid, signal.SIGUSR2)
+        assert process.wait(30) == 5
+
+
+@posix_only
+def test_the_command_stops_and_goes_on_with_the_script(tmp_path):
+    source = "print('ready', flush=True); print(input())"
+    with started(tmp_path, source, preexec_fn=os.setpgrp) as process:
+        os.killpg(process.pid, signal.SIGTSTP)
+        assert os.WSTOPSIG(os.waitpid(process.pid, os.WUNTRACED)[1]) == signal.SIGTSTP
+        process.send_signal(signal.SIGCONT)
+        assert process.communicate("on\n", timeout=30)[0] == "on\n"
 
 
 @posix_only

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 import threading
@@ -11,10 +12,12 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from memguard.cli import supervisor
+from memguard.cli.common import SETTINGS_FILE
 from memguard.errors import LogError
-from memguard.integrations.restart.point import read_point
+from memguard.integrations.restart.point import Point, read_point
 from memguard.records import Outcome
 from memguard.reporting.console import say
+from memguard.reporting.log.format import SUFFIX
 from memguard.reporting.log.reader import has_living_author, load_report
 from memguard.reporting.text import format_block
 
@@ -42,9 +45,9 @@ def _run_to_the_end(
     """
     runner, restarts = supervisor.create(), 0
     while True:
-        before = read_point(folder)
+        before = _point(folder)
         status = runner.run(command, environment)
-        if status == 0 or runner.was_told_to_end or read_point(folder) in (None, before):
+        if status == 0 or runner.was_told_to_end or _point(folder) in (None, before):
             return status, restarts
         deadline = time.monotonic() + _WAIT_FOR_RANKS
         while has_living_author(folder) and time.monotonic() < deadline:
@@ -53,12 +56,23 @@ def _run_to_the_end(
         say(format_block("starting the program again"))
 
 
+def _point(folder: Path) -> Point | None:
+    return read_point(folder) if os.path.isdir(folder) and os.access(folder, os.X_OK) else None
+
+
+def _is_unused(folder: Path) -> bool:
+    """Whether no log means no fit. It does not if the folder was lost, or takes no file."""
+    try:
+        is_whole = (folder / SETTINGS_FILE).exists() and os.access(folder, os.W_OK)
+        return is_whole and not any(folder.glob(f"*{SUFFIX}"))
+    except OSError:
+        return False
+
+
 @contextmanager
 def _warning_if_idle(folder: Path) -> Iterator[None]:
     def look() -> None:
-        try:
-            load_report(folder)
-        except LogError:
+        if _is_unused(folder):
             say(format_block(f"nothing is guarded yet: no {_SOUGHT}, in {_WAIT_FOR_A_FIT} s"))
 
     timer = threading.Timer(_WAIT_FOR_A_FIT, look)
@@ -81,7 +95,7 @@ def _explain(status: int, folder: Path, *, has_restarted: bool) -> None:
     try:
         report = load_report(folder)
     except LogError:
-        if status == 0 or status in _KILLED:
+        if (status == 0 or status in _KILLED) and _is_unused(folder):
             say(format_block(f"nothing was guarded: no {_SOUGHT}"))
         return
     died_with_findings = report.outcome == Outcome.KILLED and (report.findings or report.notes)

@@ -11,19 +11,27 @@ from pathlib import Path
 
 import yaml
 
-from memguard.cli.common import SETTINGS_FILE, CommandError, log_root, writing
+from memguard.cli import interpreter
+from memguard.cli.common import SETTINGS_FILE, CommandError, log_root
 from memguard.cli.launcher import launch
-from memguard.config import Config, resolve_config
+from memguard.config import resolve_config
+from memguard.config.resolve import variables_for
+from memguard.config.values import unquoted
 from memguard.integrations.restart.point import LAUNCHER
+from memguard.reporting.console import say
+from memguard.reporting.log import losses
 from memguard.reporting.log.folders import RUN_DIR, given_folder, slurm_name, stamp
+from memguard.reporting.text import format_block
 
 _OPTIONS_WITH_A_VALUE = ("--config", "--fix", "--set")
+_LISTS = ("drop", "ignore")
 _STARTUP_FOLDER = Path(__file__).absolute().with_name("startup")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s [--config FILE] [--fix LEVEL] [--set KEY=VALUE] (SCRIPT | -m MODULE) [ARGS ...]"
+        "%(prog)s [--config FILE] [--fix LEVEL] [--set KEY=VALUE] [PYTHON_FLAGS]"
+        " (SCRIPT | -m MODULE) [ARGS ...]"
     )
     parser.add_argument("--config", metavar="FILE", help="YAML settings (see memguard init)")
     parser.add_argument("--fix", metavar="LEVEL", help="off, safe, aggressive, or names: a,b")
@@ -33,34 +41,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def split_arguments(argv: Sequence[str]) -> tuple[list[str], list[str]]:
-    """memguard's own arguments, and the program's, which argparse must not get to interpret."""
+    """memguard's own arguments, and Python's, which argparse must not get to interpret."""
     if not argv or argv[0] != "run":
         return list(argv), []
-    end = 1
-    while end < len(argv) and argv[end].startswith("-") and not argv[end].startswith("-m"):
-        if argv[end] == "--":
-            return list(argv[:end]), list(argv[end + 1 :])
-        end += 2 if argv[end] in _OPTIONS_WITH_A_VALUE else 1
-    return list(argv[:end]), list(argv[end:])
+    own, flags, rest = ["run"], [], list(argv[1:])
+    while True:
+        more, rest = interpreter.split_flags(rest)
+        flags += more
+        if rest[:1] == ["--"]:
+            return own, flags + rest[1:]
+        if not rest or not rest[0].startswith("-") or rest[0].startswith("-m"):
+            return own, flags + rest
+        length = 2 if rest[0] in _OPTIONS_WITH_A_VALUE else 1
+        own, rest = own + rest[:length], rest[length:]
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    _check_program(arguments.program)
-    config = resolve_config(
-        arguments.config, dict(map(_setting, arguments.set)) | _overrides(arguments.fix)
-    )
+    flags, program = interpreter.split_flags(arguments.program)
+    _check_program(program)
+    fix = [] if arguments.fix is None else [f"fix={arguments.fix}"]
+    config = resolve_config(arguments.config, _settings([*arguments.set, *fix]))
     name = slurm_name() or stamp(time.time(), os.getpid())
     folder = given_folder() or log_root(config).absolute() / name
-    settings = _save_settings(config, folder)
-    search_path = filter(None, (str(_STARTUP_FOLDER), os.environ.get("PYTHONPATH")))
-    environment = {
-        **os.environ,
-        "MEMGUARD_CONFIG": str(settings),
+    options = {n: str(v.absolute()) if isinstance(v, Path) else v for n, v in config}
+    flags, environment = interpreter.allowing_startup(interpreter.own_flags() + flags, os.environ)
+    search_path = filter(None, (str(_STARTUP_FOLDER), environment.get("PYTHONPATH")))
+    environment |= {
+        **variables_for(folder / SETTINGS_FILE, options),
         RUN_DIR: str(folder),
         LAUNCHER: str(os.getpid()),
         "PYTHONPATH": os.pathsep.join(search_path),
     }
-    command = [sys.executable, *arguments.program]
+    try:
+        _save(options, folder / SETTINGS_FILE)
+        environment[losses.FOLDER_STATE] = losses.MADE
+    except OSError as error:
+        say(format_block(losses.refusal(folder, error)))
+        environment[losses.FOLDER_STATE] = losses.REFUSED
+    command = [sys.executable, *flags, *program]
     return launch(command, environment, folder, enabled=config.enabled)
 
 
@@ -72,30 +90,26 @@ def _check_program(program: list[str]) -> None:
         raise CommandError(f"no such script: {program[0]}{advice}")
 
 
-def _setting(assignment: str) -> tuple[str, object]:
-    """Values stay as typed, so a pattern needs no quotes. Only a null and a list are YAML's."""
-    key, equals, value = (part.strip() for part in assignment.partition("="))
-    if not (key and equals):
-        raise CommandError(f"--set takes KEY=VALUE, not {assignment!r}")
-    if value.startswith("[") and value.endswith("]"):
-        return key, value[1:-1].strip() or []
-    return key, None if value in ("", "~") or value.lower() == "null" else value
+def _settings(assignments: list[str]) -> dict[str, object]:
+    """Values stay as typed, so a pattern needs no quotes. A list that is set again grows."""
+    settings: dict[str, object] = {}
+    for assignment in assignments:
+        key, equals, typed = (part.strip() for part in assignment.partition("="))
+        if not (key and equals):
+            raise CommandError(f"--set takes KEY=VALUE, not {assignment!r}")
+        value: object = None if typed.lower() in ("", "~", "null") else unquoted(typed)
+        if key in _LISTS and key in settings:
+            lists = (resolve_config({key: each}, {}) for each in (settings[key], value))
+            value = [item for config in lists for item in getattr(config, key)]
+        settings[key] = value
+    return settings
 
 
-def _overrides(fix: str | None) -> dict[str, object]:
-    if fix is None:
-        return {}
-    return {"fix": [name.strip() for name in fix.split(",")] if "," in fix else fix}
-
-
-def _save_settings(config: Config, folder: Path) -> Path:
-    """A file reaches every child process, and callbacks that the script makes itself."""
-    path = folder / SETTINGS_FILE
-    options = {n: str(v.absolute()) if isinstance(v, Path) else v for n, v in config}
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        # The tasks of a Slurm step all write it.
-        draft = path.with_suffix(f".{os.urandom(4).hex()}")
+def _save(options: dict[str, object], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{os.urandom(4).hex()}")  # the tasks of a Slurm step all write it
+    try:
         draft.write_text(yaml.safe_dump(options, sort_keys=False), encoding="utf-8")
         draft.replace(path)
-    return path
+    finally:
+        draft.unlink(missing_ok=True)

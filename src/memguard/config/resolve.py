@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from memguard.config.yaml_file import SECTION, read_entries
 from memguard.errors import ConfigError
 
 _VARIABLE = "MEMGUARD_CONFIG"
+_COPY = "MEMGUARD_CONFIG_COPY"  # JSON: a file's path, and the options in it
 
 
 def resolve_config(
@@ -23,6 +26,11 @@ def resolve_config(
     options = {**_options(config), **overrides}
     with signals.deferred():  # the first one imports much of pydantic
         return Config(**options)
+
+
+def variables_for(path: Path, options: Mapping[str, object]) -> dict[str, str]:
+    """The environment that gives child processes a file's options, whatever becomes of the file."""
+    return {_VARIABLE: str(path), _COPY: json.dumps({str(path): options})}
 
 
 def _options(config: object) -> dict[str, object]:
@@ -41,6 +49,8 @@ def _options(config: object) -> dict[str, object]:
 
 def _from_environment() -> dict[str, object]:
     path = os.environ.get(_VARIABLE)
+    with suppress(KeyError, TypeError, ValueError):
+        return dict(json.loads(os.environ[_COPY])[path])
     try:
         return _options(path) if path else {}
     except ConfigError as error:
