@@ -1,9 +1,11 @@
 """Device counters are read without starting a device or resetting anything."""
 
 import types
+from contextlib import contextmanager
 
 import pytest
 
+import memguard
 from memguard.runtimes.base import DeviceCounters
 from memguard.units import MIB
 from tests.programs import first_only, result_of, write_program
@@ -74,6 +76,51 @@ def test_only_the_devices_in_use_are_read_and_each_is_identified_once(torch_with
 
     assert runtime.devices() == {f"{kind}:1": DeviceCounters(10, 30, 20, 100, "ab-12")}
     assert backend.identified == [1]
+
+
+def test_a_reading_leaves_the_current_device_as_it_was(torch_with):
+    class Selecting(Backend):
+        current = 0
+
+        def get_per_process_memory_fraction(self, index):
+            self.current = index
+            return 0.5
+
+        @contextmanager
+        def device(self, index):
+            before, self.current = self.current, index
+            yield
+            self.current = before
+
+    backend = Selecting(started=True)
+
+    assert torch_with(backend).devices()["cuda:1"].capacity == 50
+    assert backend.current == 0
+
+
+@pytest.mark.parametrize(("leak", "fails_from"), [(0, 0), (MIB, 0), (MIB, 3)])
+def test_an_unreadable_device_is_named_once_and_costs_only_the_all_clear(
+    torch_with, capsys, leak, fails_from
+):
+    class Pluggable(Backend):
+        def memory_stats(self, index):
+            if index == 0 and len(kept) >= fails_from:
+                raise RuntimeError("this allocator does not support statistics")
+            return super().memory_stats(1) | {"allocated_bytes.all.current": 1}
+
+    kept = []
+    torch_with(Pluggable(started=True))
+
+    with pytest.warns(memguard.MemGuardWarning) as heard, memguard.watch({}) as guard:  # noqa: PT031
+        for _ in guard.epochs(range(8)):
+            kept.append(bytearray(leak))
+            guard.step()
+
+    (words,) = [str(w.message) for w in heard if w.category is memguard.MemGuardWarning]
+    assert "cuda:0 cannot be read (RuntimeError)" in words
+    assert "cuda:1" in guard.report.samples[-1].memory
+    assert [finding.holder for finding in guard.report.findings] == ["kept"] * bool(leak)
+    assert "no leak found" not in capsys.readouterr().err + str(guard.report)
 
 
 def test_the_cache_of_a_started_backend_is_released(torch_with):

@@ -107,6 +107,9 @@ class DeviceCounters(NamedTuple):
     pinned: int = 0  # free parts of blocks that are in use, which it cannot give back
 
 
+DeviceReader = tuple[str, Callable[[], DeviceCounters | None]]  # None: the device is not in use
+
+
 class Pool(NamedTuple):
     in_use: int = 0
     peak: int = 0
@@ -126,9 +129,23 @@ class Runtime(Protocol):
         """The context in which this library's readers are safe to call."""
         return nullcontext()
 
-    def devices(self) -> Mapping[str, DeviceCounters]:
-        """Allocator counters of the accelerators that the program already uses."""
-        return {}
+    def device_readers(self) -> Iterable[DeviceReader]:
+        """One for each accelerator that the program has started."""
+        return ()
+
+    def devices(self, failures: dict[str, str] | None = None) -> Mapping[str, DeviceCounters]:
+        """Allocator counters of those in use. One that cannot be read is noted in ``failures``."""
+        counters, failures = {}, {} if failures is None else failures
+        try:
+            for name, read in self.device_readers():
+                try:
+                    if found := read():
+                        counters[name] = found
+                except Exception as error:  # as from an allocator that keeps no statistics
+                    failures[name] = type(error).__name__
+        except Exception as error:
+            failures[f"{type(self).__name__}'s devices"] = type(error).__name__
+        return counters
 
     def pool(self) -> Pool:
         """The contents of the pool from which the library takes its host tensors, if it has one."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +13,16 @@ import jax
 from memguard.introspect import class_module, class_name, derives, instance_dict
 from memguard.paths import UNNAMED
 from memguard.records import HOST
-from memguard.runtimes.base import INERT, Array, Block, DeviceCounters, Edge, Reader, Runtime
+from memguard.runtimes.base import (
+    INERT,
+    Array,
+    Block,
+    DeviceCounters,
+    DeviceReader,
+    Edge,
+    Reader,
+    Runtime,
+)
 
 
 def _name(device: Any) -> str:
@@ -50,18 +60,19 @@ class Jax(Runtime):
             return INERT
         return _READERS.get(class_name(cls))
 
-    def devices(self) -> Mapping[str, DeviceCounters]:
+    def device_readers(self) -> Iterator[DeviceReader]:
         # Listing devices starts the backend, which takes most of every GPU.
-        if not getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
-            return {}
-        counters = {}
-        for device in jax.local_devices():
-            if device.platform != "cpu" and (stats := device.memory_stats()):
-                in_use = stats.get("bytes_in_use", 0)
-                counters[_name(device)] = DeviceCounters(
-                    in_use, in_use, stats.get("peak_bytes_in_use", 0), stats.get("bytes_limit")
-                )
-        return counters
+        if getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
+            for device in jax.local_devices():
+                if device.platform != "cpu":
+                    yield _name(device), partial(_counters_of, device)
+
+
+def _counters_of(device: Any) -> DeviceCounters | None:
+    if not (stats := device.memory_stats()):
+        return None
+    in_use, peak = stats.get("bytes_in_use", 0), stats.get("peak_bytes_in_use", 0)
+    return DeviceCounters(in_use, in_use, peak, stats.get("bytes_limit"))
 
 
 RUNTIME = Jax()

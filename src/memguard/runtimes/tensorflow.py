@@ -6,8 +6,8 @@ import math
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from functools import cache
+from collections.abc import Iterator
+from functools import cache, partial
 from operator import attrgetter, itemgetter, mul
 from typing import Any
 
@@ -31,6 +31,7 @@ from memguard.runtimes.base import (
     Array,
     Block,
     DeviceCounters,
+    DeviceReader,
     Edge,
     Part,
     Pool,
@@ -204,16 +205,10 @@ class TensorFlow(Runtime):
         )
         return next((_READERS_BY_NAME[name] for name in ours if name in _READERS_BY_NAME), None)
 
-    def devices(self) -> Mapping[str, DeviceCounters]:
-        if not _started():
-            return {}
-        counters = {}
-        for index, _ in enumerate(tf.config.list_logical_devices("GPU")):
-            info = tf.config.experimental.get_memory_info(name := f"GPU:{index}")
-            counters[name.lower()] = DeviceCounters(
-                info["current"], info["current"], info["peak"], pool_sizes().get(name)
-            )
-        return counters
+    def device_readers(self) -> Iterator[DeviceReader]:
+        if _started():
+            for index, _ in enumerate(tf.config.list_logical_devices("GPU")):
+                yield f"gpu:{index}", partial(_counters_of, f"GPU:{index}")
 
     def pool(self) -> Pool:
         """It has one with oneDNN, which is the default on recent x86 processors."""
@@ -224,6 +219,11 @@ class TensorFlow(Runtime):
         except ValueError:  # malloc sees each tensor
             return Pool()
         return Pool(info["current"], info["peak"])
+
+
+def _counters_of(name: str) -> DeviceCounters:
+    info = tf.config.experimental.get_memory_info(name)
+    return DeviceCounters(info["current"], info["current"], info["peak"], pool_sizes().get(name))
 
 
 def _started() -> bool:

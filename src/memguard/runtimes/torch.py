@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import chain, repeat
 from operator import is_
 from typing import Any, cast
@@ -28,6 +28,7 @@ from memguard.runtimes import torch_tensors
 from memguard.runtimes.base import (
     INERT,
     DeviceCounters,
+    DeviceReader,
     Edge,
     Part,
     Reader,
@@ -139,18 +140,12 @@ class Torch(Runtime):
         context: AbstractContextManager[object] = torch._C.DisableTorchFunction()
         return context
 
-    def devices(self) -> Mapping[str, DeviceCounters]:
-        counters = {}
+    def device_readers(self) -> Iterator[DeviceReader]:
         for kind, backend in _started_backends():
             for index in range(backend.device_count()):
-                if found := _counters_of(backend, index):
-                    counters[f"{kind}:{index}"] = found
+                yield f"{kind}:{index}", partial(_counters_of, backend, index)
         if _mps_started():
-            mps, most = torch.mps, getattr(torch.mps, "recommended_max_memory", lambda: None)
-            counters["mps:0"] = DeviceCounters(
-                mps.current_allocated_memory(), mps.driver_allocated_memory(), 0, most()
-            )
-        return counters
+            yield "mps:0", _mps_counters
 
     def compiled(self) -> Iterable[Edge]:
         frames = sys.modules.get("torch._dynamo.convert_frame")
@@ -183,11 +178,18 @@ def _counters_of(backend: Any, index: int) -> DeviceCounters | None:
     if not stat("reserved_bytes", "peak"):
         return None
     capacity, uuid = _identity(backend, index)
-    with suppress(AttributeError, RuntimeError):  # not every version and allocator can say
+    # Not every version and allocator can say, and some select the device that is asked about.
+    # ``set_device`` would be no way back: it gives an unused card a context.
+    with suppress(AttributeError, RuntimeError), backend.device(index):
         capacity = capacity and int(capacity * backend.get_per_process_memory_fraction(index))
     in_use, peak = stat("allocated_bytes"), stat("allocated_bytes", "peak")
     pinned = stat("inactive_split_bytes")
     return DeviceCounters(in_use, stat("reserved_bytes"), peak, capacity, uuid, pinned)
+
+
+def _mps_counters() -> DeviceCounters:
+    mps, most = torch.mps, getattr(torch.mps, "recommended_max_memory", lambda: None)
+    return DeviceCounters(mps.current_allocated_memory(), mps.driver_allocated_memory(), 0, most())
 
 
 def _started_backends() -> Iterator[tuple[str, Any]]:

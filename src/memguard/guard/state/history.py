@@ -11,7 +11,7 @@ from memguard.analysis.findings import finding_of
 from memguard.analysis.thresholds import Thresholds
 from memguard.analysis.tracker import Entry, Tracker
 from memguard.config import Config
-from memguard.guard.faults import Faults
+from memguard.guard.faults import Faults, warn
 from memguard.guard.fit import Fit
 from memguard.guard.pacing.budget import Budget
 from memguard.guard.pacing.dozing import Doze
@@ -75,6 +75,7 @@ class History:
         self.resumed_at: float | None = None
         self._remarks: deque[str] = deque(maxlen=_MOST_REMARKS)
         self._overview = Overview()
+        counters.on_unreadable = self._miss_devices
         if not locals_readable():
             self.remark("local variables cannot be read on this interpreter, so none is named")
 
@@ -86,6 +87,11 @@ class History:
         """Something went unwatched, so the run gets no all-clear."""
         self.remark(words)
         self.told.has_warned = True
+
+    def _miss_devices(self, reasons: dict[str, str]) -> None:
+        names, why = ", ".join(reasons), ", ".join(sorted(set(reasons.values())))
+        self.doubt(words := f"the memory of {names} cannot be read ({why}), so it is not watched")
+        warn(f"memguard: {words}")
 
     def tell_probes(self, tell: Callable[[Probe], None]) -> None:
         for probe in self.probes:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 import psutil
 
-from memguard import runtimes
+from memguard import runtimes, signals
 from memguard.measure.counters.heap import Heap, heap_is_counted
 from memguard.measure.counters.limits import HostLimits, device_gauges, tightest
 from memguard.measure.counters.process import own_use, resident_and_mapped
@@ -31,8 +31,9 @@ _HEAP_UNCOUNTED = (
 )
 
 
-def device_counters() -> dict[str, DeviceCounters]:
-    return {name: c for runtime in runtimes.loaded() for name, c in runtime.devices().items()}
+def device_counters(failures: dict[str, str] | None = None) -> dict[str, DeviceCounters]:
+    """Of the devices that can be read. The others are noted in ``failures``, with the reason."""
+    return {n: c for runtime in runtimes.loaded() for n, c in runtime.devices(failures).items()}
 
 
 class Counters:
@@ -40,6 +41,9 @@ class Counters:
 
     def __init__(self, memory_limit: int | None) -> None:
         self.remarks: set[str] = set()  # what could not be read
+        self.on_unreadable: Callable[[dict[str, str]], None] | None = None  # hears of a device once
+        self._unreadable: dict[str, str] = {}
+        self._heard_of: set[str] = set()
         self._process = psutil.Process()
         self._limits = HostLimits(memory_limit)
         self._malloc = Heap()
@@ -70,7 +74,11 @@ class Counters:
                 replace(g, peak=self._our_peaks.get((g.name, g.peak), g.peak)) for g in gauges
             ]
         memory = {HOST: Memory(in_use - self._ours, own.resident, own.peak, tightest(gauges))}
-        devices = device_counters()
+        devices = device_counters(self._unreadable)
+        lost = {name: why for name, why in self._unreadable.items() if name not in self._heard_of}
+        if lost and self.on_unreadable:
+            self._heard_of.update(lost)
+            self.on_unreadable(lost)
         self._has_devices = bool(devices)
         for name, device in devices.items():
             limits = list(device_gauges(name, device))
@@ -89,8 +97,11 @@ class Counters:
 
     def glimpse(self) -> int:
         """A rough level of all that this process takes, good only for comparing with another."""
-        devices = device_counters().values() if self._has_devices else ()
-        return resident_and_mapped(self._process) + sum(device.in_use for device in devices)
+        level = resident_and_mapped(self._process)
+        if self._has_devices:
+            with signals.deferred():  # or a handler's error would pass for a device's
+                level += sum(device.in_use for device in device_counters().values())
+        return level
 
     @property
     def is_heap_quick(self) -> bool:
