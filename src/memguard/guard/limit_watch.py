@@ -16,6 +16,8 @@ from memguard.observations import Mark, Progress
 from memguard.records import HOST, Status
 from memguard.reporting.limits import cause_of_death
 
+_LIBRARIES_SHARE = 0.1  # of a card: what the handles and workspaces of cuDNN and cuBLAS may need
+
 
 class LimitWatch:
     def __init__(self, history: History, fit: Fit, training: Batches, validation: Batches) -> None:
@@ -43,14 +45,23 @@ class LimitWatch:
         outlook = Outlook(self._validation.left, self._leaking(), save, saves_at_the_end=True)
         return self._history.limits.risk.danger(outlook) is not None
 
-    def explain(self, death: Death) -> str:
+    @property
+    def is_a_device_nearly_full(self) -> bool:
+        limits = (g.limit for g in self._history.readings.latest.gauges if g.device != HOST)
+        return any(limit.headroom < _LIBRARIES_SHARE * limit.total for limit in limits)
+
+    def explain(self, death: Death, card: int | None) -> str:
         """From the readings between steps: a failed one's memory lives on in its traceback."""
         standings = list(self._history.limits.risk.standings())
         on_host = [s for s in standings if s.gauge.device == HOST]
         concerned = [s for s in on_host if s.gauge.is_general != (death is Death.SHARED)]
-        if death is Death.DEVICE:
+        if death in (Death.DEVICE, Death.AMBIGUOUS):
             on_devices = [s for s in standings if s not in on_host]
-            concerned, death = (on_devices, death) if on_devices else (concerned, Death.HOST)
+            named = [s for s in on_devices if s.gauge.device.endswith(f":{card}")]
+            if on_devices or card is not None or death is Death.AMBIGUOUS:
+                concerned = named or on_devices
+            else:  # XLA words a failure on the CPU as it does on a card
+                death = Death.HOST
         last = min(concerned, key=lambda standing: standing.room, default=None)
         is_kept = last and last.gained > 0 and explains(last.gained, last.gained + last.room)
         if last is None or (death is Death.WORKER and not is_kept):

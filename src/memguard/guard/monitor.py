@@ -12,7 +12,7 @@ from typing import Concatenate, ParamSpec
 
 from memguard import signals
 from memguard.analysis import thresholds
-from memguard.deaths import death_of
+from memguard.deaths import card_of, death_of
 from memguard.guard.faults import Faults
 from memguard.guard.fit import Fit, Halt
 from memguard.guard.notifier import Notifier
@@ -232,10 +232,10 @@ class Monitor:
 
     @_event
     def fail(self, error: BaseException) -> None:
-        if not (death := death_of(error)):
+        death = death_of(error)
+        if not (cause := death and self._observer.observe_death(death, card_of(error))):
             self._end(Outcome.FAILED)
             return
-        cause = self._observer.observe_death(death)
         self._end(Outcome.OUT_OF_MEMORY)
         console.say(text.format_out_of_memory(self.history.summary(), cause))
 

@@ -55,10 +55,12 @@ class Observer:
         if is_news or news or not history.run_log.written:
             history.flush()
 
-    def observe_death(self, death: Death) -> str:
-        """Returns its cause."""
-        self._history.remark(cause := self.limit.explain(death))
+    def observe_death(self, death: Death, card: int | None) -> str | None:
+        """Returns its cause, or None if an ambiguous error came with room to spare."""
         self._history.readings.take()
+        if death is Death.AMBIGUOUS and not self.limit.is_a_device_nearly_full:
+            return None
+        self._history.remark(cause := self.limit.explain(death, card))
         self._add_observation(Mark.NONE)
         self._diagnoser.grant([WalkOwners(garbage=False)])
         return cause

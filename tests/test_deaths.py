@@ -1,0 +1,76 @@
+"""Errors that mean memory ran out only sometimes, or that say whose memory it was."""
+
+import errno
+from types import SimpleNamespace
+
+import pytest
+
+import memguard
+from memguard.deaths import Death, card_of, death_of
+from memguard.runtimes.base import DeviceCounters
+from memguard.units import GIB
+
+NO_ENGINE = "GET was unable to find an engine to execute this computation"
+ON = "OOM when allocating tensor on /job:localhost/replica:0/task:0/device:"
+
+
+def from_tensorflow(name, message):
+    error = type(name, (Exception,), {"__module__": "tensorflow.python.framework.errors_impl"})()
+    error._message = message
+    return error
+
+
+def exhausted(message):
+    return from_tensorflow("ResourceExhaustedError", message)
+
+
+@pytest.mark.parametrize(
+    ("error", "death", "card"),
+    [
+        (RuntimeError(NO_ENGINE), Death.AMBIGUOUS, None),
+        (RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR"), Death.AMBIGUOUS, None),
+        (from_tensorflow("NotFoundError", "No algorithm worked!"), Death.AMBIGUOUS, None),
+        (ValueError("RESOURCE_EXHAUSTED: Error allocating device buffer"), Death.DEVICE, None),
+        (ValueError("the reader is out of memory slots"), None, None),
+        (RuntimeError("CUDA out of memory. GPU 3 has a total capacity of 8 GiB"), Death.DEVICE, 3),
+        (OSError(errno.ENOMEM, "Cannot allocate memory"), Death.HOST, None),
+        (exhausted(f"{ON}GPU:1 by allocator GPU_1_bfc"), Death.DEVICE, 1),
+        (exhausted(f"{ON}GPU:0 by allocator gpu_host_bfc"), Death.HOST, None),
+        (exhausted(f"{ON}CPU:0 by allocator mklcpu"), Death.HOST, None),
+        (exhausted("ckpt.tmp; No space left on device"), None, None),
+    ],
+)
+def test_what_an_error_says(error, death, card):
+    assert (death_of(error), card_of(error)) == (death, card)
+
+
+def test_tensorflows_real_error_on_the_host():
+    tf = pytest.importorskip("tensorflow")
+    with pytest.raises(tf.errors.ResourceExhaustedError) as caught, tf.device("CPU:0"):
+        tf.ones([2**50])
+    assert death_of(caught.value) is Death.HOST
+
+
+def die(monkeypatch, error, *gibibytes):
+    cards = {
+        f"gpu:{n}": DeviceCounters(u * GIB, u * GIB, 0, 20 * GIB) for n, u in enumerate(gibibytes)
+    }
+    monkeypatch.setattr("memguard.measure.counters.reader.device_counters", lambda *_: cards)
+    with pytest.raises(type(error)), memguard.watch(SimpleNamespace()) as guard:  # noqa: PT012
+        for _ in range(3):
+            guard.step()
+        raise error
+    return guard.report.outcome, " ".join(guard.report.remarks)
+
+
+@pytest.mark.parametrize(("used", "outcome"), [(19, "out of memory"), (5, "failed")])
+def test_an_ambiguous_error_counts_only_when_room_was_short(monkeypatch, used, outcome):
+    assert die(monkeypatch, RuntimeError(NO_ENGINE), 1, used)[0] == outcome
+
+
+def test_the_figures_are_those_of_the_device_that_the_error_names(monkeypatch):
+    _, on_card = die(monkeypatch, exhausted(f"{ON}GPU:1 by allocator GPU_1_bfc"), 19, 7)
+    _, on_host = die(monkeypatch, exhausted(f"{ON}CPU:0 by allocator cpu"), 19, 7)
+    assert "7.0 GiB of 20.0 GiB (device)" in on_card
+    assert "out of memory" in on_host
+    assert "device" not in on_host
