@@ -1,12 +1,16 @@
-"""The name of a run's folder, on which all ranks agree without talking to each other."""
+"""The name of a run's folder, on which all ranks agree without waiting for each other."""
 
 from __future__ import annotations
 
 import itertools
 import multiprocessing
 import os
+import sys
 import time
+import zlib
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -26,7 +30,8 @@ def run_name(rank: int, ranks: int) -> str:
     else:
         is_launched = "TORCHELASTIC_RUN_ID" in os.environ or multiprocessing.parent_process()
         launcher = psutil.Process(os.getppid() if is_launched or rank else os.getpid())
-        name = slurm_name() or stamp(launcher.create_time(), launcher.pid)
+        own = stamp(launcher.create_time(), launcher.pid)
+        name = slurm_name() or _first_proposal(own) or _rendezvous_name() or own
         number = next(_distributed_runs)
     return name if number == 1 else f"{name}-{number}"
 
@@ -39,6 +44,24 @@ def slurm_name() -> str | None:
     name = f"slurm-{os.environ.get('SLURM_JOB_ID', '')}-{step}"
     requeues = os.environ.get("SLURM_RESTART_COUNT", "0")  # both ids repeat after one
     return name if requeues == "0" else f"{name}-requeue{requeues}"
+
+
+def _first_proposal(name: str) -> str | None:
+    """Each node has its own launcher, but all share the store of torch's process group."""
+    groups: Any = sys.modules.get("torch.distributed.distributed_c10d")
+    with suppress(AttributeError, RuntimeError, ValueError):  # there is no group
+        first: bytes = groups._get_default_store().compare_set("memguard/run", "", name)
+        return first.decode()
+    return None
+
+
+def _rendezvous_name() -> str | None:
+    """For torchrun on several nodes. Not first choice, since a later launch may repeat it."""
+    run, get = os.environ.get("TORCHELASTIC_RUN_ID"), os.environ.get
+    if run is None or get("LOCAL_WORLD_SIZE", "") == get("WORLD_SIZE"):
+        return None
+    meeting = os.fsencode(f"{run} {get('MASTER_ADDR')} {get('MASTER_PORT')}")
+    return f"torchrun-{zlib.crc32(meeting):08x}"
 
 
 def stamp(moment: float, pid: int) -> str:
