@@ -35,7 +35,7 @@ def test_what_the_last_traceback_holds_is_named():
     largest = result("""
     shell.run_cell("def fail():\\n    big = np.ones(2**23)\\n    1 / 0\\nfail()")
     shell.run_cell(CELL, store_history=True)
-    print(json.dumps(shell.user_ns["guard"].report._summaries[0].largest[0][0]))
+    print(json.dumps(shell.user_ns["guard"].report.holders[0].path))
     """)
     assert largest.startswith("sys.last_traceback")
 
@@ -47,3 +47,25 @@ def test_a_line_is_given_by_its_cell():
     print(json.dumps(str(shell.user_ns["guard"].report)))
     """)
     assert "where   Cell In[2], line 4" in report
+
+
+def test_cells_are_told_apart_and_known_again():
+    fits = result("""
+    def fits(source, **how):
+        shell.run_cell(source, store_history=True, **how).raise_error()
+        return shell.user_ns["guard"].report._summaries[0].fits
+
+    shell.run_cell(
+        "def train(model, epochs=1):\\n global guard\\n"
+        " with memguard.watch(model) as guard: list(guard.epochs(range(epochs)))"
+    )
+    first, second = "a = Model()\\ntrain(a)", "b = Model()\\ntrain(b)"
+    edited = "a = Model()\\nn = 2  # longer\\n\\ntrain(a, n)"
+    print(json.dumps([
+        [fits(source) for source in (first, second, first, edited, second)],
+        [fits(first, cell_id="x"), fits(first, cell_id="y"), fits(second, cell_id="x")],
+        [fits("for _ in range(3): train(a)", cell_id="z")],
+        [fits("train(a)\\ntrain(b)", cell_id="w")],
+    ]))
+    """)
+    assert fits == [[1, 1, 2, 3, 2], [1, 1, 2], [3], [1]]

@@ -7,10 +7,12 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
+from inspect import CO_OPTIMIZED
 from types import FrameType
 
 from memguard.config import Config
 from memguard.guard.fit import Fit
+from memguard.guard.state.cells import Cells, is_in_a_cell
 from memguard.guard.state.history import History
 from memguard.measure.user_code import user_frames
 from memguard.records import Outcome
@@ -18,16 +20,18 @@ from memguard.records import Outcome
 _MOST_HISTORIES = 16
 
 _histories: OrderedDict[Hashable, History] = OrderedDict()
+_cells = Cells()
 _lock = threading.Lock()
 
 
 def history_for(config: Config, fit: Fit) -> History:
     """The history of the call site that the current thread is in."""
-    stack = tuple(map(_place, user_frames(threading.get_ident())))
+    frames = user_frames(threading.get_ident())
     # The cases of a parametrised test share every line of their stacks.
     test = os.environ.get("PYTEST_CURRENT_TEST")
-    site = (stack, config, fit.training, test, os.getpid(), threading.get_ident())
     with _lock:
+        stack = (*map(_place, frames), _cells.place(frames))
+        site = (stack, config, fit.training, test, os.getpid(), threading.get_ident())
         if site not in _histories:
             _histories[site] = History(config, fit)
         _histories.move_to_end(site)
@@ -37,9 +41,8 @@ def history_for(config: Config, fit: Fit) -> History:
 
 
 def _place(frame: FrameType) -> Hashable:
-    """A notebook's cell is a new file each time it is edited, or even run."""
-    if "get_ipython" in frame.f_globals and "__file__" not in frame.f_globals:
-        return frame.f_code.co_name
+    if is_in_a_cell(frame):
+        return frame.f_code.co_name if frame.f_code.co_flags & CO_OPTIMIZED else None
     return frame.f_code.co_filename, frame.f_lineno
 
 
