@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
+from memguard.redaction import HIDDEN, is_name, redact
+
 # A root's name, then steps such as ".outputs", "[*]", "['loss']" or "[3]".
 Route = tuple[str, ...]
 
@@ -16,6 +18,7 @@ LOCALS = ".<locals>."
 UNNAMED = ""  # a step with no spelling, such as from a function cache to its results
 
 _MOST_ALTERNATIVES = 4
+_ATTRIBUTE = re.compile(r"(\.(?:<\w+>\.)?)(?!<\w+>$|\w+\('.*'\)$|\w+\[\*\]$)(.*)", re.DOTALL)
 _NAME = re.compile(r"(?:^|\.|\[')([^\W\d]\w*)(?:'\])?$")
 
 # A walk reads attributes, where the user would type the property that Lightning has for them.
@@ -52,8 +55,22 @@ _PUBLIC: tuple[tuple[Route, Route], ...] = (
 
 
 def spell(routes: Sequence[Route]) -> str:
-    """One expression for routes that share a cause: ``model.net[*].{mean,var}``."""
-    return _join(list(dict.fromkeys(map(_as_typed, routes))))
+    """One expression for routes that share a cause: ``model.net[*].{mean,var}``.
+
+    A route keeps every name, to be followed again. This hides those that may be secrets.
+    """
+    return _join(list(dict.fromkeys(_redacted(_as_typed(route)) for route in routes)))
+
+
+def _redacted(route: Route) -> Route:
+    return tuple(_redacted_step(step) for step in route)
+
+
+def _redacted_step(step: str) -> str:
+    """``setattr`` takes any text for a name, so a part that is no name hides all of it."""
+    if (attribute := _ATTRIBUTE.fullmatch(step)) and not is_name(attribute[2]):
+        return attribute[1] + HIDDEN
+    return step if attribute else redact(step)
 
 
 def _as_typed(route: Route) -> Route:
@@ -109,8 +126,11 @@ def covers(patterns: Iterable[str], holder: str) -> bool:
 
 
 def covers_routes(patterns: Sequence[str], routes: Sequence[Route]) -> bool:
-    """The same, whether the pattern spells a library's private attributes out or not."""
-    return bool(patterns) and (covers(patterns, spell(routes)) or covers(patterns, _join(routes)))
+    """The same, whether or not the pattern spells out private attributes and hidden names."""
+    if not patterns:
+        return False
+    spellings = spell(routes), _join(routes), _join(list(map(_as_typed, routes)))
+    return any(covers(patterns, spelling) for spelling in spellings)
 
 
 @lru_cache(maxsize=256)

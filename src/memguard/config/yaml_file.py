@@ -18,6 +18,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from memguard.config.values import suggestion
 from memguard.errors import ConfigError
+from memguard.redaction import redact
 from memguard.units import MIB
 
 SECTION = "memguard"
@@ -58,7 +59,7 @@ def read_entries(path: Path, options: Collection[str]) -> list[Setting]:
     except _Refusal as refusal:
         raise ConfigError(f"{path}:{refusal}") from None
     except yaml.MarkedYAMLError as error:
-        raise ConfigError(f"{path}:{_syntax_problem(error, text)}") from None
+        raise ConfigError(f"{path}:{_syntax_problem(error, text, options)}") from None
     except yaml.YAMLError:
         raise ConfigError(f"{path}: not a text file") from None
     except (ValueError, OverflowError) as error:  # how PyYAML fails on an escape beyond Unicode
@@ -101,13 +102,18 @@ def _parse(text: str) -> Node | None:
     return documents[0] if documents else None
 
 
-def _syntax_problem(error: yaml.MarkedYAMLError, text: str) -> str:
+def _syntax_problem(error: yaml.MarkedYAMLError, text: str, options: Collection[str]) -> str:
     mark = error.problem_mark or error.context_mark
     number = mark.line if mark else 0
     source = "".join(text.splitlines()[number : number + 1]).strip()
     problem = ", ".join(part for part in (error.context, error.problem) if part)
     hint = ". Quote a pattern that contains * or [" if "*" in source or "[" in source else ""
-    return f"{number + 1}: not valid YAML at {source[:80]!r}: {problem}{hint}"
+    return f"{number + 1}: not valid YAML at {_quoted(source, options)}: {problem}{hint}"
+
+
+def _quoted(text: str, options: Collection[str]) -> str:
+    """Other lines than memguard's own may hold the program's credentials."""
+    return repr((text if text.startswith(tuple(options)) else redact(text[:1000]))[:80])
 
 
 def _expanded_size(node: Node, sizes: dict[Node, int]) -> int:
@@ -124,7 +130,7 @@ def _expanded_size(node: Node, sizes: dict[Node, int]) -> int:
 
 
 def _section(root: Node, options: Collection[str]) -> dict[str, tuple[Node, Node]]:
-    top = _pairs(root)
+    top = _pairs(root, options)
     if SECTION not in top:
         for name, (key, value) in top.items():
             if isinstance(value, MappingNode) and (hint := suggestion([SECTION], name)):
@@ -132,17 +138,17 @@ def _section(root: Node, options: Collection[str]) -> dict[str, tuple[Node, Node
         return top
     key, section = top.pop(SECTION)
     if not _is_null(section):
-        return _pairs(section)
+        return _pairs(section, options)
     if top and all(name in options for name in top):
         raise _Refusal(key, f"nothing is under {SECTION!r}; indent the options that follow it")
     return {}
 
 
-def _pairs(node: Node) -> dict[str, tuple[Node, Node]]:
+def _pairs(node: Node, options: Collection[str] = ()) -> dict[str, tuple[Node, Node]]:
     """A mapping's key and value nodes by name, with ``<<`` merges applied."""
     _check_tag(node, "the options")
     if not isinstance(node, MappingNode):
-        found = repr(node.value[:80]) if isinstance(node, ScalarNode) else "a list"
+        found = _quoted(node.value, options) if isinstance(node, ScalarNode) else "a list"
         raise _Refusal(node, f"expected lines such as 'fix: safe', found {found}")
     merged: dict[str, tuple[Node, Node]] = {}
     own: dict[str, tuple[Node, Node]] = {}

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from memguard import signals
 from memguard.measure.user_code import is_user_class
+from memguard.redaction import redact
 from memguard.reporting import console
 
 STRICT = "MEMGUARD_STRICT"  # set to raise instead, as memguard's own tests do
@@ -56,7 +57,8 @@ def is_the_programs(error: Exception) -> bool:
 
 
 def _describe(error: Exception) -> str:
-    described = traceback.format_exception_only(error)[-1].strip().splitlines()[0]
+    """The message may quote anything of the program's, such as a key or a logger's address."""
+    described = redact(traceback.format_exception_only(error)[-1].strip().splitlines()[0])
     places = [] if isinstance(error, OSError) else list(traceback.walk_tb(error.__traceback__))
     if not places:
         return described

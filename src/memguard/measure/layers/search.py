@@ -24,6 +24,7 @@ from memguard.measure.layers.randomness import preserved_streams, streams_are_qu
 from memguard.measure.layers.replica import CannotCopyError, replicate
 from memguard.measure.layers.torch_layers import TorchLayers, is_torch_module
 from memguard.records import HOST
+from memguard.redaction import redact
 from memguard.units import KIB, counted
 
 _ROUNDS = 5
@@ -121,7 +122,7 @@ class _Search:
             try:
                 leak = self._try(layer)
             except Exception as error:  # the user's layer may refuse made-up inputs in any way
-                skipped.append(f"model{layer.path}, as {_reason(error)}")
+                skipped.append(f"model{redact(layer.path)}, as {_reason(error)}")
                 continue
             searched += 1
             if leak:
@@ -169,7 +170,7 @@ class _Search:
         device = max(rates.keys() & lasting.keys(), key=rates.__getitem__, default=None)
         if device is None:
             return None
-        return LayerLeak(layer.path, type(layer.live).__name__, rates[device], device)
+        return LayerLeak(redact(layer.path), type(layer.live).__name__, rates[device], device)
 
     @contextmanager
     def _copy_of(self, layer: _Layer) -> Iterator[Callable[[], None]]:

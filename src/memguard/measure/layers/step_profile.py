@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from memguard.introspect import is_a
 from memguard.measure.layers.torch_layers import hookable_modules, is_torch_module
+from memguard.redaction import redact
 from memguard.units import counted, format_bytes
 
 _OUTSIDE = "(outside any module)"
@@ -35,7 +36,7 @@ class StepProfile:
         rows = [
             ("parameters", self.parameter_bytes),
             ("saved for backward", self.saved_bytes),
-            *((f"  {owner}", size) for owner, size in shown),
+            *((f"  {redact(owner)}", size) for owner, size in shown),
         ]
         width = max(len(label) for label, _ in rows)
         return "\n".join(f"{label:<{width}}  {format_bytes(size):>10}" for label, size in rows)
