@@ -207,7 +207,6 @@ class Summary:
     too_short: bool = False  # too few epochs or fits to confirm growth that comes once in each
     findings: tuple[Finding, ...] = ()  # of every status
     breakdown: Mapping[str, Breakdown] = field(default_factory=dict)  # by device
-    largest: tuple[tuple[str, int], ...] = ()  # the first few ``holders``, as older logs have them
     remarks: tuple[str, ...] = ()  # what could not be measured, where a checkpoint went, ...
     overhead_seconds: float = 0.0  # spent inside memguard's hooks and threads
     warned: bool = False  # of a leak, of a limit, or that memguard could not look

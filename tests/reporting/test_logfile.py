@@ -4,12 +4,15 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import reduce
 from pathlib import Path
 
 import pytest
 
 from memguard.errors import LogError
-from memguard.records import Outcome, Status
+from memguard.records import Holder, Outcome, Status
+from memguard.reporting.log.codec import encode
+from memguard.reporting.log.format import apply_changes
 from memguard.reporting.log.reader import load_report, read_run
 from memguard.reporting.log.writer import LogWriter
 from memguard.units import GIB, MIB
@@ -56,7 +59,7 @@ def test_every_write_can_be_read_back_at_once(writer):
     history = [
         summary(),
         summary(finding(status=Status.SUSPECTED)),
-        summary(finding(), other, largest=(("a", 1),)),
+        summary(finding(), other, holders=(Holder("a", 1),)),
         summary(other, remarks=("no NVML",)),
         summary(),
         summary(finding(location=None)),
@@ -251,3 +254,33 @@ def test_format_1_opens_in_every_release(tmp_path):
     assert (leak.forecast.limit.total, leak.fixes[0].freed_bytes) == (16 * GIB, 28 * MIB)
     assert [each.time - START for each in report.samples] == [0, 1, 2]
     assert (report.outcome, report.breakdown["cpu"].parameters) == ("finished", 18 * MIB)
+
+
+@pytest.mark.parametrize(("other_device", "device"), [("", "cpu"), ('"cuda:0":{},', "")])
+def test_the_largest_holders_of_format_1_become_holders(tmp_path, other_device, device):
+    killed = Path(__file__).with_name("format-1.jsonl").read_text().splitlines(keepends=True)[:5]
+    stored = "".join(killed).replace('"breakdown":{', '"breakdown":{' + other_device)
+    (tmp_path / "log").write_text(stored)
+    assert load_report(tmp_path / "log").holders == [Holder("model.val_outputs", 28 * MIB, device)]
+
+
+def test_format_2_opens_whole_in_every_release():
+    """As 0.2.0 wrote it. Never regenerate this file either."""
+    path = Path(__file__).with_name("format-2.jsonl")
+    _, *entries = map(json.loads, path.read_text().splitlines())
+    stored = reduce(apply_changes, (each["summary"] for each in entries if "summary" in each), {})
+    (read,), samples = json.loads(encode(read_run(path)))
+
+    assert stored.pop("largest") == [[each["path"], each["bytes"]] for each in read["holders"]]
+    assert has_all_of(read, stored)
+    assert has_all_of(samples, [each["sample"] for each in entries if "sample" in each])
+    assert "holder-growth: outputs grows 1.0 MiB per epoch" in str(load_report(path))
+
+
+def has_all_of(read, stored):
+    """Later releases may add fields."""
+    if isinstance(stored, dict):
+        return all(name in read and has_all_of(read[name], stored[name]) for name in stored)
+    if isinstance(stored, list):
+        return len(read) == len(stored) and all(map(has_all_of, read, stored))
+    return read == stored

@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from memguard.records import Outcome
+from memguard.records import Holder, Outcome
 from memguard.reporting.page.source import excerpt
 from memguard.reporting.report import Report
 from memguard.units import MIB
@@ -62,11 +62,11 @@ def test_the_page_shows_verdict_timeline_finding_and_breakdown(tmp_path):
 @needs_chromium
 def test_names_stay_text_in_the_page_and_in_the_charts(tmp_path):
     script = tmp_path / "train.py"
-    script.write_text("'</code><img src=x>'\n")
+    script.write_text("a <img> b\n")
     link = '<a href="x">spill</a></script><img src=x>'
     fix = replace(SPILL, name=link, note=HOSTILE)
     leak = finding(holder=HOSTILE, device=HOSTILE, location=f"{script}:1", fixes=(fix,))
-    dead = summary(leak, remarks=(HOSTILE,), largest=((HOSTILE, 1),), outcome=Outcome.KILLED)
+    dead = summary(leak, remarks=(HOSTILE,), holders=(Holder(HOSTILE, 1),), outcome=Outcome.KILLED)
     samples = [sample(n, devices=(HOSTILE,)) for n in range(30)]
     page = browse(Report.merge([dead], samples), tmp_path)
     assert not {"img", "a"} & set(page.tags)
@@ -97,6 +97,22 @@ def test_an_excerpt_marks_the_line(tmp_path):
     (tmp_path / "a.py").write_text("if x:\n    a\n    b\n    c\n    d\n")
     lines = excerpt(f"{tmp_path / 'a.py'}:4")
     assert lines == [(2, "a", False), (3, "b", False), (4, "c", True), (5, "d", False)]
+
+
+@pytest.mark.parametrize(
+    ("source", "shown"),
+    [
+        ('kept["loss"].append(é("é", "pw"))  # pw', ['kept["loss"].append(é("…", "…"))']),
+        ('a = """\n\n\n\npw # x\n  pw""" + b"pw"', ['"…"', '"…"', '"…"', '  "…" + "…"']),
+        ("log(f'{a[\"b\"]!r} pw'  # pw\n    'pw', 1)", ['log("…"', '    "…", 1)']),
+        ('s["k9Xq2ZvB7w"].k9Xq2ZvB7w = 4817263541, "\\d#"', ['s["…"].<hidden> = <hidden>, "…"']),
+        ("!login --token pw\nfit()", []),
+    ],
+)
+def test_an_excerpt_has_no_strings_and_no_comments(tmp_path, source, shown):
+    (tmp_path / "a.py").write_text(source + "\n", encoding="utf-8")
+    lines = excerpt(f"{tmp_path / 'a.py'}:{min(5, len(source.splitlines()))}")
+    assert [line.text for line in lines] == shown
 
 
 @pytest.mark.parametrize("location", ["gone.py:1", "a.py:9", "a.py:0", "a.py", "notes.txt:1"])

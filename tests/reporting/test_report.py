@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from memguard.records import Kind, Outcome, Phase, Status
+from memguard.records import Holder, Kind, Outcome, Phase, Status
 from memguard.reporting.report import Report
 from memguard.units import MIB
 from tests.reporting.made_up import FORECAST, SPILL, finding, sample, summary
@@ -64,7 +64,7 @@ def test_call_sites_add_up_and_ranks_do_not():
 
 def test_a_killed_rank_decides_the_outcome_and_is_described():
     dead = summary(
-        rank=1, outcome=Outcome.KILLED, phase=Phase.VALIDATION, largest=(("cache", 9 * MIB),)
+        rank=1, outcome=Outcome.KILLED, phase=Phase.VALIDATION, holders=(Holder("cache", 9 * MIB),)
     )
     report = Report.merge([summary(outcome=Outcome.FAILED), dead], [sample(0, rank=1)])
     assert report.outcome == "killed"

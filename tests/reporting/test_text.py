@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from memguard.records import FixResult, Kind, Outcome, Phase, Status
+from memguard.records import FixResult, Holder, Kind, Outcome, Phase, Status
 from memguard.reporting.text import format_closing, format_finding, format_out_of_memory
 from memguard.units import MIB
 from tests.reporting.made_up import FORECAST, HOSTILE, SPILL, finding, summary
@@ -149,7 +149,7 @@ def test_a_stopped_run_closes_with_its_leaks_checkpoint_and_log():
 
 
 def test_out_of_memory_gives_phase_holders_and_breakdown():
-    dying = summary(phase=Phase.VALIDATION, rank=2, largest=(("model.cache", 28 * MIB),))
+    dying = summary(phase=Phase.VALIDATION, rank=2, holders=(Holder("model.cache", 28 * MIB),))
     assert format_out_of_memory(dying, "the cause").splitlines() == [
         "memguard: out of memory during validation (rank 2)",
         "  note    the cause",

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from memguard.observations import Holding
 from memguard.paths import ANY_ITEM, Route, spell
-from memguard.records import HOST, Holder, Summary
+from memguard.records import Holder
 from memguard.units import KIB, MIB
 
 SMALLEST_HOLDER = 64 * KIB
@@ -19,14 +19,11 @@ def holders_of(
     holdings: Mapping[Route, Holding], less: Mapping[Route, Holding] | None = None
 ) -> list[Holder]:
     """Largest first. With ``less``, by how much each exceeds what the same route holds there."""
-    found = _Tree(holdings, less or {}).holders()
+    sizes = Counter[tuple[str, str]]()  # several hidden names have one spelling
+    for holder in _Tree(holdings, less or {}).holders():
+        sizes[holder.path, holder.device] += holder.bytes
+    found = (Holder(path, size, device) for (path, device), size in sizes.items())
     return sorted(found, key=lambda holder: (-holder.bytes, holder.path))
-
-
-def listed_holders(summary: Summary) -> list[Holder]:
-    """An older log gives no device, which is then known only if the process had just one."""
-    device = "" if summary.breakdown.keys() - {HOST} else HOST
-    return list(summary.holders) or [Holder(path, size, device) for path, size in summary.largest]
 
 
 class _Tree:

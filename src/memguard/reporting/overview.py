@@ -9,7 +9,6 @@ from memguard.records import Breakdown, Holder
 from memguard.reporting.holders import holders_of
 
 _HOLDERS = 20
-_LARGEST = 5
 
 
 class Overview:
@@ -25,10 +24,6 @@ class Overview:
             self._census = walk[1]
             self.breakdown = _breakdown(walk[1], walk[0].reading)
             self.holders = tuple(holders_of(walk[1].holdings)[:_HOLDERS])
-
-    @property
-    def largest(self) -> tuple[tuple[str, int], ...]:
-        return tuple((holder.path, holder.bytes) for holder in self.holders[:_LARGEST])
 
 
 def _breakdown(census: Census, reading: Reading) -> dict[str, Breakdown]:

@@ -12,7 +12,6 @@ from typing import Any
 
 from memguard.records import Breakdown, Finding, Holder, Outcome, Peak, Sample, Summary
 from memguard.reporting import text, wording
-from memguard.reporting.holders import listed_holders
 from memguard.reporting.log.codec import encode
 from memguard.reporting.page.render import Content, render_fragment, render_page
 
@@ -185,7 +184,7 @@ def _merge_breakdowns(summaries: Sequence[Summary]) -> dict[str, Breakdown]:
 
 def _merge_holders(summaries: Sequence[Summary]) -> list[Holder]:
     """Each rank's latest. A variable that several ranks have is given as on the one with most."""
-    latest = {s.rank: holders for s in summaries if (holders := listed_holders(s))}
+    latest = {summary.rank: summary.holders for summary in summaries if summary.holders}
     every = (replace(holder, rank=rank) for rank, holders in latest.items() for holder in holders)
     merged: dict[object, Holder] = {}
     for holder in sorted(every, key=lambda holder: -holder.bytes):

@@ -17,7 +17,6 @@ from memguard.records import (
     Summary,
 )
 from memguard.reporting import wording
-from memguard.reporting.holders import listed_holders
 from memguard.reporting.wording import Row
 from memguard.units import MIB, format_bytes
 
@@ -56,7 +55,7 @@ def format_closing(summary: Summary, log_dir: Path | None) -> str:
 
 def format_out_of_memory(summary: Summary, cause: str) -> str:
     title = f"out of memory {wording.WHEN[summary.phase]}{_on_rank(summary)}"
-    rows = [*largest_rows(listed_holders(summary)), *breakdown_rows(summary.breakdown)]
+    rows = [*largest_rows(summary.holders), *breakdown_rows(summary.breakdown)]
     return format_block(title, [("note", cause), *rows])
 
 

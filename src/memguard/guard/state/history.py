@@ -131,7 +131,6 @@ class History:
             too_short=max(self.epochs, now.fit, now.boundaries) <= self.rules.patience,
             findings=tuple(map(self.finding, self.entries)),
             breakdown=self._overview.breakdown,
-            largest=self._overview.largest,
             remarks=(*self._remarks, *sorted(self.readings.counters.remarks), *faults.values()),
             overhead_seconds=self.budget.seconds,
             warned=self.told.has_warned or self.faults.is_blinded or bool(self.resumed_at),

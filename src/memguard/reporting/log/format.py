@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from memguard.records import Summary
+from memguard.records import HOST, Summary
 
 VERSION = 2  # it adds values that a reader of 1 refuses: "bounded" and "restarted"
 VERSION_KEY = "memguard_log"
@@ -71,6 +71,16 @@ def apply_changes(summary: dict[str, Any], changes: dict[str, Any]) -> dict[str,
         pairs = zip(earlier, changes["findings"], strict=False)
         updated["findings"] = [{**old, **new} for old, new in pairs]
     return updated
+
+
+def migrate(summary: dict[str, Any]) -> dict[str, Any]:
+    """A parsed summary of any release, with today's fields."""
+    if summary.get("holders"):
+        return summary
+    # Format 1 has only ``largest``, with no device. That is known if the process had just one.
+    device = "" if set(summary.get("breakdown", ())) - {HOST} else HOST
+    largest = summary.get("largest", ())
+    return {**summary, "holders": [{"path": p, "bytes": n, "device": device} for p, n in largest]}
 
 
 def _changes(old: object, new: object) -> dict[str, Any]:

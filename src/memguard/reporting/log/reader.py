@@ -10,7 +10,14 @@ from typing import Any
 from memguard.errors import LogError
 from memguard.records import Outcome, Sample, Summary
 from memguard.reporting.log.codec import decode, parse
-from memguard.reporting.log.format import SUFFIX, VERSION, VERSION_KEY, Author, apply_changes
+from memguard.reporting.log.format import (
+    SUFFIX,
+    VERSION,
+    VERSION_KEY,
+    Author,
+    apply_changes,
+    migrate,
+)
 from memguard.reporting.report import Report
 
 _LONGEST_HEADER = 4096
@@ -102,7 +109,7 @@ def _read_file(path: Path) -> tuple[Summary, list[Sample]]:
                     samples.append(decode(Sample, entry["sample"]))
                 if "summary" in entry:
                     fields = apply_changes(fields, entry["summary"])
-            summary = decode(Summary, fields)
+            summary = decode(Summary, migrate(fields))
         except _DAMAGE as error:
             raise LogError(f"{path} is damaged at or before line {number}: {error}") from None
     if gone and summary.outcome == Outcome.RUNNING:
