@@ -113,6 +113,11 @@ class Monitor:
         """When the counters were last read."""
         return self.history.readings.latest.time
 
+    @property
+    def headroom(self) -> float:
+        """What was left below the tightest limit when the counters were last read."""
+        return self.history.readings.latest.headroom
+
     def metrics(self) -> dict[str, float]:
         return self.history.metrics()
 
