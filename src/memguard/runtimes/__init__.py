@@ -16,6 +16,7 @@ _MODULES = {
     "tensorflow": "tensorflow",
     "jax": "jax",
     "numpy": "numpy",
+    "pyarrow.ipc": "arrow",  # among the last that it imports, so the rest is ready
 }
 
 

@@ -23,6 +23,7 @@ NODE_BYTES = 470  # heap per node, averaged over the graphs of MLPs and normalis
 SEES_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "data")
 _LONGEST_DESCENT = 400
 _LONGEST_DETOUR = 32
+_LONGEST_SEARCH = 12_000  # nodes: more than one step of the largest models makes
 _LARGEST_BOX = 256
 _RAW = "_raw_saved_"
 _CUSTOM_NODE = torch._C._FunctionBase
@@ -40,22 +41,23 @@ class AutogradGraph:
     def __init__(self, head: Any) -> None:
         self._head = head
 
-    def age(self) -> int:
+    def age(self, *, thorough: bool = False) -> int:
         """How many nodes were made between the graph's oldest and its head.
 
         Going to the oldest parent crosses a whole step in a hop or two, so one step's graph is
         soon at its end. A graph that is not is a chain, and counts from the program's start. The
-        oldest parent may be a side branch, as in a recurrent cell, so others get a turn.
+        oldest parent may be a side branch, so others get a turn. A recurrent layer's leads to its
+        input, and the way to the step before is through every node of this one.
         """
         if not hasattr(type(self._head), "_sequence_nr"):
             return 0
         head = oldest = _number(self._head)
         nodes, pending, hops, detour = {head: self._head}, [head], 0, 0
-        while pending and detour < _LONGEST_DETOUR:
+        while pending and (thorough or detour < _LONGEST_DETOUR):
             number = heapq.heappop(pending)
             hops, detour = (hops + 1, 0) if number < oldest else (hops, detour + 1)
             oldest = min(oldest, number)
-            if hops >= _LONGEST_DESCENT:
+            if hops >= _LONGEST_DESCENT or len(nodes) >= _LONGEST_SEARCH:
                 return head
             for parent in _parents(nodes[number]):
                 if type(parent) is not _LEAF_NODE and (older := _number(parent)) not in nodes:

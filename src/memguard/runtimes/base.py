@@ -71,8 +71,11 @@ class Part(NamedTuple):
 class Graph(Protocol):
     """The autograd graph behind one tensor."""
 
-    def age(self) -> int:
-        """A number that rises as the graph spans more steps. Cheap for a graph of any size."""
+    def age(self, *, thorough: bool = False) -> int:
+        """A number that rises as the graph spans more steps. Cheap for a graph of any size.
+
+        Only a ``thorough`` search gets through a step that has thousands of small nodes.
+        """
 
     def explore(self, seen: dict[int, object], most: int) -> tuple[int, list[object], bool]:
         """Visit about ``most`` new nodes: their bytes, what they hold, and whether that is all."""
@@ -150,6 +153,10 @@ class Runtime(Protocol):
     def pool(self) -> Pool:
         """The contents of the pool from which the library takes its host tensors, if it has one."""
         return Pool()
+
+    def outside_malloc(self) -> int:
+        """Host bytes in use that the library has from an allocator of its own."""
+        return 0
 
     def compiled(self) -> Iterable[Edge]:
         """Roots for compilation caches that no variable of the program leads to."""

@@ -42,9 +42,8 @@ class HostLimits:
             self._read_at, self._own_then, moved = time.monotonic(), self._own_then + moved, 0
         limits = {name: replace(was, used=was.used + moved) for name, was in self._common.items()}
         if self.memory_limit is not None:
-            limits["memory_limit"] = Limit(
-                "memory_limit", self.memory_limit, own.resident + workers
-            )
+            used = own.resident + own.shared + workers
+            limits["memory_limit"] = Limit("memory_limit", self.memory_limit, used)
         gauges = [Gauge(name, HOST, now, own.peak, own.below_peak) for name, now in limits.items()]
         return [*gauges, *_rlimits(own), *_shared_memory()]
 

@@ -1,4 +1,4 @@
-"""Host memory that a library takes from malloc in bulk and hands out by itself."""
+"""Host memory that a library takes in bulk, from malloc or past it, and hands out by itself."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Pools:
             most = max(self._size, _MOST_PER_PEAK * peak)
             self._size = min(self._size + heap - self._heap, most)
         self._heap, self._peak = heap, peak
-        return heap - self._size + in_use
+        return heap - self._size + in_use + sum(each.outside_malloc() for each in runtimes.loaded())
 
 
 def _read() -> Pool:

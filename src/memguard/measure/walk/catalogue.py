@@ -59,6 +59,8 @@ _NEVER_ENTERED = (
 _DECLARATIONS = frozenset(("typing", "typing_extensions", "_abc"))
 # Their objects are values to the user, who never types the attributes that hold the data.
 _VALUE_LIBRARIES = frozenset(("pandas", "PIL", "polars", "pyarrow", "scipy", "xarray"))
+# The standard library's wrappers of native libraries, whose memory ``__sizeof__`` leaves out.
+_STANDARD_WRAPPERS = frozenset(("_bz2", "_lzma", "_ssl", "mmap", "pyexpat", "sqlite3", "zlib"))
 _HEADER = 16  # the collector's, in front of each object
 
 
@@ -177,7 +179,7 @@ def _is_extension(cls: type) -> bool:
     """Whether instances come from a compiled library, and so may own memory that we cannot see."""
     return any(
         not is_pure_python(base)
-        and not _is_standard(base)
+        and (not _is_standard(base) or class_package(base) in _STANDARD_WRAPPERS)
         and all(map(is_pure_python, mro(base)[1:]))
         for base in mro(cls)[:-1]
     )

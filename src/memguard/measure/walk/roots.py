@@ -142,7 +142,7 @@ def library_roots() -> list[Edge]:
     roots: list[Edge] = []
     reexported: list[Edge] = []
     for name, module in sys.modules.copy().items():
-        if is_a(module, ModuleType) and name.partition(".")[0] not in ("memguard", "linecache"):
+        if is_a(module, ModuleType) and name.partition(".")[0] != "memguard":
             variables = _variables(instance_dict(module), may_hold_data)
             # Sorted, so that an object with two names gets the same one in every version.
             for variable, value in sorted(variables, key=itemgetter(0)):

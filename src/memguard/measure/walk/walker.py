@@ -34,6 +34,7 @@ _ALIKE = 16  # times the sample
 _QUEUED_PER_READ = 3  # objects that may wait for their turn, which takes memory too
 _GRAPH_NODES = 4000  # for the whole walk
 _GRAPH_NODES_EACH = 16  # ... and for a tensor met after that
+_GRAPH_SEARCHES = 2  # thorough ones for the age of a graph, at up to 50 ms each
 _AGED_TENSORS = 4  # with more graphs at one route, their number says enough
 _ONE_OWNER = 4  # references while ``_offer`` looks: the owner's, an edge's, and two of its own
 
@@ -66,6 +67,7 @@ class Walk:
         self._shares = Shares()
         self._reserved: set[int] = set()
         self._nodes_left = _GRAPH_NODES
+        self._searches_left = _GRAPH_SEARCHES
         self._tops: dict[str, Tally] = {}
         self._queue: deque[Tally] = deque()
 
@@ -353,10 +355,15 @@ class Walk:
     def _read_graph(self, tally: Tally, graph: Graph, weight: float, peers: int) -> None:
         before = len(self.seen)
         size, held, whole = graph.explore(self.seen, max(self._nodes_left, _GRAPH_NODES_EACH))
+        is_new = len(self.seen) > before
         self._nodes_left -= len(self.seen) - before
         tally.host += size * weight
         tally.graph_size += size * weight
-        tally.units += weight + (graph.age() if peers <= _AGED_TENSORS else 0)
+        tally.units += weight
+        if peers <= _AGED_TENSORS:
+            thorough = is_new and not whole and self._searches_left > 0
+            self._searches_left -= thorough
+            tally.units += graph.age(thorough=thorough)
         tally.sized = tally.sized and whole
         for obj in held:
             if array := self._catalogue.of(obj).reader.array:
