@@ -5,6 +5,7 @@ import threading
 import psutil
 import pytest
 
+from memguard.guard.budget import OF_THIS_PROCESS
 from memguard.units import MIB
 from tests.gpu.cuda import describe_cuda, has_cuda, provide_cuda, why_no_cuda
 
@@ -48,6 +49,12 @@ def _allocated():
 def _no_earlier_garbage(_collect_garbage):
     """Or an earlier test's model is freed during this one, and the drop hides a rise."""
     _collect_garbage()
+
+
+@pytest.fixture(autouse=True)
+def _own_budget():
+    """Each test stands for a process of its own."""
+    OF_THIS_PROCESS.reset()
 
 
 @pytest.fixture(autouse=True)

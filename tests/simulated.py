@@ -31,6 +31,8 @@ class Process:
         self.holdings = {}
         self.in_libraries = {}  # which only a heap walk finds
         self.native = self.slack = self.siblings = 0
+        self.foreign = 0  # resident, and from an allocator that has no counter
+        self.source = "cgroup"  # of the limit
         self.transient = self._peak = 0  # what each step needs for a moment
         self.workers = None
 
@@ -41,14 +43,12 @@ class Process:
 
     def read(self, **_):
         in_use = BASE + _total(self.holdings) + _total(self.in_libraries) + round(self.native)
-        limit = Limit("cgroup", self.limit, in_use + self.slack + self.siblings)
+        resident = in_use + self.slack + self.foreign
+        limit = Limit(self.source, self.limit, resident + self.siblings)
         self._peak = max(self._peak, limit.used + self.transient)
-        gauge = Gauge("cgroup", "cpu", limit, self._peak, self._peak - limit.used)
-        memory = Memory(in_use, in_use + self.slack, limit=limit)
-        return Reading(self.seconds, {"cpu": memory}, gauges=(gauge,))
-
-    def glimpse(self):
-        return _total(self.holdings) + _total(self.in_libraries) + round(self.native) + self.slack
+        gauge = Gauge(self.source, "cpu", limit, self._peak, self._peak - limit.used)
+        memory = Memory(in_use, resident, limit=limit)
+        return Reading(self.seconds, {"cpu": memory}, gauges=(gauge,), slack={"cpu": self.slack})
 
     def read_workers(self):
         return self.workers

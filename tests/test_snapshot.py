@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import memguard
-from memguard.guard.state.phase_peaks import PhasePeaks
+from memguard.guard.phase_peaks import PhasePeaks
 from memguard.observations import Batch, BatchPair, Reading
 from memguard.records import Holder, Memory, Peak, Phase
 from tests.programs import result_of, write_program

@@ -29,6 +29,11 @@ class Gauge:
         """Whether all that is allocated on the device counts towards it."""
         return self.limit.source != SHARED_MEMORY
 
+    @property
+    def counts_reservations(self) -> bool:
+        """As opposed to pages, which count only once they are written to."""
+        return self.device != HOST or self.limit.source == "rlimit"
+
 
 @dataclass(frozen=True, slots=True)
 class Reading:
@@ -42,9 +47,10 @@ class Reading:
     # Resident shared memory, where workers' batches lie. No other counter has it, but it also
     # rises as this process reads what another one owns.
     shared: int = 0
-    mapped: int | None = None  # the host's private address space, touched or not
+    ours: int = 0  # resident memory that searches of the heap have left behind
     gauges: tuple[Gauge, ...] = ()
-    pinned: Mapping[str, int] = field(default_factory=dict)  # by device: free parts of used blocks
+    # By device, what its allocator says is free and it does not give back. A GPU's cache is room.
+    slack: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def in_use(self) -> int:
@@ -55,13 +61,16 @@ class Reading:
         memory = self.memory.get(device)
         return (memory.in_use if memory else 0) + (self.shared if device == HOST else 0)
 
-    def slack(self, device: str) -> int:
-        """What the allocator keeps unused and would not give back. A device's cache is room."""
+    def charged(self, device: str) -> int:
+        """What a limit would count, whichever allocator has it. Child processes come on top."""
         memory = self.memory[device]
-        return memory.resident - memory.in_use if device == HOST else self.pinned.get(device, 0)
+        if device == HOST:
+            return memory.resident + self.shared - self.ours
+        return memory.in_use + self.slack.get(device, 0)
 
     def occupied(self, device: str) -> int:
-        return self.allocated(device) + max(0, self.slack(device))
+        """The same, or more where blocks are allocated and not yet written to."""
+        return max(self.allocated(device), self.charged(device))
 
     @property
     def total(self) -> int:
@@ -91,7 +100,10 @@ class Holding:
     units: int = 0  # rises with memory that ``size`` may miss: graphs, traces, native objects
     sized: bool = True  # False: it holds something that a walk cannot size
     sampled: bool = False  # the containers at the route were too large to read whole
-    borrowed: bool = False  # most of its sampled entries have another owner too
+    borrowed: bool = False  # most of its bytes have another owner too
+    count: int = 0  # objects at the route itself
+    slots: int = 0  # for them, in the container of fixed length that they are filling
+    unwritten: int = 0  # the part of ``size`` that is pages of large blocks, not yet resident
     containers: int = 0
     capacity: int | None = None  # the most entries, as a deque's maxlen gives it
     indices: int | None = None  # its keys are shuffled integers from 0 to about this
@@ -99,6 +111,7 @@ class Holding:
     live: bool = False  # a part of the model in training, sized by its parameters
     metric: bool = False  # a state of a torchmetrics metric
     feeds: bool = False  # it lies in a dataset, a generator or a queue, on the way to the model
+    waits: bool = False  # it is what a queue or a pool has yet to hand over
     weights: bool = False  # shaped like a copy of the model's weights
     views: bool = False  # mostly storage that small views pin
     stale: int = 0  # bytes of replaced tensors in a state dict that otherwise aliases the model
@@ -115,7 +128,8 @@ class Garbage:
     models: int = 0
     types: tuple[str, ...] = ()  # the likeliest members of the cycles
     inherited: int = 0  # how much of it may be from before the run
-    sized: bool = True  # False: it has objects whose native memory no walk can size
+    natives: int = 0  # objects whose native memory no walk can size
+    is_sample: bool = False  # the scan met little else, so it has seen only the newest part
 
     @property
     def likely_size(self) -> int:
@@ -141,6 +155,8 @@ class Census:
     breakdown: Mapping[str, Breakdown] = field(default_factory=dict)  # tensors only
     objects: int = 0
     garbage: Garbage | None = None  # None: not looked for
+    has_old_garbage: bool = False  # it was also looked for among the newest old objects
+    unwritten: int = 0  # of all holdings
     orphans: Orphans | None = None
     stranded: int = 0  # models of earlier fits that are alive although the walk did not meet them
     state_dicts: int = 0  # dicts that alias the live model's tensors
@@ -149,6 +165,11 @@ class Census:
     has_libraries: bool = False  # it got through every loaded module
     model: int = 0  # which one was in training: it changes when the object does
     model_parts: Mapping[Route, Holding] = field(default_factory=dict)  # once that has grown
+
+    @property
+    def model_size(self) -> int:
+        """The part of ``totals`` that is in no holding."""
+        return sum(b.parameters + b.gradients + b.optimizer_state for b in self.breakdown.values())
 
     def size_at(self, routes: Iterable[Route]) -> int:
         return sum(self.holdings[route].size for route in routes if route in self.holdings)
@@ -161,14 +182,15 @@ class Mark(Flag):
     START = auto()  # nothing yet: a fit is about to take its first batch
     WARM = auto()  # the fit's first step, which allocates gradients and optimizer state
     PASS = auto()  # the training pass, but for its last batch. Made only when a walk is wanted
-    CLEANUP = auto()  # a fall that leaves earlier levels of the counters too high to compare with
     VALIDATION = auto()
     SAVE = auto()
     EPOCH = auto()
     FIT = auto()
 
 
-_BOUNDARIES = Mark.VALIDATION | Mark.SAVE | Mark.EPOCH | Mark.FIT
+# As numbers, since an operator on flags takes a microsecond, and every row asks at every point.
+_BOUNDARIES = (Mark.VALIDATION | Mark.SAVE | Mark.EPOCH | Mark.FIT).value
+_START = Mark.START.value
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,13 +205,20 @@ class Moment:
     epoch: int = 0  # begun
     fit: int = 0  # begun
     validations: int = 0  # ended
-    boundaries: int = 0  # observations so far that followed a validation, a save or an epoch
+    boundaries: int = 0  # times that training has paused for a validation, a save or an epoch's end
     validating: bool = False
-    cleanups: int = 0  # observations so far with that mark
 
     @property
     def is_boundary(self) -> bool:
-        return bool(self.marks & _BOUNDARIES)
+        return bool(self.marks._value_ & _BOUNDARIES)
+
+    @property
+    def is_warm(self) -> bool:
+        return not self.marks._value_ & _START
+
+    @property
+    def epochs_ended(self) -> int:
+        return self.epoch - (Mark.EPOCH not in self.marks)
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,16 +227,27 @@ class Observation:
     reading: Reading
     census: Census | None = None  # an owner walk
     heap: Census | None = None  # a heap walk
+    followed: Mapping[Route, Holding] = field(default_factory=dict)  # sized by their counts
     by_phase: Mapping[Phase, int] = field(default_factory=dict)  # running net change of in_use
     batches: tuple[BatchPair, ...] = ()  # of the passes that have ended since the one before
 
-    def unowned(self, *devices: str) -> int:
-        """Bytes in use that the owner walk did not size: on these devices, or else on all."""
-        memory, sized = self.reading.memory, self.census.totals if self.census else {}
-        return sum(
-            (memory[device].in_use if device in memory else 0) - sized.get(device, 0)
-            for device in devices or memory.keys() | sized.keys()
-        )
+    @property
+    def holdings(self) -> Mapping[Route, Holding]:
+        return self.census.holdings if self.census else self.followed
+
+    def knows(self, routes: Iterable[Route]) -> bool:
+        """A walk lists no route that holds next to nothing."""
+        return self.census is not None or all(route in self.followed for route in routes)
+
+    @property
+    def garbage(self) -> Garbage | None:
+        """The collector may come between the walk and the search, so either may have seen more."""
+        seen = (each.garbage for each in (self.heap, self.census) if each and each.garbage)
+        return max(seen, key=lambda garbage: garbage.likely_size, default=None)
+
+    def unowned(self) -> int:
+        """Bytes in use that the owner walk did not size."""
+        return self.reading.in_use - (sum(self.census.totals.values()) if self.census else 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -242,13 +282,13 @@ class Progress:
     steps_left: int | None = None  # in the whole fit
     left_in_pass: int | None = None  # of training, or of validation during one
     endless: bool = False  # no batch will come round again, so no cache can pay off
-    batches_per_hook: int = 1
 
 
 class Release(Enum):
     """How the program's source keeps a holder from growing without end."""
 
-    CAPS = auto()  # it evicts, truncates or overwrites
+    CAPS = auto()  # it compares the length with something, truncates or overwrites
+    EVICTS = auto()  # or may, with nothing to say when
     CLEARS = auto()
     INDEXES = auto()  # its keys are a dataset's indices
     REPLACES = auto()  # each new value owes nothing to the last
@@ -270,6 +310,7 @@ class Usage:
     location: str | None = None  # "path:line" of the statement that stores into it
     function: str | None = None
     restraints: tuple[Restraint, ...] = ()
+    is_selection: bool = False  # what is stored is picked from something else, and may be old
     is_drawn_from: bool = False  # entries are sampled or taken out, perhaps to be trained on
     classes: frozenset[str] = frozenset()  # libraries', on and below the route: "itertools.cycle"
     has_only_arrays: bool = False  # NumPy's or JAX's, which nobody calls tensors
@@ -297,6 +338,7 @@ class Clues:
     in_native_code: Pointer | None = None
     can_search: bool = True  # False: there was no room for a heap walk
     transients: dict[str, int] = field(default_factory=dict)  # by gauge: a step's passing need
+    batches: list[BatchPair] = field(default_factory=list)  # for the next observation
     running_out: dict[str, int] = field(default_factory=dict)  # by device: the gain that led there
 
 

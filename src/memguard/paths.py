@@ -120,6 +120,11 @@ def variable(route: Route) -> Route:
     return route
 
 
+def overlap(routes: Iterable[Route], others: Sequence[Route]) -> bool:
+    """Whether one of these leads through one of those, or the other way round."""
+    return any(a[: len(b)] == b[: len(a)] for a in routes for b in others)
+
+
 def covers(patterns: Iterable[str], holder: str) -> bool:
     """Whether a pattern matches the holder or a path above it. Only ``*`` is special."""
     return any(_compile(pattern).match(holder) for pattern in patterns)

@@ -196,6 +196,14 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Gain:
+    """A part of what the process has gained since warm-up, and nothing excuses."""
+
+    place: str  # completes "400.0 MiB ...": "in outputs (suspected)", "unexplained"
+    bytes: int
+
+
+@dataclass(frozen=True)
 class Summary:
     """All that one process has concluded so far."""
 
@@ -214,3 +222,5 @@ class Summary:
     resumed_at: float | None = None  # when it took up a run that was restarted
     holders: tuple[Holder, ...] = ()  # largest first
     peaks: tuple[Peak, ...] = ()
+    gains: tuple[Gain, ...] = ()  # largest first. With any, there is no all-clear
+    ranks: int = 1  # in the run. It speaks only for its own

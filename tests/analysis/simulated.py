@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from memguard.analysis.assessment import assess
 from memguard.analysis.findings import finding_of
-from memguard.analysis.thresholds import Thresholds
+from memguard.analysis.ledger import Ledger
+from memguard.analysis.thresholds import Rules
 from memguard.analysis.tracker import Tracker
 from memguard.observations import Clues, Mark, Moment, Observation, Progress
 from memguard.units import GIB
@@ -13,7 +14,7 @@ from tests.simulated import Process, kept
 
 class Run:
     def __init__(self, *, unit="epoch", limit=64 * GIB, planned=None, **rules):
-        self.rules, self.clues, self.series = Thresholds(**rules), Clues(), []
+        self.rules, self.clues, self.series = Rules(**rules), Clues(), []
         self.tracker = Tracker(self.rules)
         self.ever_confirmed = False
         self._unit, self._process, self._planned = unit, Process(limit), planned
@@ -27,13 +28,12 @@ class Run:
         marks, fit = (Mark.FIT, count) if self._unit == "fit" else (Mark.EPOCH, 1)
         at = Moment(count - 1, marks, count, count, 1, count, fit, boundaries=count)
         reading = replace(process.read(), workers=workers)
-        heap = None if slack else process.search()  # a heap walk leaves slack of its own
         census = replace(process.walk(), **found)
-        heap = heap and replace(heap, garbage=census.garbage)
+        heap = replace(process.search(), garbage=census.garbage)
         self.series.append(Observation(at, reading, census, heap, batches=batches))
         progress = Progress(count, self._planned, steps_per_epoch=1)
-        judged = assess(self.series, progress, self.clues, self.tracker.entries, self.rules)
-        self.tracker.note(judged.growth, judged.waste, self.series[-1], progress)
+        judged = assess(Ledger(self.series, self.rules), progress, self.clues, self.tracker)
+        self.tracker.note(judged.groups, judged.verdicts, judged.waste, self.series[-1], progress)
         self.ever_confirmed |= any(e.is_leak and not e.ignored for e in self.tracker.entries)
         return self
 

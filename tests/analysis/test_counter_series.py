@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memguard.analysis.thresholds import Thresholds
+from memguard.analysis.thresholds import Rules
 from memguard.units import KIB, MIB
 from tests.analysis.simulated import Run
 
@@ -23,7 +23,7 @@ def noise(seed, amplitude, count):
 @seeded
 @given(seeds, st.integers(4, 500))
 def test_noise_never_confirms(seed, times_the_floor):
-    amplitude = times_the_floor * Thresholds().unnamed_floor
+    amplitude = times_the_floor * Rules().unnamed_floor
     shown = [amplitude, 0, amplitude, 0]
     assert not Run().counters(shown + noise(seed, amplitude, 40)).ever_confirmed
 

@@ -125,7 +125,7 @@ def test_a_collection_of_unrelated_garbage_hides_no_leak():
 def test_a_list_of_things_that_exist_anyway_is_no_leak():
     run = Run()
     for size in ramp(10):
-        run.window(kept(size), native=-size)
+        run.window(kept(size, borrowed=True), native=-size)
     assert run.findings == []
 
 

@@ -1,21 +1,27 @@
 """Takes a monitor through a fit of a made-up process, as an adapter would."""
 
 import warnings
+from dataclasses import replace
 
-from memguard.analysis.requests import FindPhase, ReadSource, SearchHeap, WalkOwners
+from memguard.analysis.requests import ReadSource, SearchHeap, WalkOwners
 from memguard.config import Config
 from memguard.errors import LeakWarning
+from memguard.guard.budget import Bucket, Budget
 from memguard.guard.fit import Fit
+from memguard.guard.history import History
 from memguard.guard.monitor import Monitor
 from memguard.guard.probes.base import Probe
 from memguard.guard.probes.workers import Workers
-from memguard.guard.state.history import History
 from memguard.measure.walk.roots import Subject
 from memguard.observations import Usage
 from memguard.records import Outcome, Phase
 from memguard.reporting import text
 from memguard.units import GIB
 from tests.simulated import Process
+
+# Seconds on the made-up clock, as a small Lightning run takes them.
+READING, FOLLOWING, WALK, SEARCH = 0.0005, 0.001, 0.02, 1.0
+WRITING = 1 / (4 * GIB)  # for each new byte
 
 
 class _Answering(Probe):
@@ -44,22 +50,23 @@ def leaking_natively(size):
 
 
 class Run(Process):
-    """``usage`` is what the source does with every holder, and ``phase`` is when it does so."""
+    """``usage`` is what the source does with every holder, or by route with each."""
 
-    def __init__(self, *, limit=64 * GIB, usage=None, phase=Phase.TRAIN, **options):
+    def __init__(self, *, limit=64 * GIB, usage=None, **options):
         super().__init__(limit)
-        self._usage, self._phase = usage or Usage("train.py:7"), phase
-        self.step = self.epoch = self.validations = self.walks = self.searches = 0
+        self._usage = usage or Usage("train.py:7")
+        self.step = self.epoch = self.validations = self.readings = self.walks = self.searches = 0
+        self.spent = 0.0  # of the clock, by memguard
         self.warned_at = []  # steps
-        self.history = history = History(
-            Config(log_dir=None, **options), Fit(self.subject), self, lambda: self.seconds
-        )
+        config = Config(log_dir=None, **options)
+        budget = Budget(config.overhead, Bucket(), lambda: self.seconds, lambda: self.spent)
+        self.history = history = History(config, Fit(self.subject), self, budget)
+        history.count_at = self._count_at
         history.probes = [
             _Answering(WalkOwners, self._walk),
             _Answering(SearchHeap, self._search),
-            _Answering(FindPhase, self._find_phase),
             _Answering(ReadSource, self._read_source),
-            Workers(history.series, self),
+            Workers(history.timeline, self),
         ]
 
     def fit(
@@ -99,6 +106,15 @@ class Run(Process):
             self._listen()
         return self
 
+    def add(self, size, *place, **facts):
+        super().add(size, *place, **facts)
+        self.seconds += max(0, size) * WRITING * (self.source != "rlimit")
+
+    def read(self, **options):
+        self.readings += 1
+        self._spend(READING)
+        return super().read(**options)
+
     @property
     def findings(self):
         return self.history.summary().findings
@@ -128,21 +144,33 @@ class Run(Process):
     def subject(self):
         return Subject(None)
 
-    def _walk(self, _request):
-        self.walks += 1
-        self.history.series.amend(census=self.walk())
+    def _spend(self, seconds):
+        self.seconds, self.spent = self.seconds + seconds, self.spent + seconds
 
-    def _search(self, _request):
-        last = self.history.series.observations[-1]
-        if is_new := bool(last.census and not last.heap):
-            self.searches += 1
-            self.history.series.amend(heap=self.search())
+    def _walk(self, request):
+        last = self.history.timeline.observations[-1]
+        if is_new := not last.census or request.old_garbage:
+            self.walks += 1
+            self._spend(WALK)
+            census = replace(self.walk(), has_old_garbage=request.old_garbage)
+            self.history.timeline.amend(census=census)
         return is_new
 
-    def _find_phase(self, request):
-        self.history.clues.phases |= dict.fromkeys(request.routes, self._phase)
+    def _search(self, _request):
+        last = self.history.timeline.observations[-1]
+        if is_new := bool(last.census and not last.heap):
+            self.searches += 1
+            self._spend(SEARCH)
+            self.history.timeline.amend(heap=self.search())
+        return is_new
+
+    def _count_at(self, routes, _fit):
+        self._spend(FOLLOWING)
+        found = map(self.holdings.get, routes)
+        return [(holding.entries or holding.size) if holding else 0 for holding in found]
 
     def _read_source(self, request):
         usages, key = self.history.clues.usages, (request.route, request.phase)
-        is_new, usages[key] = key not in usages, self._usage
+        usage = self._usage if isinstance(self._usage, Usage) else self._usage[request.route]
+        is_new, usages[key] = key not in usages, usage
         return is_new

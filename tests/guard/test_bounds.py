@@ -85,7 +85,7 @@ def test_a_cache_under_a_sampler_with_replacement_is_no_leak(samples, seed):
 
 
 def test_a_leak_in_a_holder_that_also_filled_at_first_is_confirmed():
-    run = Run(phase=Phase.EPOCH_END).fit(8, 100, keeping_at_most(100), end_epoch=keep)
+    run = Run().fit(8, 100, keeping_at_most(100), end_epoch=keep)
     assert (run.finding.status, run.finding.growth_bytes) == ("confirmed", MIB)
 
 

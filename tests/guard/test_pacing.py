@@ -1,17 +1,12 @@
 """When the guard reads and walks, and what that may cost."""
 
-from copy import deepcopy
-
 import pytest
 
 from memguard.analysis import thresholds
-from memguard.analysis.requests import WalkOwners
-from memguard.guard.diagnoser import Diagnoser
+from memguard.guard.budget import Bucket, Budget
 from memguard.guard.fit import Fit
-from memguard.guard.pacing.batches import Batches
-from memguard.guard.pacing.budget import Budget
-from memguard.observations import Progress
-from memguard.records import Phase
+from memguard.guard.position import Position
+from memguard.observations import Moment
 from memguard.units import MIB
 from tests.guard.simulated import Run
 from tests.simulated import BASE, Process
@@ -23,50 +18,52 @@ def test_walks_of_a_healthy_run_get_ever_rarer():
     assert (long.findings, long.searches) == ((), 0)
 
 
-def test_asking_the_walk_policy_spends_and_changes_nothing():
-    run = Run().fit(3, 100, lambda run: run.add(MIB))
-    history, walks = run.history, run.walks
-    before = deepcopy((history.series.observations, history.tracker.entries))
-    policy = Diagnoser(history, Fit(run.subject)).policy
-    answers = [policy(Progress(steps_per_epoch=100)).requests() for _ in range(2)]
-    assert answers[0] == answers[1]
-    assert any(isinstance(request, WalkOwners) for request in answers[0])
-    assert (history.series.observations, history.tracker.entries) == before
-    assert run.walks == walks
-
-
 def test_the_series_stays_bounded_in_a_long_run():
     run = Run().fit(250, 2, lambda run: run.add(MIB))
-    assert len(run.history.series.observations) < 3 * thresholds.WINDOWS_KEPT
+    assert len(run.history.timeline.observations) < 3 * thresholds.KEPT
     assert run.finding.growth_bytes == 2 * MIB
 
 
-def test_optional_work_waits_until_all_work_is_paid_for():
+def test_a_task_runs_freely_on_what_is_saved_up_and_then_rests_in_proportion_to_its_cost():
     clock = Process()
-    budget = Budget(0.01, lambda: clock.seconds)
-    with budget.doing("walk"):
+    budget = Budget(0.01, Bucket(0.25), lambda: clock.seconds, lambda: clock.seconds)
+    for allowed in (True, False):
+        with budget.doing("reading"):
+            clock.seconds += 0.2
+        assert budget.allows("reading") == allowed
+    assert budget.allows("another task")
+    with budget.doing("search"):
+        clock.seconds += 9
+    clock.seconds = 80
+    assert not budget.allows("reading")
+    clock.seconds = 81
+    assert budget.allows("reading")
+
+
+def test_a_task_inside_another_is_paid_for_once():
+    clock = Process()
+    budget = Budget(0.01, Bucket(), lambda: clock.seconds, lambda: clock.seconds)
+    with budget.doing("reading"), budget.doing("walk"):
         clock.seconds += 1
-    budget.seconds += 1
-    clock.seconds = 99
-    assert not budget.affords("another task", share=1)
-    clock.seconds = 199
-    assert budget.affords("another task", share=1)
-    assert not budget.affords("walk", share=1)
-    clock.seconds = 201
-    assert budget.affords("walk", share=1)
+    assert (budget.seconds, budget.allows("reading"), budget.allows("walk")) == (1, True, False)
 
 
-def warm_up(size):
-    def train(run):
-        run.native += size * (run.step == 0)
+@pytest.mark.parametrize(
+    ("epochs", "steps", "seconds"),
+    [(8000, 1, 0.01), (2000, 4, 0.002), (20, 2000, 0.002), (1, 30_000, 0.005), (40, 50, 0.5)],
+)
+@pytest.mark.parametrize(("leak", "fixed", "share"), [(0, 1, 0.01), (MIB // 8, 3, 0.02)])
+def test_a_run_costs_what_is_promised(epochs, steps, seconds, leak, fixed, share):
+    run = Run().fit(epochs, steps, lambda run: leak and run.add(leak), seconds=seconds)
+    assert run.spent < fixed + share * epochs * steps * seconds
+    assert bool(run.findings) == bool(leak)
 
-    return train
 
-
-@pytest.mark.parametrize(("room", "walks"), [(64_000, 0), (1000, 1)])
-def test_warm_up_earns_a_walk_only_where_it_matters_against_the_room(room, walks):
-    runs = [Run(limit=BASE + room * MIB).fit(1, 50, warm_up(size)) for size in (0, 100 * MIB)]
-    assert runs[1].walks - runs[0].walks == walks
+def test_the_second_is_for_the_process_and_not_for_each_fit():
+    run = Run()
+    for _ in range(300):
+        run.fit(2, 50, validate=lambda run: None, seconds=0.005)
+    assert run.spent < 1 + 0.01 * 300 * 100 * 0.005
 
 
 def fill_a_deque(run):
@@ -88,25 +85,20 @@ def test_a_leak_beside_such_a_container_is_confirmed_in_its_usual_time():
     assert statuses == {"model.outputs": "bounded", "model.history": "confirmed"}
 
 
-def strides(process, step, steps=4000):
-    batches, taken = Batches(Phase.TRAIN, Fit(list)), []
-    batches.begin_pass(process.read(), steps, endless=False)
-    for batches.index in range(steps):
-        if batches.index >= batches.due:
-            batches.pace(process.read(), {}, 0.0, 8 * MIB)
-            taken.append(batches.due - batches.index)
-        process.seconds += 0.01
-        process.native += step
-    return taken
-
-
 @pytest.mark.parametrize(
     ("step", "room", "stride"),
-    [(0, 64_000, 100), (MIB, 64_000, 8), (0, 100, thresholds.CALM_STRIDE)],
+    [(0, 64_000, 100), (MIB, 64_000, 8), (0, 600, 9)],
     ids=["calm: once a second", "climbing", "little room"],
 )
 def test_the_counters_are_read_sooner_as_memory_climbs_or_room_runs_out(step, room, stride):
-    assert strides(Process(BASE + room * MIB), step)[-1] == pytest.approx(stride, abs=1)
+    run, counts = Run(limit=BASE + room * MIB), []
+
+    def train(run):
+        run.native += step
+        counts.append(run.readings)
+
+    run.fit(1, 1500, train, seconds=0.01)
+    assert 1000 / (counts[1400] - counts[400]) == pytest.approx(stride, rel=0.2)
 
 
 @pytest.mark.parametrize(
@@ -114,12 +106,11 @@ def test_the_counters_are_read_sooner_as_memory_climbs_or_room_runs_out(step, ro
     [({"epochs": 10}, 10, 750), ({"epochs": 10, "steps": 400}, 4, 150), ({}, None, None)],
 )
 def test_a_fit_ends_at_its_epochs_or_its_steps_whichever_is_first(fit, planned, left):
-    fit = Fit(list, **fit)
-    batches = Batches(Phase.TRAIN, fit)
-    for batches.index in (0, 100, 100):
-        batches.begin_pass(Process().read(), 100, endless=False)
-    batches.index = 50
-    progress = batches.progress(2, fit.epochs, in_pass=True)
+    position = Position(Fit(list, **fit), Moment())
+    for position.training.index in (0, 100, 100):
+        position.training.begin_pass(100, endless=False)
+    position.epoch, position.in_epoch, position.training.index = 2, True, 50
+    progress = position.progress()
     assert (progress.planned_epochs, progress.steps_left) == (planned, left)
 
 

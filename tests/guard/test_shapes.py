@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memguard.records import Phase
 from memguard.units import KIB, MIB
 from tests.guard.simulated import Run, keeping, leaking_natively
 from tests.simulated import BASE
@@ -52,8 +51,9 @@ def test_a_loader_with_no_length_is_as_long_as_its_first_pass():
 def test_growth_in_the_only_epoch_stays_a_suspect_and_is_in_the_closing_line():
     run = Run().fit(1, 750, keeping(MIB))
     assert (run.finding.status, run.warned_at) == ("suspected", [])
-    assert run.closing_line.startswith("memguard: no leak confirmed")
-    assert "model.outputs grows 1.0 MiB per step (suspected)" in run.closing_line
+    assert (run.finding.growth_bytes, run.finding.growth_per) == (750 * MIB, "epoch")
+    account = "memory grew 750.0 MiB in 1 epoch: 750.0 MiB in model.outputs (suspected)"
+    assert run.closing_line == f"memguard: {account}"
 
 
 def test_growth_in_a_first_pass_is_confirmed_if_the_limit_comes_before_its_end():
@@ -68,7 +68,7 @@ def test_on_endless_data_no_cache_can_pay_off():
 
 @pytest.mark.parametrize(("epochs", "every"), [(10, 100), (1, 10)], ids=["epochs", "mid-epoch"])
 def test_a_validation_leak_is_confirmed_by_its_third_pass(epochs, every):
-    run = Run(phase=Phase.VALIDATION)
+    run = Run()
     run.fit(epochs, 100, validate=keeping(MIB), validate_every=every)
     assert run.finding.kind == "validation-leak"
     assert run.warned_at == [3 * every]
@@ -76,7 +76,7 @@ def test_a_validation_leak_is_confirmed_by_its_third_pass(epochs, every):
 
 @pytest.mark.parametrize("patience", [3, 5, 8])
 def test_growth_once_an_epoch_is_confirmed_after_patience_rises(patience):
-    run = Run(phase=Phase.EPOCH_END, patience=patience)
+    run = Run(patience=patience)
     run.fit(12, 50, end_epoch=keeping(4 * MIB))
     assert run.warned_at in ([patience * 50], [(patience + 1) * 50])
 
@@ -98,7 +98,7 @@ def test_growth_that_nothing_holds_is_searched_for_before_it_is_called_native():
 def test_a_cache_that_fills_in_the_first_pass_draws_no_warning(epochs):
     run = Run().fit(epochs, 300, lambda run: run.epoch or run.add(MIB))
     assert [finding.status for finding in run.findings] == ["settled"]
-    assert run.closing_line.startswith("memguard: no leak found")
+    assert ("no leak found" if epochs > 5 else "too short to judge") in run.closing_line
 
 
 def test_a_confirmed_leak_settles_inside_one_long_epoch():

@@ -21,7 +21,7 @@ PARTS = [
     "measure.walk.resolve:Resolver.level",
     "guard.probes.source:usage_search",
     "analysis.assessment:diagnose",
-    "analysis.static_waste:stale_state",
+    "analysis.waste:stale_state",
     "analysis.kinds.validation_leak:fits",
     "analysis.limit_risk:LimitRisk.danger",
     "fixes.spill.spiller:Spiller.spill",

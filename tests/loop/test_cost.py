@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import memguard
+from memguard.guard.probes import walks
 from memguard.measure.counters.peaks import PeakWatch
 from memguard.measure.walk.heap_search import HeapSearch
 from tests.findings import the_finding
@@ -22,7 +23,7 @@ def calls(monkeypatch):
         method = getattr(cls, name)
         monkeypatch.setattr(cls, name, lambda *a, **k: (made.append(name), method(*a, **k))[1])
 
-    note(HeapSearch, "glance")
+    note(walks, "can_list_old_objects")
     note(HeapSearch, "walk")
     note(PeakWatch, "stop")
     return made
@@ -53,30 +54,30 @@ def leave_small_cycles(count):
 
 @pytest.mark.usefixtures("no_full_collection")
 @pytest.mark.parametrize(
-    ("contents", "glances"),
+    ("contents", "scans"),
     [
         (lambda: np.ones(3 * MIB, "uint8"), 2),
         (lambda: [[bytes(400), float(number)] for number in range(4000)], 1),
     ],
     ids=["arrays", "small objects"],
 )
-def test_harmless_garbage_costs_a_glance_and_no_search(contents, glances, calls):
+def test_harmless_garbage_costs_a_few_scans_and_no_search(contents, scans, calls):
     with memguard.watch(None) as guard:
         for _ in guard.epochs(range(18)):
             leave_old_garbage(contents())
-    assert 1 <= calls.count("glance") <= glances
+    assert 1 <= calls.count("can_list_old_objects") <= scans
     assert "walk" not in calls
     assert not guard.report.findings
 
 
 @pytest.mark.usefixtures("no_full_collection")
 @pytest.mark.parametrize("idle", [(), (5, 6, 7), (2, 3, 6)], ids=str)
-def test_more_small_garbage_than_a_glance_takes_in_costs_no_search(idle, calls):
+def test_more_small_garbage_than_a_scan_takes_in_costs_no_search(idle, calls):
     with memguard.watch(None) as guard:
         for epoch in guard.epochs(range(16)):
             if epoch not in idle:
                 leave_small_cycles(16_000)
-    assert "glance" in calls
+    assert "can_list_old_objects" in calls
     assert "walk" not in calls
     assert not guard.report.findings
 
@@ -142,7 +143,7 @@ def test_trials_that_are_left_to_the_collector_draw_no_suspicion_and_no_search(c
     finally:
         gc.enable()
     assert [finding for finding in suspected if finding.status != "bounded"] == []
-    assert not {"glance", "walk"} & set(calls)
+    assert not {"can_list_old_objects", "walk"} & set(calls)
 
 
 @pytest.mark.parametrize("collected_in", [(5, 6, 8), (4, 7), (2, 6), (3, 7)], ids=str)

@@ -1,5 +1,7 @@
 """A leak is named wherever Python lets a program keep something."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.measure.leaking import Leak, assert_named, cases, small_heap, watch  # noqa: F401
@@ -427,9 +429,6 @@ OF_PLAIN_DATA = {
         "heads = []",
         "heads.append(np.lib.stride_tricks.sliding_window_view(chunk(), 64))  # here",
     ),
-    "object array": Leak(
-        "slots[*]", "slots = np.empty(99, object)", "slots[epoch] = chunk()  # here"
-    ),
     "masked array": Leak(
         "maps",
         "maps = []",
@@ -458,7 +457,19 @@ def test_plain_data_is_sized(leak):
     assert_named(leak)
 
 
-def test_a_preallocated_list_is_named_and_its_length_is_a_bound():
-    leak = Leak("ring[*]", "ring = [None] * 100_000", "ring[epoch] = chunk()")
-    (note,) = watch(leak).report.notes
-    assert (note.holder, note.status) == ("ring[*]", "bounded")
+@pytest.mark.parametrize(
+    ("empty", "status", "bound"),
+    [
+        ("[None] * 100", "bounded", "100 entries, about 100.0 MiB"),
+        ("np.empty(100, object)", "bounded", "100 entries, about 100.0 MiB"),
+        ("[None] * 130_000", "suspected", "GiB, but the limit comes first"),
+    ],
+)
+def test_a_preallocated_container_is_named_and_its_length_is_a_bound_if_it_fits(
+    empty, status, bound, monkeypatch
+):
+    Path("memguard.yaml").write_text("memory_limit: 100 GiB")
+    monkeypatch.setenv("MEMGUARD_CONFIG", "memguard.yaml")
+    (note,) = watch(Leak("ring[*]", f"ring = {empty}", "ring[epoch] = chunk()")).report.notes
+    assert (note.holder, note.status) == ("ring[*]", status)
+    assert note.bound.endswith(bound)

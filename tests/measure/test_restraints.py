@@ -79,11 +79,36 @@ def test_a_cap_may_evict_in_another_method(usage):
         STORE + "self.kept[-1] = x.detach()",
         STORE + "if self.max_size and len(self.kept) > self.max_size:\n    self.kept.pop(0)",
         STORE + "if len(self.kept) > self.endless:\n    self.kept.pop(0)",
-        STORE + "if self.debugging:\n    self.kept.clear()",
     ],
 )
 def test_what_limits_nothing(usage, step):
     assert releases(usage(step)) == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "if self.debugging:\n    self.kept.clear()",
+        "self.kept.pop(self.step - 10, None)",
+        "while self.used > self.budget:\n    self.used -= self.kept.pop(0).nbytes",
+        "self.kept = self.kept[1:]",
+    ],
+)
+def test_what_may_evict_has_no_number(usage, line):
+    assert releases(usage(STORE + line)) == [(Release.EVICTS, None)]
+
+
+@pytest.mark.parametrize(
+    ("step", "is_selection"),
+    [
+        ("self.kept.append(self.pool.pop())", True),
+        ("chosen = [self.pool[i] for i in x]\nself.kept.extend(chosen)", True),
+        ("self.kept.append(self(x)[:1])", False),
+        (STORE, False),
+    ],
+)
+def test_what_is_picked_from_another_container_may_be_old(usage, step, is_selection):
+    assert usage(step).is_selection is is_selection
 
 
 def test_a_key_that_is_formatted_is_no_ring(usage):

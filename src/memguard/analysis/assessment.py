@@ -1,142 +1,154 @@
-"""The way into the analysis: the series in; verdicts, and requests for more evidence, out."""
+"""The way into the analysis: the ledger in; verdicts, and requests for more evidence, out."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from memguard.analysis import thresholds
-from memguard.analysis.attribution import diagnose
 from memguard.analysis.bounds import find_bound
-from memguard.analysis.evidence import Cause, Source
+from memguard.analysis.causes import Causes
+from memguard.analysis.evidence import Cause, Row
 from memguard.analysis.forecast import forecast
-from memguard.analysis.garbage import harmless_rise, may_hide_garbage
-from memguard.analysis.partial_epochs import per_whole_epoch
+from memguard.analysis.garbage import may_hide_garbage
+from memguard.analysis.growing_holders import Group, by_cause, growing_holders
+from memguard.analysis.ledger import Ledger
 from memguard.analysis.requests import (
     ExplainNative,
-    FindPhase,
     InspectLayers,
     LookInWorkers,
     ReadSource,
     Request,
     SearchHeap,
+    WalkOwners,
 )
-from memguard.analysis.static_waste import find_waste
-from memguard.analysis.thresholds import Thresholds, explains
-from memguard.analysis.tracker import Entry
+from memguard.analysis.thresholds import RECENT, SUSPICION, TRUST, explains
+from memguard.analysis.tracker import Entry, Tracker
 from memguard.analysis.verdict import Verdict
-from memguard.analysis.views import Series, views_of
-from memguard.observations import Clues, Mark, Moment, Progress, Usage
+from memguard.analysis.waste import find_waste
+from memguard.observations import Clues, Mark, Progress, Usage
+from memguard.paths import overlap
 from memguard.records import Phase, Status
 
 
 @dataclass(frozen=True)
 class Assessment:
-    growth: list[tuple[Verdict, Status | None]]
+    groups: list[Group]  # the holders that were looked at
+    verdicts: list[Verdict]
     waste: list[Cause]
     requests: list[Request]
 
 
-def assess(
-    series: Series, progress: Progress, clues: Clues, entries: list[Entry], rules: Thresholds
-) -> Assessment:
-    growth, requests = [], list[Request]()
-    for verdict in _verdicts(series, progress, clues, entries, rules):
-        cause, status = verdict.cause, verdict.status
-        if cause.holdings and (status or not cause.charged):  # one such rise is any warm-up
-            requests.append(FindPhase(cause.routes[: thresholds.MOST_ROUTES]))
-        if status and cause.source is Source.NATIVE and cause.unit != "fit":
-            requests.append(InspectLayers(cause.phase is not Phase.VALIDATION, cause.searched > 0))
-        if status and cause.source is Source.WORKERS:
-            requests.append(LookInWorkers())
-        if status and cause.source in (Source.NATIVE, Source.ORPHANS):
-            growth_seen = cause.phase, cause.device, cause.unit, cause.trend.rate
-            is_early = cause.unit == "step" and not _is_near(verdict, series[-1].at)
-            requests.append(ExplainNative(cause.searched > 0, *growth_seen, optional=is_early))
-        if status and _awaits_search(verdict, series, clues, entries):
-            since, rise = cause.trend.start.serial, harmless_rise(cause.trend, series, rules)
-            requests.append(SearchHeap(libraries=True, since=since, harmless=rise))
-            can_wait = cause.unit == "fit" or Mark.FIT not in series[-1].at.marks
-            status = Status.SUSPECTED if can_wait and not verdict.is_urgent else status
-        gained = clues.running_out.get(cause.device)
-        if status is Status.SUSPECTED and gained and explains(cause.trend.rise, gained):
-            status = Status.CONFIRMED  # there is no room for more evidence
-        growth.append((verdict, status))
-    waste = list(find_waste(series, rules, clues))
-    judged = [(verdict.cause, status) for verdict, status in growth if status]
-    for cause, status in (*judged, *((each, Status.CONFIRMED) for each in waste)):
-        if cause.holdings:
-            is_needed = _rests_on_the_source(cause, status, series[-1].at)
-            requests.append(ReadSource(cause.largest.route, cause.phase, optional=not is_needed))
-    if may_hide_garbage(series, entries, rules):
+def assess(ledger: Ledger, progress: Progress, clues: Clues, tracker: Tracker) -> Assessment:
+    groups, entries, now = _groups(ledger, clues, tracker), tracker.entries, ledger.last.at
+    verdicts, requests = [], list[Request]()
+    for row in Causes(ledger, groups, clues):
+        if (cause := _as_known(row, entries)) is None:
+            continue
+        cause = _with_pointer(cause, clues)
+        cause = replace(cause, bound=find_bound(cause, now, progress))
+        outlook = forecast(cause, ledger, progress, clues.transients)
+        ran_out_after = clues.running_out.get(cause.device, 0)
+        verdict = Verdict(cause, now, progress, outlook, ledger.rules, ran_out_after)
+        known = next((entry for entry in entries if entry.cause.is_same_as(cause)), None)
+        if status := verdict.status:
+            if cause.is_unsearched and not (known or ledger.last.census):
+                continue  # most likely a holder that no walk has met yet
+            is_news = status is Status.CONFIRMED and not (known and known.confirmed_in == now.fit)
+            requests += [WalkOwners()] * (is_news and cause.row is not Row.WORKERS)
+            requests += _for_evidence(verdict)
+            if _awaits_search(verdict, ledger, clues, known):
+                requests += _searches(cause, ledger)
+                has_time = cause.trend.is_between_fits or Mark.FIT not in now.marks
+                verdict = replace(verdict, awaits_search=has_time)
+        verdicts.append(verdict)
+    waste = list(find_waste(ledger, clues))
+    requests += (ReadSource(cause.largest.route, cause.phase) for cause in waste if cause.holdings)
+    if may_hide_garbage(ledger, entries):
         requests.append(SearchHeap(libraries=False))
-    return Assessment(growth, waste, requests)
+    return Assessment(groups, verdicts, waste, requests)
 
 
-def _verdicts(
-    series: Series, progress: Progress, clues: Clues, entries: list[Entry], rules: Thresholds
-) -> Iterator[Verdict]:
-    now, by_step = series[-1].at, list[Cause]()
-    for view in views_of(series):
-        for cause in diagnose(view, series, rules, clues):
-            if known := next((entry for entry in entries if _accounts_for(entry, cause)), None):
-                if not (cause.is_unsearched and known.is_leak and known.cause.is_beyond_walks):
-                    continue
-                retained = max(cause.retained, known.cause.retained)
-                cause = replace(known.cause, unit=cause.unit, trend=cause.trend, retained=retained)
-            cause = per_whole_epoch(_with_pointer(cause, clues), by_step, progress.steps_per_epoch)
-            if view.unit == "step":
-                by_step.append(cause)
-            cause = replace(cause, bound=find_bound(cause, now, progress))
-            outlook = forecast(cause, view, progress, clues.transients, rules.patience)
-            yield Verdict(cause, now, progress, outlook, rules)
+def _groups(ledger: Ledger, clues: Clues, tracker: Tracker) -> list[Group]:
+    """Those that rose in the latest walk or are under suspicion, as they are now."""
+    last = ledger.last
+    holdings = growing_holders(ledger) if last.census else []
+    suspects = [e.cause.routes for e in tracker.entries if e.is_open and not e.cause.searched]
+    for routes in (*(() if last.census else tracker.leads), *suspects):
+        known = [holding.route for holding in holdings]
+        new = (route for route in routes if route in last.holdings and not overlap([route], known))
+        holdings += (last.holdings[route] for route in new if last.knows(routes))
+    return by_cause(holdings, ledger, clues)
 
 
-def _is_near(verdict: Verdict, now: Moment) -> bool:
-    """To the last word on it."""
-    is_due = verdict.status is Status.CONFIRMED or Mark.FIT in now.marks
-    return is_due or verdict.is_complete(thresholds.SEARCH_LEAD)
-
-
-def _rests_on_the_source(cause: Cause, status: Status, now: Moment) -> bool:
-    """No line of the program caps a count of traces, and a capacity needs no line to cap it."""
-    if status is Status.SUSPECTED:
-        return not cause.total("traces") or Mark.FIT in now.marks
-    return status is Status.CONFIRMED or not cause.has_capacity
+def _as_known(cause: Cause, entries: Sequence[Entry]) -> Cause | None:
+    """Growth with no holder may be put down to something already. None if that speaks for it."""
+    for entry in entries:
+        known = entry.cause
+        if known.device != cause.device or entry.status is Status.SETTLED:
+            continue
+        if cause.row is Row.SLACK and entry.is_being_fixed and known.row is Row.HOLDER:
+            return None  # spilled pages come back when they are edited
+        if not cause.is_unsearched or entry.status is Status.FIXED:
+            continue
+        if known.searched:  # only the counters can follow what a search of the heap has found
+            retained = max(cause.retained, known.retained)
+            return replace(
+                known, trend=cause.trend, levels=cause.levels, retained=retained, bound=None
+            )
+        is_garbage = entry.is_leak or explains(known.retained, cause.trend.gain)
+        if (known.row is Row.GARBAGE and is_garbage) or (known.charged and entry.is_leak):
+            return None
+    return cause
 
 
 def _with_pointer(cause: Cause, clues: Clues) -> Cause:
-    if cause.source is Source.WORKERS:
-        pointer = clues.in_workers
-    else:
-        pointer = clues.in_native_code if cause.source in (Source.NATIVE, Source.ORPHANS) else None
+    pointer = clues.in_workers if cause.row is Row.WORKERS else None
+    pointer = clues.in_native_code if cause.is_native else pointer
+    if cause.row is Row.UNEXPLAINED and cause.searched and clues.layer:
+        cause = replace(cause, layer=clues.layer[0], layer_note=clues.layer[1])
     if pointer is None:
         return cause
     return replace(cause, pointer=pointer, usage=Usage(pointer.location, pointer.function))
 
 
-def _accounts_for(entry: Entry, unexplained: Cause) -> bool:
-    """Whether growth that no owner walk explains is already put down to something."""
-    known = entry.cause
-    if known.device != unexplained.device or entry.status in (Status.SETTLED, Status.FIXED):
-        return False
-    if unexplained.source is Source.SLACK:  # spilled pages come back when they are edited
-        return entry.is_being_fixed and known.source is Source.HOLDER
-    if not unexplained.is_unsearched:
-        return False
-    if known.source is Source.GARBAGE:
-        return entry.is_leak or explains(known.retained, unexplained.trend.rise)
-    return entry.status is not Status.SUSPECTED if known.is_beyond_walks else known.charged
-
-
-def _awaits_search(verdict: Verdict, series: Series, clues: Clues, entries: list[Entry]) -> bool:
+def _for_evidence(verdict: Verdict) -> Iterator[Request]:
     cause = verdict.cause
+    if cause.holdings:
+        # Holders that gain alike may yet differ in what the source does with them.
+        siblings = [route for route in cause.routes if route[:-1] == cause.largest.route[:-1]]
+        routes = (cause.largest.route, *siblings[:RECENT])
+        yield from (ReadSource(route, cause.phase) for route in routes)
+    if cause.row is Row.WORKERS:
+        yield LookInWorkers()
+    if cause.row is Row.UNEXPLAINED and not cause.trend.is_between_fits:
+        yield InspectLayers(cause.phase is not Phase.VALIDATION, now=cause.searched > 0)
+    if cause.is_native:
+        trend, progress = cause.trend, verdict.progress
+        per_epoch = trend.per_epoch(progress) or trend.per_rise
+        steps = trend.end.trained - trend.start.trained
+        batches = trend.end.step - trend.start.step - steps
+        per_batch = trend.gain / max(1, batches if cause.phase is Phase.VALIDATION else steps)
+        yield ExplainNative(cause.phase, cause.device, per_batch, per_epoch)
+
+
+def _awaits_search(verdict: Verdict, ledger: Ledger, clues: Clues, known: Entry | None) -> bool:
+    """It begins two rises ahead of the verdict, since it takes up to three walks."""
+    cause, patience = verdict.cause, ledger.rules.patience
     if not cause.is_unsearched or cause.bound or not clues.can_search:
         return False
-    if any(e.cause.is_same_as(cause) and (e.is_leak or e.ignored) for e in entries):
+    if known and (known.is_leak or known.ignored):
         return False
-    since = cause.trend.start.serial
-    tries = [o.heap.has_libraries for o in series if o.heap and o.at.serial >= since]
-    is_hopeless = len(tries) >= thresholds.SEARCHES_TO_GIVE_UP and sum(tries) < 2
-    is_near = verdict.is_complete(thresholds.SEARCH_LEAD) or verdict.status is Status.CONFIRMED
-    return is_near and not is_hopeless
+    tries = [o.heap.has_libraries for o in ledger.since(cause.trend.start) if o.heap]
+    is_near = round(verdict.proof * patience) + SUSPICION >= patience
+    return (is_near or verdict.status is Status.CONFIRMED) and len(tries) < SUSPICION + TRUST
+
+
+def _searches(cause: Cause, ledger: Ledger) -> Iterator[Request]:
+    """One for each rise. Old garbage is the usual cause, and takes a tenth of the time to find."""
+    last, searches = ledger.last, [o for o in ledger.since(cause.trend.start) if o.heap]
+    if searches and searches[-1].at.serial >= cause.trend.end.serial:
+        return
+    if last.census and (searches or last.census.has_old_garbage):
+        yield SearchHeap(libraries=True, since=cause.trend.start.serial)
+    else:
+        yield WalkOwners(garbage=True, old_garbage=not searches)

@@ -1,53 +1,65 @@
-"""Whether something in sight will end a holder's growth."""
+"""What is claimed to end a growth. A claim with a number expires; one without is only a doubt."""
 
 from __future__ import annotations
 
-from itertools import pairwise
+import math
+from collections.abc import Iterator
 
-from memguard.analysis import thresholds
 from memguard.analysis.evidence import Bound, Cause
+from memguard.analysis.thresholds import KEEPS_PACE, LEEWAY, TRUST
+from memguard.analysis.trend import Point, kept_highs, level_at
 from memguard.observations import Mark, Moment, Progress, Release, Restraint
 from memguard.records import Phase
 
 
 def find_bound(cause: Cause, now: Moment, progress: Progress) -> Bound | None:
-    if not cause.holdings or (cause.unit == "fit" and cause.total("models")):
-        return cause.bound  # a few earlier models are already too many
-    largest = cause.largest
-    if cause.has_capacity:
-        return _of_entries(cause, "it keeps", largest.capacity or 0)
-    for restraint in cause.usage.restraints:
-        if bound := _by_source(cause, restraint, now, progress):
-            return bound
-    if largest.indices:
-        return _of_entries(cause, "its keys are a dataset's indices, so it keeps", largest.indices)
-    if largest.feeds and not (cause.gains_parts or cause.usage.location):
-        return Bound("its data is replaced, and the old data is not kept")
-    return _dying_away(cause)
+    if cause.trend.is_between_fits and cause.total("models"):
+        return None  # a few earlier models are already too many
+    claims = [claim for claim in _claims(cause, now, progress) if claim]
+    return min(claims, key=lambda claim: claim.size is None, default=None)
+
+
+def _claims(cause: Cause, now: Moment, progress: Progress) -> Iterator[Bound | None]:
+    yield cause.bound
+    if cause.holdings:
+        largest = cause.largest
+        if all(holding.capacity is not None for holding in cause.holdings):
+            yield _of_entries(cause, "it keeps", largest.capacity or 0, largest.entries)
+        if largest.slots:
+            yield _of_entries(cause, "it has slots for", largest.slots, largest.count)
+        for restraint in cause.usage.restraints:
+            yield _by_source(cause, restraint, now, progress)
+        if largest.indices:
+            words = "its keys are a dataset's indices, so it keeps"
+            yield _of_entries(cause, words, largest.indices, largest.entries)
+        if largest.feeds and cause.is_replaced:
+            yield Bound("its data is replaced, and the old data is not kept")
+    yield _dying_away(cause)
 
 
 def _by_source(cause: Cause, restraint: Restraint, now: Moment, progress: Progress) -> Bound | None:
-    line = restraint.location
+    line, largest = restraint.location, cause.largest
     if restraint.release is Release.INDEXES:
         words = f"{line} keys it by the dataset's index"
-        if cause.largest.indices:
-            return _of_entries(cause, f"{words}, so it keeps", cause.largest.indices)
+        if largest.indices:
+            return _of_entries(cause, f"{words}, so it keeps", largest.indices, largest.entries)
         return Bound(words)
     if restraint.release is Release.REPLACES:
         return None if cause.gains_parts else Bound(f"{line} replaces it, and keeps nothing old")
     if restraint.release is Release.CLEARS:
         if _has_had_its_moment(restraint, cause.trend.highs[1].at, now):
             return None
-        return Bound(f"{line} empties it", within_pass=restraint.every is None)
-    if restraint.entries is None or not cause.largest.entries:
-        return Bound(f"{line} caps it")
-    most = restraint.entries * max(1, cause.largest.containers)
+        size = cause.retained + _until_cleared(cause, restraint, progress)
+        return Bound(f"{line} empties it", size, within_pass=restraint.every is None)
+    if restraint.entries is None or not largest.entries:
+        return Bound(f"{line} may cap it, at a size that memguard cannot read")
+    most = restraint.entries * max(1, largest.containers)
     # It may be trimmed only once in an epoch.
-    steps = progress.steps_per_epoch if cause.unit == "step" else 1
-    between_trims = cause.entry_rate * steps if steps else most
-    if cause.largest.entries > thresholds.CAP_SLACK * most + between_trims:
+    per_epoch = cause.trend.window.per_epoch(progress)
+    between_trims = cause.entry_rate * per_epoch if per_epoch else most
+    if largest.entries > (1 + LEEWAY) * most + between_trims:
         return None
-    return _of_entries(cause, f"{line} caps it at", most)
+    return _of_entries(cause, f"{line} caps it at", most, largest.entries)
 
 
 def _has_had_its_moment(clearing: Restraint, since: Moment, now: Moment) -> bool:
@@ -61,19 +73,44 @@ def _has_had_its_moment(clearing: Restraint, since: Moment, now: Moment) -> bool
     return now.epoch > since.epoch or Mark.FIT in now.marks
 
 
-def _of_entries(cause: Cause, words: str, most: int) -> Bound:
-    size = cause.retained * max(1.0, most / max(1, cause.largest.entries))
-    return Bound(f"{words} {most:,} entries", size)
+def _until_cleared(cause: Cause, clearing: Restraint, progress: Progress) -> float:
+    """What it will still gain, which is infinite while the length of a pass is unknown."""
+    trend, length = cause.trend, progress.steps_per_epoch
+    per_epoch = trend.window.per_epoch(progress)
+    if clearing.every is None:
+        left = progress.left_in_pass if trend.window.is_in_pass else 0
+        return math.inf if left is None else trend.rate * left
+    if not (per_epoch and length):
+        return max(0, trend.rate * clearing.every - trend.gain)
+    epochs = clearing.every / (1 if clearing.phase is Phase.EPOCH_END else length)
+    return max(0, trend.rate * per_epoch * epochs - trend.gain)
+
+
+def _of_entries(cause: Cause, words: str, most: int, filled: int) -> Bound | None:
+    """None once it is full, and what it holds gets larger all the same."""
+    if filled >= most and not (cause.entry_rate or cause.largest.slots):
+        return None
+    return Bound(f"{words} {most:,} entries", cause.retained * max(1, most / max(1, filled)))
 
 
 def _dying_away(cause: Cause) -> Bound | None:
-    """As the gains of a cache do, under a sampler that draws with replacement."""
-    gains = [gain for _, _, gain in cause.gains]
-    if len(gains) < 2 or min(gains) <= 0 or any(b > a for a, b in pairwise(gains)):
+    """Gains that fall by a steady ratio have a sum, as a cache's under a sampler with replacement.
+
+    Those that fall ever more slowly, like a square root's, have none.
+    """
+    window, now = cause.trend.window, cause.trend.end
+    levels = ((at, level) for at, level in cause.levels if at.serial <= now.serial)
+    like = ((at, level) for at, level in levels if window.ends_at(at) or not at.is_warm)
+    points = [Point(window.position(at), level, at) for at, level in like if at.fit == now.fit]
+    if len(highs := kept_highs(points, cause.trend.floor)) <= TRUST:
         return None
-    ratio = gains[-1] / gains[-2]
-    if ratio > thresholds.STILL_DYING or gains[-1] > thresholds.KEEPS_PACE * gains[0]:
+    start, third = highs[0].position, (highs[-1].position - highs[0].position) / 3
+    marks = [level_at(highs, start + n * third) for n in range(4)]
+    first, second, last = (marks[n + 1] - marks[n] for n in range(3))
+    if not 0 < last < second < first or last > KEEPS_PACE * max(second, KEEPS_PACE * first):
         return None
-    before, last, _ = cause.gains[-1]
-    to_come = (last.level - before.level) * ratio / (1 - ratio)
-    return Bound("its gains are dying away", cause.retained + to_come)
+    beyond_the_ratio = last - second * second / first
+    if beyond_the_ratio > LEEWAY / 2 * (marks[-1] - marks[0]) or last > (1 - LEEWAY) * second:
+        return None
+    ratio = max(second / first, last / second)
+    return Bound("its gains are dying away", cause.retained + last * ratio / (1 - ratio))

@@ -5,49 +5,55 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import pairwise
 
 from memguard import paths
-from memguard.analysis.trend import Point, Trend, slope
-from memguard.analysis.views import position
-from memguard.observations import BatchPair, Garbage, Holding, Mark, Moment, Orphans, Pointer, Usage
+from memguard.analysis.timeline import Growth
+from memguard.observations import (
+    BatchPair,
+    Garbage,
+    Holding,
+    Moment,
+    Orphans,
+    Pointer,
+    Release,
+    Usage,
+)
 from memguard.paths import Route
-from memguard.records import HOST, Phase, Unit
+from memguard.records import HOST, Phase
 
 
-class Source(Enum):
-    """Where the memory is."""
+class Row(Enum):
+    """Where in the ledger the memory is."""
 
     HOLDER = auto()
     GARBAGE = auto()
     ORPHANS = auto()  # tensors that only native code refers to
     WORKERS = auto()
     SPIKE = auto()
-    NATIVE = auto()
+    UNEXPLAINED = auto()
     SLACK = auto()  # the allocator's
 
 
 @dataclass(frozen=True)
 class Bound:
-    """What will end a growth."""
+    """What is claimed to end a growth."""
 
     words: str
-    size: float | None = None  # at the end, if that is known
+    size: float | None = None  # at the end. None: it may, and no number or moment can be read
     within_pass: bool = False  # it is let go as the pass ends
 
 
 @dataclass(frozen=True)
 class Cause:
-    source: Source
+    row: Row
     retained: int
     phase: Phase = Phase.TRAIN
     device: str = HOST
-    unit: Unit = "epoch"
-    trend: Trend = field(default_factory=Trend)  # no windows: waste that does not grow
+    trend: Growth = field(default_factory=Growth)  # no rises: waste that does not grow
     sightings_needed: int = 2  # for such waste
     holdings: tuple[Holding, ...] = ()
-    levels: tuple[Point, ...] = ()  # the holder's, at each walk
-    entry_rate: float = 0.0  # entries gained per ``unit``
+    levels: tuple[tuple[Moment, float], ...] = ()  # of its row
+    entry_rate: float = 0.0  # entries gained, in the unit of the trend's rate
     gains_parts: bool = True  # False: only the same few tensors get larger
     usage: Usage = field(default_factory=Usage)
     bound: Bound | None = None
@@ -63,16 +69,23 @@ class Cause:
 
     @property
     def grows(self) -> bool:
-        return self.trend.windows > 0
+        return self.trend.rises > 0
 
     @property
     def is_unsearched(self) -> bool:
-        return self.source is Source.NATIVE and not self.searched
+        return self.row is Row.UNEXPLAINED and not self.searched
 
     @property
-    def is_beyond_walks(self) -> bool:
-        """It rests on a search of the heap, so only the counters can follow it."""
-        return self.searched > 0 or (self.charged and not self.levels)
+    def is_native(self) -> bool:
+        return self.row in (Row.UNEXPLAINED, Row.ORPHANS)
+
+    @property
+    def is_replaced(self) -> bool:
+        """The same few tensors, each time made anew and owing nothing to the last."""
+        if not self.holdings or self.gains_parts:
+            return False
+        is_rebound = any(each.release is Release.REPLACES for each in self.usage.restraints)
+        return is_rebound or (self.largest.feeds and not self.usage.location)
 
     @property
     def routes(self) -> tuple[Route, ...]:
@@ -98,11 +111,6 @@ class Cause:
         return self.holder is not None and paths.covers(patterns, self.holder)
 
     @property
-    def has_capacity(self) -> bool:
-        """Whether its containers take only so many entries, whatever the program does."""
-        return bool(self.holdings) and all(h.capacity is not None for h in self.holdings)
-
-    @property
     def to_come(self) -> float:
         """What it will still add before its bound."""
         size = self.bound.size if self.bound else None
@@ -114,28 +122,21 @@ class Cause:
         graphs = self.total("graph_size")
         return graphs > 0 and (self.charged or 2 * graphs >= self.total("size"))
 
-    @property
-    def gains(self) -> list[tuple[Point, Point, float]]:
-        """The holder's, per ``unit``, from each end of an epoch or fit to the next one walked."""
-        levels = [point for point in self.levels if point.at.serial >= self.trend.start.serial]
-        ends = [p for p in levels if (Mark.EPOCH | Mark.FIT) & p.at.marks or not p.at.serial]
-        return [(a, b, slope(a, b)) for a, b in pairwise(ends)]
-
     def total(self, measure: str) -> int:
         return sum(getattr(holding, measure) for holding in self.holdings)
 
     def growth_between(self, then: Moment, now: Moment) -> float:
         """What it would add. Waste is taken to come back whole each time."""
-        rate = self.trend.rate if self.grows else self.retained
-        return rate * (position(self.unit, now) - position(self.unit, then))
+        position = self.trend.window.position
+        return (self.trend.rate or self.retained) * (position(now) - position(then))
 
     def is_same_as(self, other: Cause) -> bool:
-        if self.source is not other.source:
+        if self.row is not other.row:
             return False
-        if self.source is Source.HOLDER:
-            return any(a[: len(b)] == b[: len(a)] for a in self.routes for b in other.routes)
+        if self.row is Row.HOLDER:
+            return paths.overlap(self.routes, other.routes)
         return self.device == other.device and (
-            self.source is not Source.SPIKE or self.phase is other.phase
+            self.row is not Row.SPIKE or self.phase is other.phase
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from memguard.analysis import kinds
@@ -12,13 +13,16 @@ from memguard.units import format_bytes
 
 def finding_of(entry: Entry, rank: int = 0, fix_hints: tuple[str, ...] = ()) -> Finding:
     cause, kind, forecast = entry.cause, kinds.of(entry.cause), entry.forecast
-    unit, rate, bound = cause.unit, cause.trend.rate, ""
-    if unit == "step" and entry.steps_per_epoch:
-        unit, rate = "epoch", rate * entry.steps_per_epoch
-        forecast = forecast and replace(forecast, left=forecast.left / entry.steps_per_epoch)
+    unit, rate, bound = cause.trend.window.unit, cause.trend.rate, ""
+    if entry.per_epoch and cause.grows:
+        forecast = forecast and replace(forecast, left=forecast.left * rate / entry.per_epoch)
+        unit, rate = "epoch", entry.per_epoch
     if cause.bound and entry.status is not Status.SETTLED:
-        size = "" if cause.bound.size is None else f", about {format_bytes(cause.bound.size)}"
-        bound = cause.bound.words + size + (", but the limit comes first" * entry.is_leak)
+        size = cause.bound.size
+        bound = cause.bound.words
+        if size is not None and size < math.inf:
+            is_too_large = entry.status is not Status.BOUNDED
+            bound += f", about {format_bytes(size)}" + ", but the limit comes first" * is_too_large
     return Finding(
         kind=kind.KIND,
         status=entry.status,

@@ -7,47 +7,52 @@ from dataclasses import replace
 from itertools import pairwise
 
 from memguard.analysis.evidence import Cause
-from memguard.analysis.trend import slope
-from memguard.analysis.views import Series, View
-from memguard.observations import Progress
+from memguard.analysis.ledger import Ledger
+from memguard.analysis.timeline import Series
+from memguard.analysis.trend import Point, slope
+from memguard.observations import Progress, Reading
 from memguard.records import HOST, Forecast, Limit
 
 
 def forecast(
-    cause: Cause, view: View, progress: Progress, transients: Mapping[str, int], patience: int
+    cause: Cause, ledger: Ledger, progress: Progress, transients: Mapping[str, int]
 ) -> Forecast | None:
-    now, highs = view.last, cause.trend.highs[-patience - 1 :]
-    recent = [o for o in view.observations if any(o.at is high.at for high in highs)]
-    if cause.trend.rate <= 0 or len(recent) < 2:
-        return None
-    if not (ends := list(_ends(cause, view, recent, transients))):
+    now, window = ledger.last.reading, cause.trend.window
+    highs = cause.trend.highs[-ledger.rules.patience - 1 :]
+    serials = {high.at.serial for high in highs}
+    recent = [o for o in ledger.series if o.at.serial in serials]
+    if cause.trend.rate <= 0 or not (ends := list(_ends(cause, now, recent, transients))):
         return None
     left, limit = min(ends, key=lambda end: end[0])
-    span = view.point(recent[-1], 0).position - view.point(recent[0], 0).position
-    seconds = left * (recent[-1].reading.time - recent[0].reading.time) / max(1, span)
-    epoch = before_end = None
-    is_training = view.unit == "step" and not now.at.validating
-    if view.unit == "epoch":
-        epoch = progress.epochs_done + left
-    elif is_training and progress.steps_per_epoch:
-        epoch = progress.epochs_done + left / progress.steps_per_epoch
-    elif is_training and progress.steps_left is not None:
-        before_end = left < progress.steps_left
-    planned = None if epoch is None else progress.planned_epochs
-    if epoch is not None and planned is not None:
-        before_end = epoch < planned
-    return Forecast(limit, left, seconds, now.reading.time, epoch, planned, before_end)
+    span = max(1, highs[-1].position - highs[0].position)
+    seconds = left * (recent[-1].reading.time - recent[0].reading.time) / span
+    if per_epoch := window.per_epoch(progress):
+        epoch, planned = progress.epochs_done + left / per_epoch, progress.planned_epochs
+        before_end = None if planned is None else epoch < planned
+        return Forecast(limit, left, seconds, now.time, epoch, planned, before_end)
+    is_planned = window.is_in_pass and progress.steps_left is not None
+    has_end = is_planned and not ledger.last.at.validating
+    before_end = left < (progress.steps_left or 0) if has_end else None
+    return Forecast(limit, left, seconds, now.time, before_end=before_end)
+
+
+def is_within_the_data(forecast: Forecast, cause: Cause, progress: Progress) -> bool:
+    """Growth that has yet to outlast a pass says nothing about the time after this one."""
+    trend, left = cause.trend, progress.left_in_pass
+    is_of_one_pass = trend.window.is_in_pass and trend.start.epoch == trend.end.epoch
+    if not is_of_one_pass or progress.endless or forecast.before_end is False:
+        return True
+    return left is not None and forecast.left <= left
 
 
 def _ends(
-    cause: Cause, view: View, recent: Series, transients: Mapping[str, int]
+    cause: Cause, now: Reading, recent: Series, transients: Mapping[str, int]
 ) -> Iterator[tuple[float, Limit]]:
     """For each limit that it counts towards, the windows until a step no longer fits."""
-    reading = view.last.reading
-    device = cause.device if cause.device in reading.memory else HOST
-    for gauge in (gauge for gauge in reading.gauges if gauge.device == device):
+    device = cause.device if cause.device in now.memory else HOST
+    for gauge in (gauge for gauge in now.gauges if gauge.device == device):
         levels = [
-            view.point(o, then.limit.used)
+            Point(cause.trend.window.position(o.at), then.limit.used, o.at)
             for o in recent
             for then in o.reading.gauges
             if then.name == gauge.name

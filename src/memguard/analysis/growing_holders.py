@@ -3,85 +3,32 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 
-from memguard.analysis.thresholds import COUNT, SUSPICION, Thresholds
-from memguard.analysis.trend import Point
-from memguard.analysis.views import View, Walked
-from memguard.observations import Holding
-from memguard.paths import Route, covers_routes
-from memguard.records import Phase
+from memguard.analysis.ledger import Ledger, Measure
+from memguard.analysis.thresholds import LEEWAY, SUSPICION, TRUST
+from memguard.analysis.timeline import Growth, growth_of
+from memguard.observations import Clues, Holding, Usage
+from memguard.paths import covers_routes
 
-_Measure = Callable[[Holding, Holding], float]  # of the holding then, given the one now
-
-
-@dataclass(frozen=True)
-class Grower:
-    """Holders that grow for one reason, and their joint history."""
-
-    holdings: tuple[Holding, ...]
-    sizes: tuple[Point, ...]
-    units: tuple[Point, ...]
-    entries: tuple[Point, ...]
-    tensors: tuple[Point, ...]
-
-    @property
-    def sized(self) -> bool:
-        return all(holding.sized for holding in self.holdings)
-
-    @property
-    def gain(self) -> float:
-        return self.sizes[-1].level - self.sizes[0].level
+Group = tuple[Holding, ...]  # holders that grow for one reason
 
 
-def find_growers(
-    view: View, walked: Walked, rules: Thresholds, phases: Mapping[Route, Phase]
-) -> list[Grower]:
-    if len(walked) < 2:
-        return []
-
-    def joint(group: Sequence[Holding], measure: _Measure) -> tuple[Point, ...]:
-        return tuple(
-            view.point(o, sum(measure(t, now) for now in group if (t := c.holdings.get(now.route))))
-            for o, c in walked
-        )
-
-    def rises_of(holding: Holding, measure: _Measure, floor: float) -> int:
-        return view.trend(joint([holding], measure), floor).windows
-
-    latest = walked[-1][1].holdings
-    earlier = [walked[0][1].holdings, walked[-2][1].holdings]
-    rises = {}
-    for route, holding in latest.items():
-        if any(old.get(route) != holding for old in earlier):
-            by_units = rises_of(holding, _units, COUNT) if holding.units else 0
-            rises[route] = max(rises_of(holding, _size, rules.part_floor), by_units)
-    rises = {route: windows for route, windows in rises.items() if windows}
-    gatherers = {
-        route
-        for route, windows in rises.items()
-        if latest[route].entries
-        and rises_of(latest[route], _entries, COUNT) >= min(windows, SUSPICION)
-    }
-    groups: dict[Hashable, list[Holding]] = defaultdict(list)
-    # Step by step, each attribute that an object gets late is another rise of that object.
-    for route in deepest(rises, gatherers, 1 if view.unit == "step" else SUSPICION):
-        gained = view.trend(joint([latest[route]], _entries), COUNT).per_window
-        kinship = _kinship(latest[route], gained, phases.get(route))
-        groups[covers_routes(rules.ignore, [route]), kinship].append(latest[route])
-    return [
-        Grower(tuple(group), *(joint(group, each) for each in (_size, _units, _entries, _tensors)))
-        for group in _join_namesakes(list(groups.values()))
-    ]
-
-
-def _size(then: Holding, now: Holding) -> float:
+def size(then: Holding, now: Holding) -> float:
     return then.entries * now.size / now.entries if _goes_by_count(now) else then.size
 
 
-def _units(then: Holding, now: Holding) -> float:
+def written(then: Holding, _now: Holding) -> float:
+    return then.size - then.unwritten
+
+
+def units(then: Holding, now: Holding) -> float:
     return then.entries * now.units / now.entries if _goes_by_count(now) else then.units
+
+
+def entries(then: Holding, _now: Holding) -> float:
+    return then.entries
 
 
 def _goes_by_count(holding: Holding) -> bool:
@@ -89,38 +36,91 @@ def _goes_by_count(holding: Holding) -> bool:
     return holding.sampled and holding.entries > 0
 
 
-def _entries(then: Holding, _now: Holding) -> float:
-    return then.entries
+def counted(ledger: Ledger, group: Sequence[Holding], measure: Measure) -> Growth:
+    """Any rise of a count is one."""
+    return growth_of(ledger.held(group, measure), LEEWAY)
 
 
-def _tensors(then: Holding, _now: Holding) -> float:
-    return then.tensors
+def growing_holders(ledger: Ledger) -> list[Holding]:
+    """As of the latest observation, which has a walk."""
+    walked = [o for o in ledger.series if o.census]
+    if len(walked) < 2:
+        return []
+    ledger, latest = Ledger(walked, ledger.rules), ledger.last.holdings
+    earlier = [o.holdings for o in walked[:-1]]
+    changed = (h for route, h in latest.items() if any(e.get(route) != h for e in earlier))
+    rising = [holding for holding in changed if _growth(ledger, holding).rises]
+    return deepest(rising, partial(_gathers, ledger), partial(_has_own_rise, ledger))
 
 
-def deepest(rises: Mapping[Route, int], gatherers: set[Route], enough: int = 1) -> list[Route]:
-    """The holders among rising routes: a container that gains entries, or else the tip.
-
-    A route's own rise may be older than that of a chance riser below it, so a tip takes its place
-    only with as many rises, or ``enough``.
-    """
-    outside = [r for r in rises if not any(r[:depth] in gatherers for depth in range(1, len(r)))]
-    explained = {
-        route[:depth]
-        for route in outside
-        for depth in range(1, len(route))
-        if min(rises.get(route[:depth], 0), enough) <= rises[route]
-    }
-    return [route for route in outside if route not in explained]
+def by_cause(holdings: Sequence[Holding], ledger: Ledger, clues: Clues) -> list[Group]:
+    groups: dict[Hashable, list[Holding]] = defaultdict(list)
+    walks = [o.holdings for o in ledger.series[:-1] if o.census][-SUSPICION:]
+    for holding in holdings:
+        route, phase = holding.route, clues.phases.get(holding.route)
+        gains = tuple(holding.entries - (w[route].entries if route in w else 0) for w in walks)
+        usage = next((u for (each, _), u in clues.usages.items() if each == route), Usage())
+        restraints = tuple((each.release, each.entries) for each in usage.restraints)
+        kinship = _kinship(holding, gains, (phase, restraints))
+        groups[covers_routes(ledger.rules.ignore, [route]), kinship].append(holding)
+    return list(map(tuple, _join_namesakes(list(groups.values()))))
 
 
-def _kinship(holding: Holding, entries_gained: float, phase: Phase | None) -> Hashable:
-    """Equal for holders that one statement, or one graph, fills."""
+def deepest(
+    rising: Sequence[Holding],
+    gathers: Callable[[Holding], bool],
+    has_own_rise: Callable[[Holding, Sequence[Holding]], bool] = lambda _, below: not below,
+) -> list[Holding]:
+    """The holders among rising routes: a container that gains entries, or else the tip."""
+    found: list[Holding] = []
+    for holding in sorted(rising, key=lambda each: -len(each.route)):
+        depth = len(holding.route)
+        below = [each for each in found if each.route[:depth] == holding.route]
+        if gathers(holding) or has_own_rise(holding, below):
+            found = [*(each for each in found if each.route[:depth] != holding.route), holding]
+    return found
+
+
+def _growth(ledger: Ledger, holding: Holding) -> Growth:
+    floor = ledger.rules.part_floor
+    growths = [growth_of(ledger.held([holding], size), floor)]
+    if holding.units:
+        growths.append(counted(ledger, [holding], units))
+    if ledger.series[-2].holdings.get(holding.route, holding).unwritten:
+        growths.append(growth_of(ledger.held([holding], written), floor))
+    return max(growths, key=lambda growth: growth.rises)
+
+
+def _gathers(ledger: Ledger, holding: Holding) -> bool:
+    rises = counted(ledger, [holding], entries).rises if holding.entries else 0
+    return rises > 0 and rises >= min(_growth(ledger, holding).rises, SUSPICION)
+
+
+def _has_own_rise(ledger: Ledger, holding: Holding, below: Sequence[Holding]) -> bool:
+    """Beyond that of its parts. An attribute or two that it gets late are no rise of its own."""
+    parts = [h for route, h in ledger.last.holdings.items() if route[:-1] == holding.route]
+    if not parts:
+        return not below
+
+    def own_rises(measure: Measure, floor: float) -> int:
+        pairs = zip(ledger.held([holding], measure), ledger.held(parts, measure), strict=True)
+        return growth_of([(at, whole - part) for (at, whole), (_, part) in pairs], floor).rises
+
+    if counted(ledger, parts, lambda _then, _now: 1).rises >= TRUST:
+        return True  # it gathers attributes, or numbered layers, as a container does entries
+    rises = max(own_rises(size, ledger.rules.part_floor), own_rises(units, LEEWAY))
+    most_below = max((_growth(ledger, each).rises for each in below), default=0)
+    return min(rises, SUSPICION) > min(most_below, SUSPICION)
+
+
+def _kinship(holding: Holding, gains: tuple[int, ...], in_source: Hashable) -> Hashable:
+    """Equal for holders that one graph fills, or that gain alike and are treated alike."""
     if len(holding.route) == 1:
         return holding.route
     if holding.graph_size and not holding.entries:
         return "graph", holding.owner, holding.buffer
-    if entries_gained and holding.capacity is None:
-        return "lockstep", holding.route[:-1], entries_gained, phase, bool(holding.graph_size)
+    if any(gains) and holding.capacity is None:
+        return "lockstep", holding.route[:-1], gains, in_source, bool(holding.graph_size)
     return holding.route
 
 

@@ -15,6 +15,7 @@ from itertools import pairwise
 from statistics import median_low
 
 from memguard.analysis import thresholds
+from memguard.analysis.thresholds import KEEPS_PACE
 from memguard.observations import Gauge, Reading
 
 
@@ -31,6 +32,8 @@ class Outlook:
     validation: Mapping[str, int] = field(default_factory=dict)
     bounded: Mapping[str, int] = field(default_factory=dict)  # by device: gains that will not recur
     per_fit: Mapping[str, float] = field(default_factory=dict)  # by device: what each fit leaves
+    # By device, what all growth that has been judged can still add before its bounds.
+    to_come: Mapping[str, float] = field(default_factory=dict)
     whole_epoch: bool = False  # the next chance to stop is an epoch away
     saves_at_the_end: bool = False  # of ``steps_left``, whatever happens
 
@@ -58,7 +61,7 @@ class LimitRisk:
 
     def note(self, reading: Reading, step: int) -> None:
         before, self._gauges = self._gauges, {gauge.name: gauge for gauge in reading.gauges}
-        if step <= thresholds.WARM_UP_STEPS:
+        if step <= thresholds.SUSPICION:
             return
         for name, gauge in self._gauges.items():
             self._climbs[name].note(step, gauge.limit.used)
@@ -125,6 +128,11 @@ class LimitRisk:
         if save <= thresholds.COPIES_PER_SAVE * gauge.limit.headroom:
             reserve += max(0, save - standing.transient)
         to_come = math.inf if outlook.steps_left is None else per_step * outlook.steps_left
+        if (
+            device in outlook.to_come
+            and outlook.bounded.get(device, 0) >= KEEPS_PACE * climb.gained
+        ):
+            to_come = min(to_come, outlook.to_come[device])
         return room < reserve and to_come + leap + save * outlook.saves_at_the_end >= room
 
 
@@ -152,7 +160,7 @@ class _Climb:
     def __init__(self) -> None:
         self.leap = _Matched()  # from one high to the next
         self.rises = self.in_last_epoch = 0
-        self._highs: deque[tuple[int, int]] = deque(maxlen=thresholds.HIGHS_FOLLOWED)  # step, level
+        self._highs: deque[tuple[int, int]] = deque(maxlen=2 * thresholds.TRUST)  # step, level
         self._step = self._first = self._level = 0
         self._by_last_epoch = 0, 0
         self._falls = _Matched()
@@ -183,7 +191,7 @@ class _Climb:
 
     def could_take(self, room: int) -> bool:
         """Noise sets records too, and a little warm-up says nothing about a large room."""
-        is_regular = self.rises >= thresholds.PERIODS_TO_TRUST or room < self.leap.size
+        is_regular = self.rises >= thresholds.TRUST or room < self.leap.size
         lone_fall = min(self._falls.unmatched, thresholds.UNEVENNESS * self.leap.size)
         noise = thresholds.STANDS_OUT * (self._falls.size + lone_fall)
         return is_regular and self._risen > max(noise, room / thresholds.REACH)

@@ -2,36 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
-from memguard.analysis.growing_holders import Grower, find_growers
-from memguard.analysis.thresholds import Thresholds
-from memguard.analysis.views import View
+from memguard.analysis.growing_holders import Group, by_cause, growing_holders, size
+from memguard.analysis.ledger import Ledger
+from memguard.analysis.timeline import Levels
 from memguard.observations import Census, Clues
 
 
-def growing_parts(view: View, rules: Thresholds, clues: Clues) -> list[Grower]:
+def growing_parts(ledger: Ledger, clues: Clues) -> Iterator[tuple[Ledger, Group, Levels]]:
     """Each with its share of the optimizer's new state. That alone is only unfreezing."""
-    latest = view.walked[-1][1]
-    if not latest.model_parts:
-        return []
-    walked = [
-        (observation, replace(census, holdings=census.model_parts))
-        for observation, census in view.walked
-        if census.model == latest.model and census.model_parts
-    ]
-    growers = find_growers(view, walked, rules, clues.phases)
-    gains = [_state(census) - _state(walked[0][1]) for _, census in walked]
-    return [
-        replace(
-            grower,
-            sizes=tuple(
-                point._replace(level=point.level + max(0, gain) / len(growers))
-                for point, gain in zip(grower.sizes, gains, strict=True)
-            ),
-        )
-        for grower in growers
-    ]
+    latest = ledger.last.census
+    if not (latest and latest.model_parts):
+        return
+    walks = [(o, c) for o in ledger.series if (c := o.census) and c.model == latest.model]
+    walks = [(o, census) for o, census in walks if census.model_parts]
+    series = [replace(o, census=replace(c, holdings=c.model_parts)) for o, c in walks]
+    parts = Ledger(series, ledger.rules)
+    gains = [max(0, _state(census) - _state(walks[0][1])) for _, census in walks]
+    for group in (groups := by_cause(growing_holders(parts), parts, clues)):
+        own = zip(parts.held(group, size), gains, strict=True)
+        yield parts, group, [(at, level + gain / len(groups)) for (at, level), gain in own]
 
 
 def _state(census: Census) -> int:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from memguard.paths import Route
-from memguard.records import HOST, Phase, Unit
+from memguard.records import Phase
 
 
-@dataclass(frozen=True)
 class Request:
-    optional: bool = field(default=False, kw_only=True)  # no verdict rests on it
+    pass
 
 
 @dataclass(frozen=True)
 class WalkOwners(Request):
-    garbage: bool  # look for young garbage too
+    garbage: bool = False  # look for it too, among the young objects
+    old_garbage: bool = False  # ... and among the newest of those that have survived a collection
 
 
 @dataclass(frozen=True)
@@ -24,21 +24,9 @@ class ReadWorkers(Request):
 
 
 @dataclass(frozen=True)
-class Rise:
-    size: float
-    small: int  # the part of it in Python's small objects, as the counters estimate it
-
-
-@dataclass(frozen=True)
 class SearchHeap(Request):
     libraries: bool  # False: for garbage only
     since: int = 0  # the observation at which the growth began
-    harmless: Rise | None = None  # if garbage of that size would need no more than a note
-
-
-@dataclass(frozen=True)
-class FindPhase(Request):
-    routes: tuple[Route, ...]
 
 
 @dataclass(frozen=True)
@@ -60,8 +48,7 @@ class LookInWorkers(Request):
 
 @dataclass(frozen=True)
 class ExplainNative(Request):
-    searched: bool  # a search of the heap has found no holder
-    phase: Phase = Phase.TRAIN
-    device: str = HOST
-    unit: Unit = "epoch"
-    rate: float = 0.0  # bytes per ``unit``
+    phase: Phase
+    device: str
+    per_batch: float  # bytes
+    per_epoch: float

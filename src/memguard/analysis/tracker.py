@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, pairwise
 
 from memguard import paths
 from memguard.analysis import kinds, thresholds
-from memguard.analysis.evidence import Cause, Source
-from memguard.analysis.thresholds import Thresholds, explains
+from memguard.analysis.evidence import Bound, Cause, Row
+from memguard.analysis.forecast import is_within_the_data
+from memguard.analysis.growing_holders import Group
+from memguard.analysis.thresholds import KEPT, LEEWAY, SUSPICION, TRUST, Rules, explains
+from memguard.analysis.timeline import Growth
 from memguard.analysis.verdict import Verdict
-from memguard.analysis.views import ends_a, position
 from memguard.observations import Mark, Moment, Observation, Progress, Round
+from memguard.paths import Route
 from memguard.records import FixResult, Forecast, Status
+
+_EMPTIED = "it was seen to be emptied, so it only raises the peak"
 
 
 @dataclass(frozen=True)
@@ -25,10 +30,9 @@ class Entry:
     serial: int = field(default_factory=count().__next__)
     ignored: bool = False  # kept all the same, since it explains the counters
     forecast: Forecast | None = None
-    steps_per_epoch: int | None = None  # once there has been an epoch to give the rate in
-    seen: Moment = field(default_factory=Moment)  # growing, for the last time
+    per_epoch: float | None = None  # its gain, once it has lasted an epoch
     confirmed_in: int = 0  # the latest fit that bore it out
-    sightings: frozenset[object] = frozenset()
+    sightings: frozenset[object] = frozenset()  # of waste
     curve: tuple[tuple[float, int], ...] = ()
     rounds: tuple[Round, ...] = ()  # the first and the latest
     turns: int = 0  # that its fixes have had
@@ -38,11 +42,9 @@ class Entry:
         return self.status in (Status.CONFIRMED, Status.FIXED)
 
     @property
-    def growth_per_epoch(self) -> float:
-        """What it is still expected to add."""
-        steps = {"step": self.steps_per_epoch or 0, "epoch": 1, "fit": 0}[self.cause.unit]
-        rate = 0.0 if self.status is Status.SETTLED else self.cause.trend.rate * steps
-        return min(rate, self.cause.to_come) if self.status is Status.BOUNDED else rate
+    def is_open(self) -> bool:
+        """Whether it grows, for all that is known."""
+        return self.cause.grows and self.status is not Status.SETTLED and not self.is_being_fixed
 
     @property
     def fixes(self) -> tuple[FixResult, ...]:
@@ -51,13 +53,13 @@ class Entry:
     @property
     def is_being_fixed(self) -> bool:
         freed = sum(fix.freed_bytes for fix in self.fixes)
-        return freed > 0 and explains(freed, self.cause.trend.per_window or self.cause.retained)
+        return freed > 0 and explains(freed, self.cause.trend.per_rise or self.cause.retained)
 
 
 class Tracker:
-    def __init__(self, rules: Thresholds) -> None:
-        self.leads: list[Cause] = []  # all that rose at the latest walk, if only once
-        self._walked_at = -1
+    def __init__(self, rules: Rules) -> None:
+        self.leads: list[tuple[Route, ...]] = []  # the holders that are worth following
+        self.is_undecided = False  # something rises that has yet to have its verdict
         self._rules = rules
         self._entries: dict[int, Entry] = {}
 
@@ -65,112 +67,116 @@ class Tracker:
     def entries(self) -> list[Entry]:
         return list(self._entries.values())
 
-    @property
-    def is_decided(self) -> bool:
-        """Whether all that rises has had its verdict, and no fix is at work on it."""
-        entries = self.entries
-        return not any(e.status is Status.SUSPECTED or e.rounds for e in entries) and all(
-            any(entry.cause.is_same_as(lead) for entry in entries)
-            for lead in self.leads
-            if lead.trend.highs[-1].at.serial == self._walked_at
-        )
-
     def note(
         self,
-        growth: list[tuple[Verdict, Status | None]],
+        groups: Sequence[Group],
+        verdicts: Sequence[Verdict],
         waste: Iterable[Cause],
         last: Observation,
         progress: Progress,
     ) -> None:
-        if last.census:
-            self.leads = [verdict.cause for verdict, _ in growth]
-            self._walked_at = last.at.serial
-        taken: set[tuple[int, str]] = set()
-        for verdict, status in sorted(growth, key=lambda pair: pair[1] is None):
-            cause = verdict.cause
-            known = (e for e in self.entries if (e.serial, cause.unit) not in taken)
-            entry = next((e for e in known if e.cause.is_same_as(cause)), None)
-            if entry is None and status:
-                entry = Entry(cause)
-            if entry and (status or (entry.cause.grows and entry.status is not Status.SETTLED)):
-                is_first = not any(serial == entry.serial for serial, _ in taken)
-                taken.add((entry.serial, cause.unit))
-                self._put(self._grown(entry, verdict, status, last, progress, is_first=is_first))
-        for entry in self.entries:
-            if not any(serial == entry.serial for serial, _ in taken):
-                self._note_no_growth(entry, last)
+        untold, early = dict(self._entries), False
+        for verdict in verdicts:
+            entry = next((e for e in untold.values() if e.cause.is_same_as(verdict.cause)), None)
+            if status := verdict.status:
+                entry = untold.pop(entry.serial) if entry else Entry(verdict.cause)
+                self._put(self._grown(entry, verdict, status, last))
+            early |= entry is None and verdict.cause.trend.rises < SUSPICION
+        for entry in untold.values():
+            self._note_no_growth(entry, last, progress)
         for cause in waste:
             self._note_waste(cause, last.at)
+        if last.census:
+            self._note_leads(groups, verdicts)
+        self.is_undecided = early or any(_awaits_evidence(e, last.at) for e in self.entries)
+
+    def _note_leads(self, groups: Sequence[Group], verdicts: Sequence[Verdict]) -> None:
+        """Those that have risen by a floor, or that may hide memory."""
+        causes = [*(v.cause for v in verdicts), *(e.cause for e in self.entries if e.is_open)]
+        risen = [route for cause in causes for route in cause.routes]
+        being_fixed = [route for e in self.entries if e.is_being_fixed for route in e.cause.routes]
+        self.leads = [
+            routes
+            for group in groups
+            for routes in [tuple(holding.route for holding in group)]
+            if paths.overlap(routes, risen) or any(h.units and not h.sized for h in group)
+            if not paths.overlap(routes, being_fixed)
+        ]
 
     def note_round(self, serial: int, latest: Round | None) -> None:
         """None for a turn at which no fix had reason to run."""
         entry = self._entries[serial]
         entry = replace(entry, turns=entry.turns + 1)
         if latest is not None:
-            kept = entry.rounds[1:][-thresholds.WINDOWS_KEPT :]
+            kept = entry.rounds[1:][-KEPT:]
             entry = replace(entry, rounds=(*entry.rounds[:1], *kept, latest))
             if entry.is_being_fixed and entry.status is not Status.BOUNDED:
                 entry = replace(entry, status=self._status_under_fix(entry))
+                self.leads = [r for r in self.leads if not paths.overlap(r, entry.cause.routes)]
         self._put(entry)
 
-    def _grown(
-        self,
-        entry: Entry,
-        verdict: Verdict,
-        status: Status | None,
-        last: Observation,
-        progress: Progress,
-        *,
-        is_first: bool,
-    ) -> Entry:
-        cause, old = verdict.cause, entry.cause
+    def _grown(self, entry: Entry, verdict: Verdict, status: Status, last: Observation) -> Entry:
+        cause, old, progress = verdict.cause, entry.cause, verdict.progress
         if entry.is_being_fixed:  # the record keeps the rate from before
             return entry
-        if not old.grows and old is not cause and status is not Status.CONFIRMED:
+        is_as_before = entry.sightings or cause.retained <= (1 + LEEWAY) * old.retained
+        is_over = not old.grows or entry.status is Status.SETTLED
+        if is_over and is_as_before and status is not Status.CONFIRMED:
             return entry
-        if cause.is_unsearched and not entry.is_leak and status is None:
-            return entry if old.searched else replace(entry, cause=cause)
-        if _describes_better(cause, entry) and not (cause.is_unsearched and old.searched):
-            has_epochs = last.at.epoch > cause.trend.start.epoch and not last.at.validating
-            entry = replace(
-                entry,
-                cause=cause,
-                forecast=verdict.forecast,
-                ignored=self._is_ignored(cause),
-                steps_per_epoch=progress.steps_per_epoch if has_epochs else None,
-            )
-        elif cause.pointer:  # it may come after the search that the entry's cause rests on
-            entry = replace(entry, cause=replace(old, pointer=cause.pointer, usage=cause.usage))
-        if is_first:
-            curve = (*entry.curve[-thresholds.WALKS_KEPT :], (last.reading.time, cause.retained))
-            entry = replace(entry, curve=curve)
+        if entry.is_leak and old.grows and not cause.holdings:
+            cause = replace(cause, phase=old.phase)  # from here on, phases may pass unread
+        forecast = verdict.forecast
         if status is Status.CONFIRMED:
-            entry = replace(entry, status=status, confirmed_in=last.at.fit)
-        elif status and not entry.is_leak and (is_first or status is Status.BOUNDED):
-            bound = cause.bound or (None if is_first else entry.cause.bound)
-            entry = replace(entry, status=status, cause=replace(entry.cause, bound=bound))
-        seen = max(entry.seen, cause.trend.highs[-1].at, key=lambda at: at.serial)
-        return replace(entry, seen=seen)
+            entry = replace(entry, confirmed_in=cause.trend.end.fit)
+        elif forecast and not (entry.is_leak or is_within_the_data(forecast, cause, progress)):
+            forecast = None
+        is_news = not entry.curve or cause.trend.end is last.at
+        curve = (*entry.curve[-KEPT:], (last.reading.time, cause.retained))
+        return replace(
+            entry,
+            cause=cause,
+            status=entry.status if entry.is_leak and status is not Status.CONFIRMED else status,
+            forecast=forecast,
+            ignored=self._is_ignored(cause),
+            per_epoch=cause.trend.per_epoch(progress),
+            curve=curve if is_news else entry.curve,
+        )
 
-    def _note_no_growth(self, entry: Entry, last: Observation) -> None:
-        cause, now = entry.cause, last.at
-        has_looked = bool(last.census) or (cause.source is Source.SLACK and now.is_boundary)
-        if cause.source is Source.WORKERS:
+    def _note_no_growth(self, entry: Entry, last: Observation, progress: Progress) -> None:
+        cause, trend, now = entry.cause, entry.cause.trend, last.at
+        is_followed = bool(cause.holdings) and not cause.searched
+        has_looked = last.knows(cause.routes) if is_followed else True
+        if cause.row is Row.WORKERS:
             has_looked = last.reading.workers is not None or Mark.FIT in now.marks
-        if not (cause.grows and has_looked) or entry.is_being_fixed:
+        if not (entry.is_open and has_looked):
             return
-        is_comparable = ends_a(cause.unit, now)
-        if entry.is_leak:
-            calm = position(cause.unit, now) - position(cause.unit, entry.seen)
-            if is_comparable and calm >= thresholds.WINDOWS_TO_SETTLE * cause.trend.span:
-                self._put(replace(entry, status=Status.SETTLED))
-        elif is_comparable and entry.status is not Status.SETTLED:
-            held = last.census.size_at(cause.routes) if last.census else 0
-            # One that still has its memory is worth a note. Any other was warm-up.
-            if entry.confirmed_in or (held and explains(held, cause.retained)):
-                self._put(replace(entry, status=Status.SETTLED))
-            else:
+        # A pass may gain in bursts, and an epoch in one phase.
+        has_come_round = progress.endless or now.epochs_ended > trend.end.epoch
+        waited = trend.window.position(now) - trend.highs[-1].position
+        is_level = waited >= TRUST * trend.span or (
+            trend.window.is_in_pass and not progress.endless
+        )
+        is_comparable = trend.window.ends_at(now) or (trend.window.is_in_pass and now.is_boundary)
+        has_settled = is_comparable and has_come_round and is_level
+        if entry.confirmed_in:
+            self._put(replace(entry, status=Status.SETTLED) if has_settled else entry)
+        elif not is_followed:  # warm-up of some library. The account still has its bytes
+            if is_comparable:
                 del self._entries[entry.serial]
+        elif not explains(sum(h.size for h in _held(cause, last)), cause.total("size")):
+            self._note_emptied(entry, now)
+        elif has_settled:
+            self._put(replace(entry, status=Status.SETTLED))
+        elif Mark.FIT in now.marks and cause.bound and cause.bound.within_pass:
+            self._put(replace(entry, status=Status.SUSPECTED, cause=replace(cause, bound=None)))
+
+    def _note_emptied(self, entry: Entry, now: Moment) -> None:
+        cause = entry.cause
+        if cause.retained < self._rules.substantial or cause.trend.end.fit != now.fit:
+            del self._entries[entry.serial]
+            return
+        peak = replace(cause, trend=Growth(), bound=Bound(_EMPTIED, cause.retained))
+        self._put(replace(entry, cause=peak, status=Status.BOUNDED, forecast=None, per_epoch=None))
 
     def _note_waste(self, cause: Cause, now: Moment) -> None:
         entry = next((e for e in self.entries if e.cause.is_same_as(cause)), None) or Entry(cause)
@@ -195,11 +201,11 @@ class Tracker:
         """Fixed means that the whole process is flat, but for what other findings add."""
         cause, levels = entry.cause, [(entry.rounds[0].at, float(entry.rounds[0].after))]
         for before, this in pairwise(entry.rounds):
-            if ends_a(cause.unit, this.at):
+            if cause.trend.window.ends_at(this.at):
                 # What comes back whole between two rounds has not left.
-                window = cause.trend.per_window or cause.retained
+                window = cause.trend.per_rise or cause.retained
                 pile = max(window, cause.growth_between(before.at, this.at))
-                left = max(this.after, this.before - thresholds.PILE_SPREAD * pile)
+                left = max(this.after, this.before - (1 + thresholds.FIX_RESIDUE) * pile)
                 levels.append((this.at, left))
         (then, first), (now, last) = levels[-self._rules.patience - 1 :][0], levels[-1]
         others = sum(
@@ -207,22 +213,22 @@ class Tracker:
             for other in self.entries
             if other.serial != entry.serial
             and other.cause.grows
-            and other.cause.source is not Source.SLACK
+            and other.cause.row is not Row.SLACK
             and other.status not in (Status.FIXED, Status.SETTLED)
         )
         unfixed = cause.growth_between(then, now)
         residue = thresholds.FIX_RESIDUE * unfixed
         allocated = {each.at: each.allocated for each in entry.rounds}
-        if allocated[now] - allocated[then] - others <= residue and cause.source is Source.HOLDER:
+        if allocated[now] - allocated[then] - others <= residue and cause.row is Row.HOLDER:
             residue = max(residue, self._rules.resident_floor)  # the rest may be creep
         if last - first - others <= residue:
-            return Status.FIXED if len(levels) > thresholds.ROUNDS_TO_PROVE else entry.status
-        has_lapsed = unfixed >= thresholds.WINDOWS_TO_LAPSE * cause.trend.per_window
+            return Status.FIXED if len(levels) > SUSPICION else entry.status
+        has_lapsed = unfixed >= TRUST * cause.trend.per_rise
         return Status.CONFIRMED if has_lapsed and entry.is_leak else entry.status
 
     def _put(self, entry: Entry) -> None:
         self._entries[entry.serial] = entry
-        if len(self._entries) > thresholds.MOST_FINDINGS:
+        if len(self._entries) > KEPT:
             least = min(self.entries[:-1], key=lambda e: (e.is_leak, e.cause.retained))
             del self._entries[least.serial]
 
@@ -233,9 +239,14 @@ class Tracker:
         return bool(routes) and all(paths.covers_routes(patterns, [each]) for each in routes)
 
 
-def _describes_better(cause: Cause, entry: Entry) -> bool:
-    """Like moments give the truer rate, and of those the view with more rises."""
-    old = entry.cause
-    if cause.unit == old.unit or not old.grows or entry.status is Status.SETTLED:
-        return True
-    return (cause.unit != "step", cause.trend.windows) > (old.unit != "step", old.trend.windows)
+def _awaits_evidence(entry: Entry, now: Moment) -> bool:
+    """Each fit that leaks must hear of it. A doubt waits for room to run short, which is slow."""
+    if entry.status is Status.CONFIRMED:
+        return entry.is_open and entry.confirmed_in < now.fit
+    if bound := entry.cause.bound:
+        return entry.is_open and bound.within_pass
+    return entry.status is Status.SUSPECTED and not entry.ignored
+
+
+def _held(cause: Cause, last: Observation) -> Group:
+    return tuple(last.holdings[route] for route in cause.routes if route in last.holdings)

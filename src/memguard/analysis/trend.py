@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from statistics import median
+from itertools import accumulate, pairwise
+from statistics import median, median_low
 from typing import NamedTuple
 
-from memguard.analysis import thresholds
+from memguard.analysis.thresholds import LEEWAY, RECENT, STANDS_OUT, TRUST, UNEVENNESS, explains
 from memguard.observations import Moment
 
 
@@ -23,113 +23,121 @@ class Trend:
     """The unbroken rise at the end of a series."""
 
     highs: tuple[Point, ...] = ()  # where it started, and where each rise ended
-    windows: int = 0  # rises
+    floor: float = 0.0  # that each of them cleared
     rate: float = 0.0  # per unit of position
-    per_window: float = 0.0
-    span: float = 1.0  # positions from one rise to the next
+    per_rise: float = 0.0
+    span: int = 1  # the most positions from one rise to the next, of late
 
     @property
-    def rise(self) -> float:
+    def rises(self) -> int:
+        return max(0, len(self.highs) - 1)
+
+    @property
+    def gain(self) -> float:
         return self.highs[-1].level - self.highs[0].level if self.highs else 0.0
 
     @property
     def start(self) -> Moment:
         return self.highs[0].at
 
+    @property
+    def end(self) -> Moment:
+        return self.highs[-1].at
 
-def climbing(points: Sequence[Point], floor: float) -> Trend:
-    """For points at uneven steps: the new highs, each by ``floor``, since the level last fell."""
-    highs, peak = list(points[:1]), float("-inf")
-    for point in points[1:]:
-        top, gained = highs[-1], highs[-1].level - highs[0].level
-        if point.level >= top.level + floor:
-            highs.append(point)
-        elif (fall := top.level - point.level) >= 0 and not gained:
-            highs = [point]
-        elif fall >= floor and thresholds.explains(fall, gained):
-            highs, peak = [point], max(peak, top.level)
-        if point.at.fit != top.at.fit:
-            peak = float("-inf")
-    if len(highs) < 2 or highs[-1].level < peak + floor:  # it has been let go from there before
+
+def rising(points: Sequence[Point], floor: float) -> Trend:
+    """The rises of what was kept for good, as far back as they have had their present pace."""
+    if len(highs := kept_highs(points, floor)) < 2:
         return Trend()
-    # The first stretch may have begun long before the rise did.
-    recent = highs[max(min(1, len(highs) - 2), len(highs) // 3, len(highs) - thresholds.RECENT) :]
-    span = max(b.position - a.position for a, b in pairwise(highs[-len(recent) - 1 :]))
-    if points[-1].position - highs[-1].position > span:
+    falls = list(_falls(points))
+    for fall in falls:  # one that takes back much of the rise breaks it
+        if explains(fall.depth, highs[-1].level - highs[0].level):
+            later = [high for high in highs if high.at.serial > fall.bottom.at.serial]
+            highs = highs if fall.top.at.serial < highs[0].at.serial else [fall.bottom, *later]
+    if len(highs) < 2:
         return Trend()
-    per_window = (recent[-1].level - recent[0].level) / (len(recent) - 1)
-    rate = slope(recent[0], recent[-1])
-    return Trend(tuple(highs), len(highs) - 1, rate, per_window, max(1, span))
-
-
-def rising(points: Sequence[Point], floor: float, *, steady: bool = False) -> Trend:
-    """For the ends of epochs or fits: the longest rise, of ``floor`` in each, up to the last.
-
-    A leak that strikes every third epoch, or lies under noise, shows in the lows of longer
-    periods. ``steady`` also wants the rises to be alike, which those of a filling cache are not.
-    """
-    if len(points) < 2 or points[-1].level <= min(point.level for point in points):
+    slopes = [slope(*pair) for pair in pairwise(highs)]
+    pace = median(slopes[-TRUST:])
+    # A filling cache's steep start is no evidence for its tail, nor a creep for a leak after it.
+    first = next((n for n, s in enumerate(slopes) if _is_like(s, pace)), len(slopes) - 1)
+    highs = highs[first:]
+    recent = list(pairwise(highs))[-RECENT:]
+    span = max(1, *(later.position - earlier.position for earlier, later in recent))
+    if points[-1].position - highs[-1].position > span or not _stands_out(highs, falls):
         return Trend()
-    best = _rise(points, 1, floor, steady)
-    if not best.windows and _has_stalled(points, floor):
-        return best
-    for period in range(2, thresholds.LONGEST_PERIOD + 1):
-        if len(points) // period - 1 <= max(best.windows, thresholds.PERIODS_TO_TRUST - 1):
-            break
-        trend = _rise(points, period, floor, steady)
-        if trend.windows > best.windows and trend.windows >= thresholds.PERIODS_TO_TRUST:
-            best = trend
-    return best
+    # The first rise may have begun anywhere in its window.
+    whole = recent[1:] or recent
+    typical = median_low(slope(*pair) for pair in whole)
+    usual = [pair for pair in whole if _is_like(slope(*pair), typical, STANDS_OUT)]
+    gain = sum(later.level - earlier.level for earlier, later in usual)
+    rate = gain / sum(max(1, later.position - earlier.position) for earlier, later in usual)
+    return Trend(tuple(highs), floor, rate, gain / len(usual), span)
 
 
-def _rise(points: Sequence[Point], period: int, floor: float, steady: bool) -> Trend:
-    lows = points if period == 1 else _lows(points, period)
-    steps: list[tuple[Point, Point]] = []
-    for earlier, later in reversed(list(pairwise(lows))):
-        if slope(earlier, later) < floor:
-            break
-        steps.append((earlier, later))
-    if steady and steps:
-        least = median(slope(*step) for step in steps) / thresholds.UNEVENNESS
-        uneven = (n for n, step in enumerate(steps) if slope(*step) < least)
-        del steps[next(uneven, len(steps)) :]
-    if not steps:
-        return Trend()
-    first, last = steps[-1][0], steps[0][1]
-    if not _stands_out(points, first, last):
-        return Trend()
-    rate = median(slope(*step) for step in steps[: thresholds.RECENT])
-    highs = (first, *(later for _, later in reversed(steps)))
-    return Trend(highs, len(steps), rate, rate, period)
-
-
-def _has_stalled(points: Sequence[Point], floor: float) -> bool:
-    """Whether the wait for a new high is the longest yet. Long periods would be slow to tell."""
-    high, wait, longest = points[0].level, 0, 0
-    for point in points[1:]:
-        if point.level >= high + floor:
-            high, wait, longest = point.level, 0, max(longest, wait)
-        else:
-            wait += 1
-    return wait > longest
+def kept_highs(points: Sequence[Point], floor: float) -> list[Point]:
+    """Each point from which the series stays a floor above the one before: no tooth is one."""
+    lows = list(accumulate((point.level for point in reversed(points)), min))[::-1]
+    if not lows or lows[-1] < lows[0] + floor:  # by far the usual case
+        return []
+    highs: list[Point] = []
+    for point, low in zip(points, lows, strict=True):
+        if low <= lows[0]:
+            highs = [point._replace(level=low)]
+        elif low >= highs[-1].level + floor:
+            highs.append(point._replace(level=low))
+    return highs
 
 
 def slope(earlier: Point, later: Point) -> float:
     return (later.level - earlier.level) / max(1, later.position - earlier.position)
 
 
-def _lows(points: Sequence[Point], period: int) -> list[Point]:
-    starts = range(len(points) % period, len(points), period)
-    return [
-        points[start]._replace(level=min(point.level for point in points[start : start + period]))
-        for start in starts
-    ]
+def level_at(points: Sequence[Point], position: float) -> float:
+    """Between the two points around it, or that of the nearest."""
+    for earlier, later in pairwise(points):
+        if later.position > position:
+            return earlier.level + slope(earlier, later) * max(0, position - earlier.position)
+    return points[-1].level
 
 
-def _stands_out(points: Sequence[Point], first: Point, last: Point) -> bool:
-    """Whether a rise is more than the series has shown that it can take back."""
-    drops = sorted(
-        (a.level - b.level for a, b in pairwise(points) if b.level < a.level), reverse=True
+def _is_like(one: float, other: float, within: float = UNEVENNESS) -> bool:
+    return max(one, other) <= within * min(one, other)
+
+
+class _Fall(NamedTuple):
+    foot: Point  # from which the series had climbed to it
+    top: Point
+    bottom: Point
+
+    @property
+    def depth(self) -> float:
+        return self.top.level - self.bottom.level
+
+
+def _falls(points: Sequence[Point]) -> Iterator[_Fall]:
+    foot = top = points[0]
+    for point, following in zip(points, [*points[1:], None], strict=True):
+        if point.level >= top.level:
+            foot, top = point if point.level <= foot.level else foot, point
+        elif following is None or following.level >= point.level:
+            yield _Fall(foot, top, point)
+            is_back = explains(top.level - point.level, top.level - foot.level)
+            foot, top = point if is_back else foot, point
+
+
+def _stands_out(highs: Sequence[Point], falls: Sequence[_Fall]) -> bool:
+    """Whether a rise is more than the series has shown that it can take back.
+
+    Several falls are its noise, or a saw. One alone is a clean-up if most of it had never been
+    gained. Otherwise it is a tooth, which the rise must outgrow or outlast.
+    """
+    gain, lasted = highs[-1].level - highs[0].level, highs[-1].position - highs[0].position
+    deepest = sorted(falls, key=lambda fall: -fall.depth)[:2]
+    if deepest[1:] and gain <= STANDS_OUT * deepest[1].depth:
+        return False
+    return all(
+        top.level - foot.level < foot.level - bottom.level
+        or gain > (1 + LEEWAY) * (top.level - max(foot.level, bottom.level))
+        or lasted > STANDS_OUT * (bottom.position - foot.position)
+        for foot, top, bottom in deepest
     )
-    # One drop is a clean-up. Several are the series' noise, or the teeth of a saw.
-    return len(drops) < 2 or last.level - first.level > thresholds.STANDS_OUT * drops[1]

@@ -77,7 +77,6 @@ class AutoGuard(LoopAdapter):
         controls.add(optimizer)
         rank, ranks = torch_ranks()
         frames = user_frames(threading.get_ident())
-        self._high = self._last_rise = 0
         self._is_in_function = any(f.f_code.co_flags & inspect.CO_OPTIMIZED for f in frames)
         model = "" if controls.model() is None else f"{class_name(type(controls.model()))}, "
         announce(f"a PyTorch loop ({model}{class_name(type(optimizer))})")
@@ -88,13 +87,6 @@ class AutoGuard(LoopAdapter):
         # Nothing says that all ranks take the same steps, so a vote among them could hang.
         self._may_halt &= ranks == 1
         return InferredMarks(self)
-
-    def step(self, *, is_inferred: bool = False) -> None:
-        super().step(is_inferred=is_inferred)
-        # Any pass may be the last, and a function's variables are gone before that is known.
-        if self.has_ended_a_pass and self._is_in_function and self._monitor:
-            level = self._monitor.history.readings.counters.glimpse()
-            self._last_rise, self._high = level - (self._high or level), max(level, self._high)
 
     def add(self, optimizer: object) -> None:
         if self._monitor:
@@ -116,17 +108,17 @@ class AutoGuard(LoopAdapter):
     def give_way(self) -> None:
         """To a callback or a ``watch``, which will have the last word."""
         if monitor := self._let_go():
-            monitor.leave(quietly=not monitor.history.entries)
+            monitor.leave(quietly=not monitor.has_findings)
 
     def end_with_the_process(self, error: BaseException | None) -> None:
         monitor = self._monitor
         if error is not None:
             self.controls.unwound = _variables_in(error)
             self._fail(error)
-        elif monitor and self._is_in_function and monitor.history.entries:
+        elif monitor and self._is_in_function and monitor.has_findings:
             monitor.leave()  # its variables are gone, which would read as a leak that has ended
         else:
-            if monitor and self._is_in_function and _has_risen_lately(monitor, self._last_rise):
+            if monitor and self._is_in_function and monitor.has_risen_lately:
                 self.doubt("memory rose in the last epoch, and was freed before it could be named")
             try:
                 self.end()
@@ -151,14 +143,6 @@ class AutoGuard(LoopAdapter):
         self.end()
         console.say(text.format_block("ending the program, since its loop cannot be left"))
         raise SystemExit(_STOPPED)
-
-
-def _has_risen_lately(monitor: Monitor, glimpsed: int) -> bool:
-    """A run that dozes has no reading of its last epoch, but only a glimpse."""
-    history = monitor.history
-    ends = [o.reading.total for o in history.series.observations if o.at.is_boundary]
-    read = history.readings.latest.total - max(ends) if ends else 0
-    return max(read, glimpsed) >= history.rules.substantial
 
 
 def _variables_in(error: BaseException) -> list[Edge]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from memguard import paths
-from memguard.analysis.evidence import Cause, Source
+from memguard.analysis.evidence import Cause, Row
 from memguard.analysis.kinds import phrases
 from memguard.analysis.kinds.fit_leftover import is_gradient_registry
 from memguard.analysis.tracker import Entry
@@ -70,7 +70,7 @@ def offers(job: Job) -> dict[str, str]:
 
 
 def _is_plain_holder(job: Job) -> bool:
-    return job.cause.source is Source.HOLDER and not is_gradient_registry(job.cause)
+    return job.cause.row is Row.HOLDER and not is_gradient_registry(job.cause)
 
 
 def _then_collect(attempt: Attempt) -> Attempt:
@@ -81,8 +81,9 @@ def _then_collect(attempt: Attempt) -> Attempt:
 
 def _drop_old_entries(job: Job) -> Attempt:
     cause = job.cause
-    window = job.entry.steps_per_epoch if cause.unit == "step" else None
-    keep = cause.entry_rate * (window or cause.trend.span)
+    # An epoch's worth, or that of one rise if those are rarer.
+    gain = max(job.entry.per_epoch or 0, cause.trend.rate * cause.trend.span)
+    keep = cause.entry_rate * gain / cause.trend.rate
     attempt = job.holders.drop_old_entries(job.named_for_dropping, keep)
     # Models and figures sit in cycles, so dropping them frees nothing by itself.
     return _then_collect(attempt) if cause.charged or cause.total("models") else attempt
@@ -119,14 +120,14 @@ def _saying(hint: str, would_apply: Callable[[Job], bool]) -> Callable[[Job], st
 FIXES = (
     Fix(
         "collect",
-        lambda job: job.cause.source is Source.GARBAGE,
+        lambda job: job.cause.row is Row.GARBAGE,
         lambda _: collect(),
         lambda _: 'fix="safe" runs the collector as the run goes on',
         awaits_confirmation=False,
     ),
     Fix(
         "trim",
-        lambda job: job.cause.source is Source.SLACK and not job.cause.bound,
+        lambda job: job.cause.row is Row.SLACK and not job.cause.bound,
         lambda _: trim(),
         _saying(
             'fix="safe" gives free memory back as the run goes on',
@@ -176,11 +177,11 @@ FIXES = (
     ),
     Fix(
         "clear_session",
-        lambda job: job.has_session and job.cause.unit == "fit" and not job.cause.holdings,
+        lambda job: job.has_session and job.cause.trend.is_between_fits and not job.cause.holdings,
         lambda _: clear_session.clear_session(),
         _saying(
             'fix="aggressive" clears the Keras session as each fit ends',
-            lambda job: job.cause.source is not Source.GARBAGE and not clear_session.obstacle(),
+            lambda job: job.cause.row is not Row.GARBAGE and not clear_session.obstacle(),
         ),
     ),
 )

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from memguard import paths
-from memguard.analysis.evidence import Source
+from memguard.analysis.evidence import Row
 from memguard.analysis.thresholds import is_room_short
 from memguard.analysis.tracker import Entry
 from memguard.config import Config
@@ -53,11 +53,11 @@ class FixRunner:
     def offers(self, entry: Entry) -> dict[str, str]:
         hints = registry.offers(self._job(entry))
         cause = entry.cause
-        if cause.unit == "fit" or cause.source not in (Source.NATIVE, Source.ORPHANS):
+        if cause.trend.is_between_fits or cause.row not in (Row.UNEXPLAINED, Row.ORPHANS):
             return hints
         if cause.device == HOST and not (self._config.trace_native or cause.usage.location):
             hints["trace"] = "trace_native=True finds the line that allocates it, with memray"
-        if cause.source is Source.NATIVE and not self._config.inspect_layers:
+        if cause.row is Row.UNEXPLAINED and not self._config.inspect_layers:
             hints["layers"] = "inspect_layers=True searches the layers for it"
         return hints
 
@@ -99,7 +99,7 @@ class FixRunner:
         self, entry: Entry, result: FixResult, attempt: Attempt, *readings: Reading
     ) -> FixResult:
         before, after = (_level(reading, result.name) for reading in readings)
-        window = entry.cause.trend.per_window or entry.cause.retained
+        window = entry.cause.trend.per_rise or entry.cause.retained
         has_freed = attempt.applied and before - after > min(
             self._config.min_growth, _NOISE * window
         )

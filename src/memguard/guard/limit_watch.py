@@ -2,42 +2,60 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from dataclasses import replace
+from collections import Counter, defaultdict, deque
 
-from memguard.analysis.limit_risk import Outlook, Standing
+from memguard.analysis.evidence import Row
+from memguard.analysis.limit_risk import Outlook
 from memguard.analysis.save_size import save_size
-from memguard.analysis.thresholds import WARM_UP_STEPS, explains
+from memguard.analysis.thresholds import LEEWAY, SUSPICION, explains
 from memguard.deaths import Death
 from memguard.guard.fit import Fit
-from memguard.guard.pacing.batches import Batches
-from memguard.guard.state.history import History
-from memguard.observations import Mark, Progress
+from memguard.guard.history import History
+from memguard.guard.notifier import Notifier
+from memguard.guard.position import Position
+from memguard.observations import Mark, Reading
 from memguard.records import HOST, Status
 from memguard.reporting.limits import cause_of_death
 
-_LIBRARIES_SHARE = 0.1  # of a card: what the handles and workspaces of cuDNN and cuBLAS may need
-
 
 class LimitWatch:
-    def __init__(self, history: History, fit: Fit, training: Batches, validation: Batches) -> None:
-        self._history, self._fit = history, fit
-        self._training, self._validation = training, validation
+    def __init__(self, history: History, fit: Fit, position: Position, notifier: Notifier) -> None:
+        self._history, self._fit, self._position, self._notifier = history, fit, position, notifier
+        self._validation = position.validation
         self._epochs_before = history.epochs
+        self._before_validation: Reading | None = None
+        self._kept: deque[dict[str, int]] = deque(maxlen=SUSPICION)  # by the latest validations
         history.limits.begin_fit()
 
     def note(self) -> None:
-        steps = self._training.done + self._validation.done
+        steps = self._position.steps
         if self._history.epochs > self._epochs_before:  # in a loop with no steps, it counts as one
-            steps += WARM_UP_STEPS
+            steps += SUSPICION
         self._history.limits.note(self._history.readings.latest, steps)
 
-    def danger(self, progress: Progress) -> Standing | None:
-        return self._history.limits.danger(self._outlook(progress))
+    def check(self, *, for_next_epoch: bool = False) -> None:
+        """Tell the user if the latest reading is near a limit, or over it."""
+        limits = self._history.limits
+        self.note()
+        if for_next_epoch:
+            limits.risk.end_epoch()
+        may_be_near = limits.risk.rises or self._leaking()
+        if may_be_near and (danger := limits.danger(self._outlook(for_next_epoch))):
+            self._notifier.tell_of_limit(danger)
+            return
+        for gauge in self._history.readings.latest.gauges:
+            if gauge.limit.source == "memory_limit" and gauge.limit.used > gauge.limit.total:
+                self._notifier.tell_of_excess(gauge)
 
-    def danger_in_next_epoch(self, progress: Progress) -> Standing | None:
-        self._history.limits.risk.end_epoch()
-        return self._history.limits.danger(replace(self._outlook(progress), whole_epoch=True))
+    def begin_validation(self) -> None:
+        self._before_validation = self._history.readings.latest
+
+    def end_validation(self) -> None:
+        before, self._before_validation = self._before_validation, None
+        if before is not None:
+            now = self._history.readings.latest
+            self._kept.append({d: now.allocated(d) - before.allocated(d) for d in now.memory})
+        self.check()
 
     def ends_this_validation(self, *, is_saved: bool) -> bool:
         """Whether the rest of the pass would not fit, with the save that is to follow it."""
@@ -47,8 +65,9 @@ class LimitWatch:
 
     @property
     def is_a_device_nearly_full(self) -> bool:
+        """Too full for the handles and workspaces that cuDNN and cuBLAS may need."""
         limits = (g.limit for g in self._history.readings.latest.gauges if g.device != HOST)
-        return any(limit.headroom < _LIBRARIES_SHARE * limit.total for limit in limits)
+        return any(limit.headroom < LEEWAY * limit.total for limit in limits)
 
     def explain(self, death: Death, card: int | None) -> str:
         """From the readings between steps: a failed one's memory lives on in its traceback."""
@@ -68,29 +87,31 @@ class LimitWatch:
             return cause_of_death(death, None, None)  # anyone may have killed it
         return cause_of_death(death, last.gauge, last.gained if is_kept else None)
 
-    def _outlook(self, progress: Progress) -> Outlook:
-        left, trained, validation = progress.steps_left, self._training.done, self._validation
+    def _outlook(self, whole_epoch: bool) -> Outlook:
+        left, trained = self._position.progress().steps_left, self._position.training.done
         if left is not None and trained:
-            left = left * (trained + validation.done) // trained  # validation counts as well
-        bounded, per_fit = Counter[str](), Counter[str]()
+            left = left * self._position.steps // trained  # validation counts as well
+        bounded, per_fit, to_come = Counter[str](), Counter[str](), defaultdict[str, float](float)
         for entry in self._history.tracker.entries:
             cause = entry.cause
-            if cause.bound and cause.grows:
+            if cause.bound and cause.row is not Row.GARBAGE:
                 bounded[cause.device] += cause.retained
-            elif entry.status is Status.CONFIRMED and cause.unit == "fit":
+            elif entry.status is Status.CONFIRMED and cause.trend.is_between_fits:
                 per_fit[cause.device] += round(cause.trend.rate)
+            if entry.is_open:
+                to_come[cause.device] += cause.to_come
+        # One pass may have filled a list that the next empties first.
+        validation = {
+            device: min(kept.get(device, size) for kept in self._kept) - bounded[device]
+            for device, size in (self._kept[-1] if self._kept else {}).items()
+        }
+        leaking, save, steps_to_halt = self._leaking(), self._save_size(), self._fit.batches_to_halt
         return Outlook(
-            left,
-            self._leaking(),
-            self._save_size(),
-            self._fit.batches_to_halt,
-            validation.left_behind,
-            bounded,
-            per_fit,
+            left, leaking, save, steps_to_halt, validation, bounded, per_fit, to_come, whole_epoch
         )
 
     def _save_size(self) -> dict[str, int]:
-        walk = self._history.series.latest_walk
+        walk = self._history.timeline.latest_walk
         if self._history.config.on_limit == "warn" or walk is None:
             return {}
         return save_size(walk[1], self._fit.saving, has_stepped=Mark.START not in walk[0].at.marks)

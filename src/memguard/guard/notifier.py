@@ -12,10 +12,11 @@ from memguard.analysis.tracker import Entry
 from memguard.errors import LeakWarning
 from memguard.guard import faults
 from memguard.guard.fit import Fit, Halt
-from memguard.guard.state.history import History
+from memguard.guard.history import History
+from memguard.observations import Gauge
 from memguard.records import Finding, Outcome, Status
 from memguard.reporting import alerts, console, text
-from memguard.reporting.limits import running_out
+from memguard.reporting.limits import over_the_limit, running_out
 
 
 class Notifier:
@@ -25,7 +26,7 @@ class Notifier:
         self.halt: Halt | None = None
         self._history, self._told = history, history.told
         self._on_leak = history.config.on_leak if fit.can_halt else "warn"
-        self._halts_at_limit = history.config.on_limit != "warn" and fit.can_halt and fit.training
+        self.halts_at_limit = history.config.on_limit != "warn" and fit.can_halt and fit.training
         self._is_training = fit.training
         self._on_finding = fit.on_finding
         self._statuses = {entry.serial: entry.status for entry in history.entries}
@@ -59,16 +60,23 @@ class Notifier:
 
     def tell_of_limit(self, danger: Standing) -> None:
         history, device = self._history, danger.gauge.device
-        if self._halts_at_limit:
+        if self.halts_at_limit:
             self.halt = replace(self.halt or Halt(), save=True)
         if device not in self._told.limits:
             self._told.limits.add(device)
             self._told.has_warned = True
             history.remark(remark := running_out(danger.gauge, danger.transient))
-            if self._halts_at_limit:
+            if self.halts_at_limit:
                 remark += "; stopping" if history.config.on_limit == "stop" else "; saving the run"
             elif history.config.on_limit == "warn":
                 remark += '; on_limit="stop" would save a checkpoint and stop'
+            faults.warn(f"memguard: {remark}")
+
+    def tell_of_excess(self, gauge: Gauge) -> None:
+        """Only the user's own limit can be passed."""
+        if gauge.name not in self._told.limits:
+            self._told.limits.add(gauge.name)
+            self._history.doubt(remark := over_the_limit(gauge))
             faults.warn(f"memguard: {remark}")
 
     def speak(self) -> None:
@@ -84,6 +92,7 @@ class Notifier:
         history = self._history
         grave = [e for e in history.entries if e.is_leak or e.status is Status.SUSPECTED]
         leaks = [(entry.serial, entry.status) for entry in grave]
+        leaks += [(0, Status.SUSPECTED)] * bool(history.gains)
         verdict = (leaks, history.outcome is not Outcome.FINISHED)
         is_main = history.rank == 0 and self._is_training
         if verdict != self._told.closed_with and (is_main or leaks):

@@ -10,11 +10,11 @@ from typing import Any
 
 from memguard import signals
 from memguard.config import Config
+from memguard.guard.call_sites import history_for
 from memguard.guard.faults import Faults
 from memguard.guard.fit import Fit
+from memguard.guard.history import History
 from memguard.guard.monitor import Monitor
-from memguard.guard.state.call_sites import history_for
-from memguard.guard.state.history import History
 from memguard.records import Finding
 from memguard.reporting.log.child_reports import ChildReports
 from memguard.reporting.report import Report
@@ -46,14 +46,14 @@ class Session:
         """Start watching a fit. None means that it runs unwatched."""
         if self.config.enabled:
             with self.faults.contain("watching"):
-                started = time.perf_counter()
+                started = time.thread_time()
                 fit = replace(describe(), on_finding=self.on_finding)
                 history = history_for(self.config, fit)
                 history.run_log.child_reports = self._child_reports
                 if history not in self._histories:
                     self._histories.append(history)
                 monitor = Monitor(history, fit)
-                history.budget.seconds += time.perf_counter() - started
+                history.budget.spend(time.thread_time() - started)
                 return monitor
         return None
 

@@ -14,6 +14,10 @@ def running_out(gauge: Gauge, transient: int) -> str:
     return f"{gauge.device} memory is running out: {_usage(gauge)} is used, and rising{step}"
 
 
+def over_the_limit(gauge: Gauge) -> str:
+    return f"{gauge.device} memory is already over its limit: {_usage(gauge)} is used"
+
+
 def cause_of_death(death: Death, gauge: Gauge | None, kept: int | None) -> str:
     """``kept`` is the gain of what stays between steps, if that was the cause."""
     if gauge is None:

@@ -36,12 +36,12 @@ def format_finding(finding: Finding, *, distributed: bool = False) -> str:
 
 def format_closing(summary: Summary, log_dir: Path | None) -> str:
     """One line for a healthy run; otherwise a line more for each finding."""
-    title = wording.verdict(summary.findings, summary.outcome, [summary]) + _on_rank(summary)
+    title = wording.verdict(summary.findings, summary.outcome, [summary])
     leaks = [finding for finding in summary.findings if wording.is_leak(finding)]
     if not (leaks or summary.warned) and summary.outcome in (Outcome.FINISHED, Outcome.RUNNING):
         open_ = [f for f in summary.findings if f.status == Status.SUSPECTED]
         open_ = open_ or [f for f in summary.findings if f.status == Status.BOUNDED and f.holder]
-        if open_:
+        if open_ and not summary.gains:
             others = f" and {len(open_) - 1} more" if len(open_) > 1 else ""
             title += f"; {wording.headline(min(open_, key=wording.gravity))}{others}"
         return format_block(title)

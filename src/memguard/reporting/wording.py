@@ -171,11 +171,27 @@ def verdict(findings: Iterable[Finding], outcome: Outcome, summaries: Sequence[S
     elif fixed:
         found = f"{counted(fixed, 'leak')} fixed"
     else:
-        found = _no_leak(statuses, outcome, summaries)
+        found = ""
     ending = f"; {_ENDING[outcome]}" if outcome in _ENDING else ""
-    is_unjudged = not (confirmed or fixed) and all(summary.too_short for summary in summaries)
-    caveat = " (too short to judge growth)" if is_unjudged else ""
-    return f"{found}{_extent(summaries)}{caveat}{ending}"
+    extent = _extent(summaries) + _whose(summaries)
+    if found:
+        return f"{found}{extent}{ending}"
+    if (gainer := max(summaries, key=_gained)).gains:
+        parts = ", ".join(f"{format_bytes(gain.bytes)} {gain.place}" for gain in gainer.gains)
+        extent = _extent(summaries) + (f" on rank {gainer.rank}" if gainer.ranks > 1 else "")
+        return f"memory grew {format_bytes(_gained(gainer))}{extent}: {parts}{ending}"
+    return f"{_no_leak(statuses, outcome, summaries)}{extent}{ending}"
+
+
+def _gained(summary: Summary) -> int:
+    return sum(gain.bytes for gain in summary.gains)
+
+
+def _whose(summaries: Sequence[Summary]) -> str:
+    """A verdict speaks only for the ranks that were heard from."""
+    ranks = sorted({summary.rank for summary in summaries})
+    is_whole = len(ranks) >= max(summary.ranks for summary in summaries)
+    return "" if is_whole else f" on {name_ranks(ranks)}"
 
 
 def _no_leak(statuses: list[Status], outcome: Outcome, summaries: Sequence[Summary]) -> str:
@@ -185,7 +201,10 @@ def _no_leak(statuses: list[Status], outcome: Outcome, summaries: Sequence[Summa
         return "no leak is still growing"
     is_unwatched = not any(summary.watched for summary in summaries)
     is_doubtful = Status.SUSPECTED in statuses or is_warned or is_unwatched or outcome in DEATHS
-    return "no leak confirmed" if is_doubtful else "no leak found"
+    if is_doubtful:
+        return "no leak confirmed"
+    is_too_short = all(summary.too_short for summary in summaries)
+    return "too short to judge growth" if is_too_short else "no leak found"
 
 
 def _extent(summaries: Sequence[Summary]) -> str:

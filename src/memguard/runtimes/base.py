@@ -57,6 +57,7 @@ class Array(NamedTuple):
     gradients: Callable[[list[Any]], list[object]] | None = None  # those that these tensors have
     # A quick way to the storages of thousands, or None where some need ``blocks``.
     storages: Callable[[list[Any]], Storages | None] | None = None
+    is_lent: Callable[[Any], bool] | None = None  # its library did not allocate it: a file's, say
 
 
 class Part(NamedTuple):
@@ -94,6 +95,7 @@ class Reader:
     model: bool = False  # a module, an optimizer or a traced graph
     trains: Callable[[Any], list[Any]] | None = None  # set for an optimizer: its parameters
     feeds: bool = False  # it hands out data to train on
+    queues: bool = False  # it keeps what one thread or process has made until another takes it
     metric: bool = False  # gathers state until it is reset
     native: bool = False  # holds memory that cannot be sized
 

@@ -128,6 +128,13 @@ def _sharers(tensor: Any) -> int:
         return 1
 
 
+def _is_lent(tensor: Any) -> bool:
+    try:
+        return not _storage(tensor).resizable()
+    except (AttributeError, RuntimeError, ValueError):
+        return False
+
+
 def graph_of(tensor: Any) -> AutogradGraph | None:
     try:
         head = _grad_fn(tensor)
@@ -195,7 +202,9 @@ def _wrapper_shape(wrapper: Any) -> tuple[int, ...]:
 
 
 _PLAIN = Reader(
-    array=Array(_blocks, _shape, _OVERHEAD, _visible, _sharers, graph_of, _gradients, _storages),
+    array=Array(
+        _blocks, _shape, _OVERHEAD, _visible, _sharers, graph_of, _gradients, _storages, _is_lent
+    ),
     members=_attachments,
 )
 # With a ``__torch_dispatch__``, even the size, layout and device may come from the user's code.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from memguard.analysis.evidence import Cause, Source
+from memguard.analysis.evidence import Cause, Row
 from memguard.observations import Batch
 from memguard.records import Kind, Phase
 from memguard.units import format_bytes
@@ -11,7 +11,7 @@ KIND = Kind.BATCH_SPIKE
 
 
 def fits(cause: Cause) -> bool:
-    return cause.source is Source.SPIKE
+    return cause.row is Row.SPIKE
 
 
 def evidence(cause: Cause) -> str:

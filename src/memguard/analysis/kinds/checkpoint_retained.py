@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from memguard.analysis.evidence import Cause
 from memguard.analysis.kinds import phrases
-from memguard.analysis.thresholds import COPIES_PER_WINDOW
+from memguard.analysis.thresholds import TRUST
 from memguard.records import Kind, Phase
 
 KIND = Kind.CHECKPOINT_RETAINED
@@ -13,18 +13,18 @@ KIND = Kind.CHECKPOINT_RETAINED
 def fits(cause: Cause) -> bool:
     if cause.total("stale"):
         return True
-    is_whole_model = cause.unit == "fit" and cause.total("models") > 0
+    is_whole_model = cause.trend.is_between_fits and cause.total("models") > 0
     if not cause.holdings or is_whole_model or cause.has_graph or phrases.is_optimizer_state(cause):
         return False
     # What has the weights' shapes and is stored at every step is their gradients or updates.
-    is_stepwise = cause.unit == "step" or cause.entry_rate > COPIES_PER_WINDOW
+    is_stepwise = cause.trend.window.unit == "step" or cause.entry_rate > TRUST
     is_weights = all(holding.weights for holding in cause.holdings)
     is_weights = is_weights and not (is_stepwise and cause.phase is Phase.TRAIN)
     return cause.phase is Phase.CHECKPOINT or is_weights
 
 
 def evidence(cause: Cause) -> str:
-    if cause.grows:
+    if not cause.total("stale"):
         return phrases.contents(cause)
     return "in buffers that the model has replaced since the save; the rest is shared with it"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from memguard.analysis.evidence import Cause, Source
+from memguard.analysis.evidence import Cause, Row
 from memguard.records import Kind, Phase
 from memguard.units import counted
 
@@ -10,7 +10,7 @@ KIND = Kind.CYCLE_GARBAGE
 
 
 def fits(cause: Cause) -> bool:
-    return cause.source is Source.GARBAGE
+    return cause.row is Row.GARBAGE
 
 
 def evidence(cause: Cause) -> str:

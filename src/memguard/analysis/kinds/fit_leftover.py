@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from memguard.analysis.evidence import Cause, Source
+from memguard.analysis.evidence import Cause, Row
 from memguard.analysis.kinds import phrases
 from memguard.records import Kind
 
@@ -11,7 +11,7 @@ _HOLD_A_MODEL = (".Trainer", ".History")
 
 
 def fits(cause: Cause) -> bool:
-    return cause.unit == "fit" and (cause.total("models") > 0 or cause.source is Source.ORPHANS)
+    return cause.trend.is_between_fits and (cause.total("models") > 0 or cause.row is Row.ORPHANS)
 
 
 def evidence(cause: Cause) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from memguard.analysis.evidence import Cause, Source
+from memguard.analysis.evidence import Cause, Row
 from memguard.analysis.kinds import phrases
 from memguard.records import Kind
 
@@ -10,7 +10,7 @@ KIND = Kind.FRAGMENTATION
 
 
 def fits(cause: Cause) -> bool:
-    return cause.source is Source.SLACK
+    return cause.row is Row.SLACK
 
 
 def evidence(cause: Cause) -> str:

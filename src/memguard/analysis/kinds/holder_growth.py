@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from memguard.analysis.evidence import Cause, Source
+from memguard.analysis.evidence import Cause, Row
 from memguard.analysis.kinds import phrases
 from memguard.records import Kind
 
@@ -10,7 +10,7 @@ KIND = Kind.HOLDER_GROWTH
 
 
 def fits(cause: Cause) -> bool:
-    return cause.source is Source.HOLDER
+    return cause.row is Row.HOLDER
 
 
 def evidence(cause: Cause) -> str:
@@ -19,5 +19,8 @@ def evidence(cause: Cause) -> str:
 
 def remedy(cause: Cause) -> str:
     when = {"epoch": "at the end of each epoch", "fit": "after each fit", "step": "now and then"}
-    has_epochs = cause.unit == "step" and cause.trend.highs[-1].at.epoch > cause.trend.start.epoch
-    return phrases.holder_remedy(cause, when["epoch" if has_epochs else cause.unit])
+    has_epochs = (
+        cause.trend.window.unit == "step"
+        and cause.trend.highs[-1].at.epoch > cause.trend.start.epoch
+    )
+    return phrases.holder_remedy(cause, when["epoch" if has_epochs else cause.trend.window.unit])

@@ -75,11 +75,11 @@ def _seen(signs: Signs, trace: Trace | None) -> Iterator[tuple[str, str]]:
     for what, counts in signs.counts.items():
         steps = [after - before for before, after in pairwise(counts)]
         rises, falls = sum(step > 0 for step in steps), sum(step < 0 for step in steps)
-        if min(rises - falls, sum(steps)) >= thresholds.COUNT_RISES:
+        if min(rises - falls, sum(steps)) >= thresholds.TRUST:
             yield f"{what} rose from {counts[0]:,} to {counts[-1]:,}", _FOR_COUNT[what]
     name, shapes = max(signs.shapes.items(), key=lambda pair: pair[1], default=("", 0))
-    if shapes >= thresholds.SHAPES_THAT_VARY and _may_be_kernels(trace):
-        yield f"{name} had {shapes} shapes in {thresholds.SHAPES_SAMPLED} steps", _PAD
+    if shapes >= thresholds.TRUST and _may_be_kernels(trace):
+        yield f"{name} had {shapes} shapes in {thresholds.RECENT} steps", _PAD
     if signs.has_session:
         yield "", f"reuse one model, call clear_session() between fits, or {phrases.FRESH_PROCESS}"
 

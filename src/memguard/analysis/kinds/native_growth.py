@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from memguard.analysis.evidence import Cause, Source
+from memguard.analysis.evidence import Cause, Row
 from memguard.analysis.kinds import phrases
 from memguard.records import Kind
 from memguard.units import counted
@@ -11,7 +11,7 @@ KIND = Kind.NATIVE_GROWTH
 
 
 def fits(cause: Cause) -> bool:
-    return cause.source in (Source.NATIVE, Source.ORPHANS)
+    return cause.row in (Row.UNEXPLAINED, Row.ORPHANS)
 
 
 def evidence(cause: Cause) -> str:
@@ -25,7 +25,7 @@ def evidence(cause: Cause) -> str:
         looked += f"; to keep its pauses short, the search read {' and '.join(cause.gaps)}"
     elif not cause.searched:
         looked += "; there was no room or no time yet to search other modules and the garbage"
-    what = phrases.with_duration("in native code", cause)
+    what = phrases.with_duration("with no holder found", cause)
     return "; ".join(filter(None, (what, seen, f"looked in {looked}", cause.layer_note)))
 
 
@@ -34,11 +34,15 @@ def remedy(cause: Cause) -> str:
         return "this layer leaks on its own: replace it, or change its library's version"
     if cause.pointer and cause.pointer.remedy:
         return cause.pointer.remedy
-    if cause.unit == "fit":
+    if cause.trend.is_between_fits:
         return f"a library keeps something of each fit: reuse one model, or {phrases.FRESH_PROCESS}"
     if cause.orphans:
         return (
             "look at what hands tensors to native code: an extension, a gradient hook, or a "
             "saved-tensor hook that returns its tensor without detaching it"
         )
-    return 'nothing in Python can free it; only on_limit="restart" carries a run past the limit'
+    where = "no Python object that was searched" if cause.searched else "no variable of yours"
+    return (
+        f"{where} holds it. If it is a library's cache, look for the call that clears or limits "
+        'it; on_limit="restart" carries a run past the limit in any case'
+    )

@@ -50,9 +50,9 @@ def with_duration(what: str, cause: Cause) -> str:
         return what
     highs = cause.trend.highs
     length = max(1, highs[-1].position - highs[0].position)
-    if cause.unit != "step":
-        length = round(cause.trend.windows * cause.trend.span)
-    duration = f"rising for {counted(length, cause.unit)}"
+    if cause.trend.window.unit != "step":
+        length = round(cause.trend.rises * cause.trend.span)
+    duration = f"rising for {counted(length, cause.trend.window.unit)}"
     return f"{what}, {duration}" if what else f"and {duration}"
 
 
@@ -70,6 +70,10 @@ def is_optimizer_state(cause: Cause) -> bool:
     )
 
 
+def is_backlog(cause: Cause) -> bool:
+    return bool(cause.holdings) and cause.largest.waits
+
+
 def known_remedy(cause: Cause) -> str | None:
     """For a library's object that is known to keep what it is given."""
     return next((words for cls, words in _FOR_CLASS.items() if cls in cause.usage.classes), None)
@@ -80,6 +84,11 @@ def holder_remedy(cause: Cause, when: str) -> str:
     type_name = cause.holdings[0].type_name
     if known := known_remedy(cause):
         return known
+    if is_backlog(cause):
+        return (
+            "the producer outruns the consumer, and these wait to be used: give the queue a "
+            "maxsize, or hand the pool only a few tasks ahead"
+        )
     if is_optimizer_state(cause):
         return (
             "the optimizer keeps the state of each parameter that it has ever updated: as you "

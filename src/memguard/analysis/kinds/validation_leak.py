@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from memguard.analysis.evidence import Cause, Source
+from memguard.analysis.evidence import Cause, Row
 from memguard.analysis.kinds import phrases
 from memguard.records import Kind, Phase
 
@@ -10,7 +10,7 @@ KIND = Kind.VALIDATION_LEAK
 
 
 def fits(cause: Cause) -> bool:
-    return cause.source is Source.HOLDER and cause.phase is Phase.VALIDATION
+    return cause.row is Row.HOLDER and cause.phase is Phase.VALIDATION
 
 
 def evidence(cause: Cause) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from memguard.analysis.evidence import Cause, Source
+from memguard.analysis.evidence import Cause, Row
 from memguard.analysis.kinds import phrases
 from memguard.records import Kind
 
@@ -10,7 +10,7 @@ KIND = Kind.WORKER_GROWTH
 
 
 def fits(cause: Cause) -> bool:
-    return cause.source is Source.WORKERS
+    return cause.row is Row.WORKERS
 
 
 def evidence(cause: Cause) -> str:

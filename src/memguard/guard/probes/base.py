@@ -6,7 +6,7 @@ from typing import ClassVar, Protocol
 
 from memguard.analysis.requests import Request
 from memguard.guard.fit import Fit
-from memguard.guard.pacing.batches import Batches
+from memguard.guard.position import Batches
 from memguard.records import Phase
 
 
@@ -18,7 +18,7 @@ class Probe(Protocol):
 
     @property
     def is_busy(self) -> bool:
-        """Whether it must hear of the coming phases and batches, which it does not in a doze."""
+        """Whether it must hear of the coming phases and batches, whatever they cost."""
         return False
 
     def answer(self, request: Request, fit: Fit) -> bool:

@@ -9,15 +9,17 @@ from dataclasses import dataclass
 from memguard.analysis import thresholds
 from memguard.analysis.kinds import worker_advice
 from memguard.analysis.requests import LookInWorkers, Request
-from memguard.analysis.thresholds import Thresholds, explains
+from memguard.analysis.thresholds import Rules, explains
+from memguard.analysis.timeline import Timeline
 from memguard.guard.fit import Fit
 from memguard.guard.probes.base import Probe
-from memguard.guard.state.series import SeriesStore
 from memguard.measure.counters.reader import Counters
 from memguard.measure.workers.visits import Visit, Worker, loader_workers
 from memguard.observations import Clues, Pointer
 from memguard.records import Phase
 from memguard.surveys import Survey
+
+_MOST_WALKS = 1 + thresholds.TRUST  # each holds up the next batch, and the first is a baseline
 
 
 @dataclass
@@ -37,14 +39,19 @@ class InsideWorkers(Probe):
 
     def __init__(
         self,
-        series: SeriesStore,
+        timeline: Timeline,
         clues: Clues,
         counters: Counters,
-        rules: Thresholds,
+        rules: Rules,
         remark: Callable[[str], None],
     ) -> None:
-        self._series, self._clues, self._counters, self._remark = series, clues, counters, remark
-        self._least_gain = rules.unnamed_floor
+        self._timeline, self._clues, self._counters, self._remark = (
+            timeline,
+            clues,
+            counters,
+            remark,
+        )
+        self._least_gain = round(rules.unnamed_floor)
         self._room_needed = rules.substantial
         self._inquiries: dict[int, _Inquiry] = {}  # by pid
         self._children: set[int | None] = set()
@@ -55,7 +62,7 @@ class InsideWorkers(Probe):
     def answer(self, request: Request, fit: Fit) -> bool:
         pointer: Pointer | None = worker_advice.ABANDONED_BATCHES
         if not self._is_left_by_ended_workers():
-            self._suspected_in = self._series.now.epoch
+            self._suspected_in = self._timeline.now.epoch
             self._follow_children()
             self._collect()
             self._ask()
@@ -65,11 +72,11 @@ class InsideWorkers(Probe):
 
     def end_phase(self, ended: Phase | None, fit: Fit) -> None:
         self._collect()
-        if self._inquiries and self._series.now.epoch <= self._suspected_in + 1:
+        if self._inquiries and self._timeline.now.epoch <= self._suspected_in + 1:
             self._ask()
 
     def _is_left_by_ended_workers(self) -> bool:
-        levels = [o.reading.workers for o in self._series.observations if o.reading.workers]
+        levels = [o.reading.workers for o in self._timeline.observations if o.reading.workers]
         abandoned = self._counters.read_abandoned()
         return bool(abandoned and levels) and explains(abandoned, levels[-1] - min(levels))
 
@@ -82,7 +89,7 @@ class InsideWorkers(Probe):
         self._counts = [*self._counts[:1], *rises, len(children)] if has_risen else [len(children)]
         self._inquiries = {pid: each for pid, each in self._inquiries.items() if pid in children}
         is_any_new, self._children = bool(children - self._children), children
-        if is_any_new and self._searches < thresholds.SEARCHES_FOR_LOADERS:
+        if is_any_new and self._searches < thresholds.RECENT:
             self._searches += 1
             known = {each.worker.loader for each in self._inquiries.values()}
             new = [w for w in loader_workers() if w.loader not in known and w.pid in children]
@@ -95,18 +102,18 @@ class InsideWorkers(Probe):
                 self._take(inquiry, survey)
 
     def _ask(self) -> None:
-        step, room = self._series.now.step, self._series.observations[-1].reading.headroom
+        step, room = self._timeline.now.step, self._timeline.observations[-1].reading.headroom
         if self._named() or room < self._room_needed:
             return
         for inquiry in self._inquiries.values():
-            is_open = inquiry.walks < thresholds.WALKS_IN_A_WORKER
+            is_open = inquiry.walks < _MOST_WALKS
             if is_open and not inquiry.visit and step > inquiry.asked_at:
                 inquiry.visit, inquiry.asked_at = Visit(inquiry.worker, self._least_gain), step
 
     def _take(self, inquiry: _Inquiry, survey: Survey) -> None:
         self._counters.discount_worker(inquiry.worker.pid, survey.cost)
         if survey.failure:
-            inquiry.walks = thresholds.WALKS_IN_A_WORKER
+            inquiry.walks = _MOST_WALKS
             self._remark(f"a look inside a loader worker failed ({survey.failure})")
         elif survey.gain >= self._least_gain:
             inquiry.survey, inquiry.walks = survey, inquiry.walks + 1

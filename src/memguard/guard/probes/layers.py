@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from memguard.analysis.requests import InspectLayers, Request
 from memguard.guard.fit import Fit
-from memguard.guard.pacing.batches import Batches
+from memguard.guard.position import Batches
 from memguard.guard.probes.base import Probe
 from memguard.observations import Clues
 

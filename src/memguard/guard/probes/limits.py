@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from memguard.analysis import thresholds
 from memguard.analysis.limit_risk import LimitRisk, Outlook, Standing
+from memguard.guard.budget import Budget
 from memguard.guard.fit import Fit
-from memguard.guard.pacing.batches import Batches
-from memguard.guard.pacing.budget import Budget
+from memguard.guard.position import Batches
 from memguard.guard.probes.base import Probe
 from memguard.measure.counters.peaks import PeakWatch
 from memguard.measure.counters.reader import Counters
@@ -50,4 +50,4 @@ class Limits(Probe):
         if self._watch is not None:
             watch, self._watch = self._watch, None
             self.risk.note_poll({device: b.rise - b.kept for device, b in watch.stop().items()})
-            self._budget.seconds += watch.seconds
+            self._budget.spend(watch.seconds)

@@ -11,10 +11,10 @@ from memguard.analysis import thresholds
 from memguard.analysis.kinds.native_advice import Trace
 from memguard.analysis.requests import ExplainNative, Request
 from memguard.analysis.thresholds import explains
+from memguard.analysis.timeline import Timeline
 from memguard.guard.fit import Fit
-from memguard.guard.pacing.batches import Batches
+from memguard.guard.position import Batches
 from memguard.guard.probes.base import Probe
-from memguard.guard.state.series import SeriesStore
 from memguard.measure.native.capture import CannotTraceError, Capture, read
 from memguard.measure.native.libraries import allocator_of
 from memguard.measure.native.lines import Line, Place, callers, gaining_lines
@@ -30,16 +30,20 @@ class NativeLines(Probe):
     part = "tracing native allocations"
     answers = ExplainNative
 
-    def __init__(self, series: SeriesStore, tell: Callable[[Trace], None]) -> None:
-        self._series, self._tell = series, tell
+    def __init__(self, timeline: Timeline, tell: Callable[[Trace], None]) -> None:
+        self._timeline, self._tell = timeline, tell
         self._growth: ExplainNative | None = None  # that is waiting for a trace
-        self._tries_left = thresholds.EPOCHS_TRACED * _TRIES_PER_EPOCH
+        self._tries_left = thresholds.SUSPICION * _TRIES_PER_EPOCH
         self._capture: Capture | None = None
         self._baseline: Capture | None = None  # of one batch; the same object while that runs
         self._batches: Batches | None = None
         self._first = 0  # the batch at which the capture began
         self._started = 0.0
         self._outer: set[Place] = set()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._growth is not None
 
     def answer(self, request: Request, fit: Fit) -> bool:
         assert isinstance(request, ExplainNative)
@@ -55,7 +59,7 @@ class NativeLines(Probe):
     def begin_batch(self, batches: Batches, batch: object, fit: Fit) -> None:
         left = math.inf if batches.left is None else batches.left / fit.batches_per_hook
         if self._capture is None:
-            has_baseline = left >= thresholds.BATCHES_FOR_BASELINE
+            has_baseline = left > thresholds.TRUST  # one for it, and enough to stand out from it
             if has_baseline or not batches.index:
                 self._start(batches, fit, symbols=not has_baseline)
                 self._baseline = self._capture if has_baseline else None
@@ -63,7 +67,7 @@ class NativeLines(Probe):
             self._capture.stop()
             self._start(batches, fit)
         elif (
-            batches.index - self._first >= thresholds.TRACED_BATCHES
+            batches.index - self._first >= thresholds.WATCHED_BATCHES
             or (left <= 1 and self._baseline)  # end where the baseline did: before a batch
             or time.monotonic() - self._started > thresholds.TRACED_SECONDS
         ):
@@ -81,7 +85,7 @@ class NativeLines(Probe):
         self._discard()
 
     def _start(self, batches: Batches | None, fit: Fit, *, symbols: bool = True) -> None:
-        room = self._series.observations[-1].reading.memory[HOST].limit
+        room = self._timeline.observations[-1].reading.memory[HOST].limit
         headroom = room.headroom if room else math.inf
         self._batches, self._first = batches, batches.index if batches else 0
         self._started, self._outer = time.monotonic(), callers(fit.thread)
@@ -91,7 +95,7 @@ class NativeLines(Probe):
             if headroom < thresholds.ROOM_FOR_TRACE:
                 raise CannotTraceError("too little memory was left to run memray")
             self._capture = Capture(
-                3 * thresholds.TRACED_SECONDS,
+                thresholds.TRUST * thresholds.TRACED_SECONDS,
                 symbols=symbols and headroom >= thresholds.ROOM_FOR_SYMBOLS,
             )
         except (CannotTraceError, ImportError, OSError) as error:
@@ -141,12 +145,9 @@ class NativeLines(Probe):
         growth, batches = self._growth, self._batches
         assert growth is not None
         if batches is None:
-            ends = [o.at.trained for o in self._series.observations if o.at.is_boundary][-2:]
-            steps = max(1, ends[-1] - ends[0]) if ends and growth.unit == "step" else 1
-            return max(1.0, growth.rate * steps)
+            return max(1.0, growth.per_epoch)
         done = max(1, batches.index + batches.is_running * (not has_baseline) - self._first)
-        per_batch = growth.rate / (1 if growth.unit == "step" else batches.length or done)
-        return max(1.0, per_batch * max(1, done - has_baseline))
+        return max(1.0, growth.per_batch * max(1, done - has_baseline))
 
     def _discard(self) -> None:
         for capture in filter(None, (self._capture, self._baseline)):

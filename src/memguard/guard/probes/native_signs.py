@@ -8,10 +8,10 @@ from dataclasses import replace
 from memguard.analysis import thresholds
 from memguard.analysis.kinds.native_advice import Signs, Trace, pointer_of
 from memguard.analysis.requests import ExplainNative, Request
+from memguard.analysis.timeline import Timeline
 from memguard.guard.fit import Fit
-from memguard.guard.pacing.batches import Batches
+from memguard.guard.position import Batches
 from memguard.guard.probes.base import Probe
-from memguard.guard.state.series import SeriesStore
 from memguard.measure.counters.peaks import shapes_in
 from memguard.measure.native import signs
 from memguard.observations import Clues, Pointer
@@ -24,8 +24,8 @@ class NativeSigns(Probe):
     part = "explaining native growth"
     answers = ExplainNative
 
-    def __init__(self, series: SeriesStore, clues: Clues) -> None:
-        self._series, self._clues = series, clues
+    def __init__(self, timeline: Timeline, clues: Clues) -> None:
+        self._timeline, self._clues = timeline, clues
         self._signs = Signs()
         self._trace: Trace | None = None
         self._asked_at = -1
@@ -33,13 +33,17 @@ class NativeSigns(Probe):
         self._counts: dict[str, list[int]] = defaultdict(list)
         self._shapes: dict[str, set[object]] = defaultdict(set)
         self._phase: Phase | None = None  # whose batches to sample
-        self._batches_left = thresholds.SHAPES_SAMPLED
+        self._batches_left = thresholds.RECENT
+
+    @property
+    def is_busy(self) -> bool:
+        return self._phase in (Phase.TRAIN, Phase.VALIDATION) and self._batches_left > 0
 
     def answer(self, request: Request, fit: Fit) -> bool:
         assert isinstance(request, ExplainNative)
-        if self._asked_at == self._series.now.serial:
+        if self._asked_at == self._timeline.now.serial:
             return False
-        self._asked_at, self._asked = self._series.now.serial, self._asked + 1
+        self._asked_at, self._asked = self._timeline.now.serial, self._asked + 1
         self._phase = request.phase
         # Ever more rarely, since a leak that the user lives with is asked about for days.
         if self._asked > thresholds.RECENT and self._asked.bit_count() > 1:
@@ -54,7 +58,7 @@ class NativeSigns(Probe):
             has_endless_cache=has_cache,
             cycle=self._signs.cycle or signs.loop_over_cycle(fit.thread),
             counts=self._counts,
-            has_session=fit.has_session and request.unit == "fit",
+            has_session=fit.has_session and request.phase is Phase.BETWEEN_FITS,
         )
         return self._publish()
 

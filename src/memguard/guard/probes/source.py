@@ -21,7 +21,7 @@ class SourceReader(Probe):
     def answer(self, request: Request, fit: Fit) -> bool:
         assert isinstance(request, ReadSource)
         key = request.route, request.phase
-        if key in self._usages or len(self._usages) >= thresholds.MOST_CLUES:
+        if key in self._usages or len(self._usages) >= thresholds.KEPT * thresholds.RECENT:
             return False
         self._usages[key] = Usage()  # stands if the search fails, which is then not repeated
         with resolving(fit.subject(), fit.thread, "source") as resolver:

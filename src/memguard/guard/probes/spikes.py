@@ -9,16 +9,15 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from memguard.analysis import thresholds
-from memguard.analysis.static_waste import is_odd, stands_out
-from memguard.analysis.thresholds import Thresholds
+from memguard.analysis.thresholds import Rules
+from memguard.analysis.waste import is_odd, stands_out
+from memguard.guard.budget import Budget
 from memguard.guard.fit import Fit
-from memguard.guard.pacing.batches import Batches
-from memguard.guard.pacing.budget import Budget
+from memguard.guard.position import Batches
 from memguard.guard.probes.base import Probe
-from memguard.guard.state.series import SeriesStore
 from memguard.measure.counters.peaks import PeakWatch, shapes_in
 from memguard.measure.counters.reader import Counters, device_counters
-from memguard.observations import Batch, BatchPair, Shapes
+from memguard.observations import Batch, BatchPair, Clues, Shapes
 from memguard.records import Phase
 
 _ByDevice = dict[str, Batch]
@@ -38,16 +37,14 @@ class _Survey:
 
     @property
     def is_over(self) -> bool:
-        return self.calm >= thresholds.SUSPICION or self.passes >= thresholds.SURVEYED_PASSES
+        return self.calm >= thresholds.SUSPICION or self.passes > thresholds.TRUST
 
 
 class Spikes(Probe):
     part = "the batch survey"
 
-    def __init__(
-        self, series: SeriesStore, counters: Counters, budget: Budget, rules: Thresholds
-    ) -> None:
-        self._series, self._counters, self._budget, self._rules = series, counters, budget, rules
+    def __init__(self, clues: Clues, counters: Counters, budget: Budget, rules: Rules) -> None:
+        self._clues, self._counters, self._budget, self._rules = clues, counters, budget, rules
         self._surveys: dict[Phase, _Survey] = defaultdict(_Survey)
         self._watch: tuple[PeakWatch, _ByDevice] | None = None  # and where its result goes
 
@@ -60,7 +57,7 @@ class Spikes(Probe):
         survey = self._surveys[batches.phase]
         if survey.is_over or length <= max(hook, batches.index):
             return None
-        width = thresholds.WIDE_SURVEY if self._unmatched(survey) else 1
+        width = thresholds.WATCHED_BATCHES if self._unmatched(survey) else 1
         return max(0, length - (width + 1) * hook)
 
     def begin_batch(self, batches: Batches, batch: object, fit: Fit) -> None:
@@ -81,7 +78,7 @@ class Spikes(Probe):
             (watch, results), self._watch = self._watch, None
             for device, batch in watch.stop().items():
                 results[device] = max(batch, results.get(device, batch), key=lambda b: b.rise)
-            self._budget.seconds += watch.seconds
+            self._budget.spend(watch.seconds)
 
     def end_pass(self, batches: Batches) -> None:
         survey, is_first = self._surveys[batches.phase], batches.passes == 1
@@ -90,7 +87,7 @@ class Spikes(Probe):
             usual, before = survey.usual[device], survey.hungry.get(device)
             again = bool(before and not survey.was_warm_up and self._is_spike(usual, before))
             pair = BatchPair(batches.phase, device, usual, last[device], is_first, again)
-            self._series.pairs.append(pair)
+            self._clues.batches.append(pair)
         if is_first:
             survey.usual.clear()  # these may have traced or compiled, which no later batch does
         if last:

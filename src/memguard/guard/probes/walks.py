@@ -8,17 +8,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from memguard.analysis import thresholds
-from memguard.analysis.garbage import is_explained_by
 from memguard.analysis.requests import Request, SearchHeap, WalkOwners
+from memguard.analysis.thresholds import KEPT
+from memguard.analysis.timeline import Timeline
 from memguard.guard.fit import Fit
 from memguard.guard.probes.base import Probe
-from memguard.guard.state.series import SeriesStore
 from memguard.measure.counters.reader import Counters
 from memguard.measure.walk.census import take_census
 from memguard.measure.walk.garbage import InheritedGarbage
-from memguard.measure.walk.heap_search import HeapSearch
-from memguard.observations import Census, Clues, Mark
+from memguard.measure.walk.heap_search import HeapSearch, can_list_old_objects
+from memguard.observations import Census, Clues, Observation
 from memguard.records import HOST, Phase
 
 
@@ -26,26 +25,30 @@ class OwnerWalks(Probe):
     part = "the walk"
     answers = WalkOwners
 
-    def __init__(self, series: SeriesStore, remark: Callable[[str], None]) -> None:
-        self._series, self._remark = series, remark
+    def __init__(self, timeline: Timeline, remark: Callable[[str], None]) -> None:
+        self._timeline, self._remark = timeline, remark
         self._inherited = InheritedGarbage()
-        self._models: deque[weakref.ref[object]] = deque(maxlen=thresholds.WINDOWS_KEPT)
+        self._models: deque[weakref.ref[object]] = deque(maxlen=KEPT)
         self._model_number = 0
 
     def answer(self, request: Request, fit: Fit) -> bool:
         assert isinstance(request, WalkOwners)
-        at, previous = self._series.now, self._series.latest_walk
-        if Mark.START in at.marks and at.fit == 1:
+        last, previous = self._timeline.observations[-1], self._timeline.latest_walk
+        if last.census and not request.old_garbage:
+            return False
+        if previous is None:
             self._inherited.measure()
         census = take_census(
             fit.subject(),
             fit.thread,
             garbage=request.garbage,
+            young_only=not (request.old_garbage and can_list_old_objects(_room(last))),
             earlier_models=[id(model) for known in self._models if (model := known()) is not None],
             previous=previous and previous[1],
             model=self._model_number,
         )
-        self._series.amend(census=self.completed(census))
+        census = replace(census, has_old_garbage=request.old_garbage)
+        self._timeline.amend(census=self.completed(census))
         return True
 
     def end_phase(self, ended: Phase | None, fit: Fit) -> None:
@@ -68,32 +71,31 @@ class HeapWalks(Probe):
     answers = SearchHeap
 
     def __init__(
-        self, series: SeriesStore, clues: Clues, counters: Counters, owners: OwnerWalks
+        self, timeline: Timeline, clues: Clues, counters: Counters, owners: OwnerWalks
     ) -> None:
-        self._series, self._clues, self._counters, self._owners = series, clues, counters, owners
+        self._timeline, self._clues = timeline, clues
+        self._counters, self._owners = counters, owners
         self._search = HeapSearch()
 
     def answer(self, request: Request, fit: Fit) -> bool:
         assert isinstance(request, SearchHeap)
-        last = self._series.observations[-1]
-        if last.heap or not last.census:  # one pause at a time, and beside an owner walk
+        series = self._timeline.observations
+        if series[-1].heap or not series[-1].census:  # one pause at a time, beside an owner walk
             return False
-        if not any(o.heap and o.at.serial >= request.since for o in self._series.observations):
+        if not any(o.heap and o.at.serial >= request.since for o in series):
             self._search = HeapSearch()  # what was empty for an earlier suspicion need not be now
-        limit = last.reading.memory[HOST].limit
-        room = limit.headroom if limit else None
+        room, libraries = _room(series[-1]), request.libraries
         with self._counters.discounting():
-            heap, rise = None, request.harmless
-            if rise and not self._search.has_begun:
-                heap = self._search.glance(fit.subject(), fit.thread, room)
-            if not (heap and rise and is_explained_by(heap, rise)):
-                libraries = request.libraries
-                heap = self._search.walk(fit.subject(), fit.thread, room, libraries=libraries)
-            if heap:
+            if heap := self._search.walk(fit.subject(), fit.thread, room, libraries=libraries):
                 heap = heap if heap.has_libraries else replace(heap, holdings={})
-                self._series.amend(heap=self._owners.completed(heap))
+                self._timeline.amend(heap=self._owners.completed(heap))
         self._clues.can_search = heap is not None
         return True
 
     def end_phase(self, ended: Phase | None, fit: Fit) -> None:
         self._clues.can_search = True  # there may be room again
+
+
+def _room(observation: Observation) -> int | None:
+    limit = observation.reading.memory[HOST].limit
+    return limit.headroom if limit else None

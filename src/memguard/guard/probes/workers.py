@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from memguard.analysis.requests import ReadWorkers, Request
+from memguard.analysis.timeline import Timeline
 from memguard.guard.fit import Fit
 from memguard.guard.probes.base import Probe
-from memguard.guard.state.series import SeriesStore
 from memguard.measure.counters.reader import Counters
 
 
@@ -15,11 +15,11 @@ class Workers(Probe):
     part = "reading the workers"
     answers = ReadWorkers
 
-    def __init__(self, series: SeriesStore, counters: Counters) -> None:
-        self._series, self._counters = series, counters
+    def __init__(self, timeline: Timeline, counters: Counters) -> None:
+        self._timeline, self._counters = timeline, counters
 
     def answer(self, request: Request, fit: Fit) -> bool:
         if (private := self._counters.read_workers()) is not None:
-            reading = self._series.observations[-1].reading
-            self._series.amend(reading=replace(reading, workers=private))
+            reading = self._timeline.observations[-1].reading
+            self._timeline.amend(reading=replace(reading, workers=private))
         return private is not None

@@ -21,13 +21,14 @@ _SIGN_EXTENDED = 1 << 62
 
 class Heap:
     def __init__(self) -> None:
-        _mallinfo2()  # now, since looking it up is as slow under a tracker as psutil is
+        _mallinfo2()  # now: under a memray tracker, opening libc patches every library anew
+        self.free = 0  # what it has from the system and does not use. Only glibc says
         self._pools = Pools()
         self._wraps = _has_narrow_counters()
         self._beyond_heap: int | None = None  # the rest of the process's data, at the last reading
 
     def in_use(self) -> int:
-        counted = _counted()
+        counted, self.free = _counted()
         self._wraps = self._wraps or not 0 <= counted < _SIGN_EXTENDED
         return self._pools.correct(self._unwrapped(counted) if self._wraps else counted)
 
@@ -50,9 +51,9 @@ def heap_is_counted() -> bool:
     if not hasattr(psutil, "heap_info") or sys.platform == "win32":
         return False
     for _ in range(3):  # another thread may free memory meanwhile
-        before = _counted()
+        before, _ = _counted()
         probe = bytes(8 * MIB)
-        if len(probe) // 2 <= (_counted() - before) % _WRAP < _WRAP // 2:
+        if len(probe) // 2 <= (_counted()[0] - before) % _WRAP < _WRAP // 2:
             return True
         del probe
     return False
@@ -70,13 +71,13 @@ def _mallinfo2() -> Callable[[], _MallocInfo] | None:
     return function
 
 
-def _counted() -> int:
-    # psutil opens libc for each reading, at which a memray tracker patches every library anew.
-    if "memray" in sys.modules and (mallinfo2 := _mallinfo2()):
+def _counted() -> tuple[int, int]:
+    """Bytes in use, and free ones. psutil gives only the first."""
+    if mallinfo2 := _mallinfo2():
         info = mallinfo2()
-        return int(info.uordblks + info.hblkhd)
+        return int(info.uordblks + info.hblkhd), int(info.fordblks)
     heap = psutil.heap_info()
-    return int(heap.heap_used + heap.mmap_used)
+    return int(heap.heap_used + heap.mmap_used), 0
 
 
 @cache

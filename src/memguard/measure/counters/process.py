@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import mmap
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
 
-from memguard.measure.counters.kernel import process_counters, read_kernel_file
+from memguard.measure.counters.kernel import process_counters
 
 
 @dataclass(frozen=True)
@@ -31,15 +30,6 @@ def own_use(process: psutil.Process) -> OwnUse:
         return OwnUse(resident, shared, peak, peak - whole, data, size, peak_size)
     peak = _peak_rss(process)
     return OwnUse(anonymous_rss(process), 0, peak, peak - process.memory_info().rss)
-
-
-def resident_and_mapped(process: psutil.Process) -> int:
-    """Their mean, which rises with either, in a tenth of the time of ``own_use``."""
-    if sys.platform == "linux":
-        with suppress(OSError):
-            _, resident, _, _, _, data, _ = read_kernel_file("/proc/self/statm").split()
-            return (int(resident) + int(data)) * mmap.PAGESIZE // 2
-    return int(process.memory_info().rss)
 
 
 def anonymous_rss(process: psutil.Process) -> int:

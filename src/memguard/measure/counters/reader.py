@@ -10,10 +10,10 @@ from dataclasses import replace
 
 import psutil
 
-from memguard import runtimes, signals
+from memguard import runtimes
 from memguard.measure.counters.heap import Heap, heap_is_counted
 from memguard.measure.counters.limits import HostLimits, device_gauges, tightest
-from memguard.measure.counters.process import own_use, resident_and_mapped
+from memguard.measure.counters.process import own_use
 from memguard.measure.counters.workers import WorkerMemory
 from memguard.observations import Reading
 from memguard.records import HOST, Memory
@@ -51,8 +51,7 @@ class Counters:
         self._next_heap_read = self._heap_cost = self._last_heap_cost = 0.0
         self._blocks = self._resident_at_blocks = 0
         self._workers = WorkerMemory(self.remarks)
-        self._has_devices = False
-        self._ours = self._workers_copied = 0
+        self._ours = self._our_pages = self._workers_copied = 0
         self._our_peaks: dict[tuple[str, int], int] = {}  # by gauge and peak: the one it displaced
 
     def read(self, *, thorough: bool = False, insist: bool = False) -> Reading:
@@ -79,7 +78,6 @@ class Counters:
         if lost and self.on_unreadable:
             self._heard_of.update(lost)
             self.on_unreadable(lost)
-        self._has_devices = bool(devices)
         for name, device in devices.items():
             limits = list(device_gauges(name, device))
             memory[name] = Memory(device.in_use, device.reserved, device.peak, tightest(limits))
@@ -90,18 +88,10 @@ class Counters:
             exact,
             estimated=self._blocks * _PYTHON_BLOCK,
             shared=own.shared,
-            mapped=own.data,
+            ours=self._our_pages,
             gauges=tuple(gauges),
-            pinned={name: device.pinned for name, device in devices.items()},
+            slack={HOST: self._malloc.free} | {name: each.pinned for name, each in devices.items()},
         )
-
-    def glimpse(self) -> int:
-        """A rough level of all that this process takes, good only for comparing with another."""
-        level = resident_and_mapped(self._process)
-        if self._has_devices:
-            with signals.deferred():  # or a handler's error would pass for a device's
-                level += sum(device.in_use for device in device_counters().values())
-        return level
 
     @property
     def is_heap_quick(self) -> bool:
@@ -116,6 +106,7 @@ class Counters:
         after = self.read(thorough=True, insist=True)
         peaks = {gauge.name: gauge.peak for gauge in before.gauges}
         self._our_peaks |= {(g.name, g.peak): peaks.get(g.name, g.peak) for g in after.gauges}
+        self._our_pages += max(0, after.charged(HOST) - before.charged(HOST))
         if before.exact and after.exact:
             self._ours += max(0, after.memory[HOST].in_use - before.memory[HOST].in_use)
         if workers is not None:

@@ -42,7 +42,7 @@ def usage_search(resolver: Resolver, route: Route, phase: Phase) -> Callable[[],
     def search() -> Usage:
         program = Program(files)
         store = find_store(program, holder, phase=phase, calls=calls, running=running)
-        usage = find_usage(program, holder, store, container)
+        usage = find_usage(program, holder, store, container, running)
         restraints = usage.restraints
         if library_files and holder.names and not calls:
             inner = Holder(holder.names[-1:], library_owners, holder.scope)

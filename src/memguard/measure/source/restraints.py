@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from memguard.measure.source.holder import Holder, Match
+from memguard.measure.source.liveness import Liveness, Running
 from memguard.measure.source.names import ANY, last_name
 from memguard.measure.source.program import File, Program
 from memguard.measure.source.search import Store
@@ -20,6 +21,7 @@ from memguard.records import Phase
 # The program's, by name. None is a setting that is switched off.
 Numbers = Mapping[str, float | None]
 
+_REMOVALS = (Act.REMOVES, Act.EVICTS)
 _OPERATORS = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -36,31 +38,53 @@ class Container:
     is_list: bool = False
 
 
-def find_usage(program: Program, holder: Holder, store: Store | None, live: Container) -> Usage:
+def find_usage(
+    program: Program,
+    holder: Holder,
+    store: Store | None,
+    live: Container,
+    running: Running | None = None,
+) -> Usage:
+    """Its restraints come in the order in which to believe them: those with a number first."""
     uses = list(_uses(program, holder, store))
+    if running:
+        liveness = Liveness(program, running)
+        uses = [each for each in uses if _may_run(liveness, *each[:2])]
     own = [(file, use) for file, use, is_own in uses if is_own]
-    removals = [(file, use) for file, use, _ in uses if use.act is Act.REMOVES]
-    caps = list(_caps(own, removals, store, live))
-    restraints = [restraint for restraint in caps if restraint is not None]
-    # Of several caps the largest is the one to outgrow, and an unknown one may be that.
-    restraints = sorted(restraints, key=lambda cap: -(cap.entries or math.inf))[:1]
+    removals = [(file, use) for file, use, _ in uses if use.act in _REMOVALS]
+    restraints = [cap for cap in _caps(own, removals, store, live) if cap]
     restraints += [Restraint(Release.INDEXES, _place(f, u)) for f, u in own if u.act is Act.INDEXES]
     guarded = [(f, u.block) for f, u in own if u.act is Act.MEASURES and u.block]
     for file, use in removals:
         is_guarded = any(f is file and _within(use.line, block) for f, block in guarded)
-        if not is_guarded and (clearing := _clearing(file, use, store, live.numbers)):
-            restraints.append(clearing)
+        is_partial = use.act is Act.EVICTS and (file, use) in own
+        if not is_guarded and (found := _by_removal(file, use, store, live.numbers, is_partial)):
+            restraints.append(found)
+    # Of several caps the largest is the one to outgrow.
+    restraints.sort(key=lambda each: (-(each.entries or 0), each.release is Release.EVICTS))
     if store and store.force in (Force.REBINDS, Force.SETS_UP):
         is_read = any(
             u.act is Act.READS and u.scope is store.scope and u.line <= store.line for _, u in own
         )
         restraints += [] if is_read else [Restraint(Release.REPLACES, store.location)]
+    elif store is None:  # all that is ever assigned is fresh, such as zeros of some size
+        blanks = [(f, u) for f, u in own if u.act is Act.REMOVES]
+        restraints += [Restraint(Release.REPLACES, _place(*each)) for each in blanks[:1]]
     return Usage(
         store.location if store else None,
         store.function if store else None,
         tuple(restraints),
+        is_selection=any(use.act is Act.SELECTS for _, use in own),
         is_drawn_from=any(use.act is Act.DRAWS for _, use in own),
     )
+
+
+def _may_run(liveness: Liveness, file: File, use: Use) -> bool:
+    """Only what would excuse growth has to show that it does."""
+    if use.act not in (*_REMOVALS, Act.KEEPS, Act.OVERWRITES):
+        return True
+    is_uncalled = use.act is Act.EVICTS and liveness.is_doubtful(file, use.scope)
+    return not (is_uncalled or liveness.is_dead(file, use.scope, use.line))
 
 
 def _uses(
@@ -113,8 +137,10 @@ def _limits(file: File, use: Use, removals: list[tuple[File, Use]], store: Store
     return _within(store.line, use.block) or (exits and use.line < store.line)
 
 
-def _clearing(file: File, use: Use, store: Store | None, numbers: Numbers) -> Restraint | None:
-    """None for a removal that cannot end this growth: it runs once, or beside every store."""
+def _by_removal(
+    file: File, use: Use, store: Store | None, numbers: Numbers, is_partial: bool
+) -> Restraint | None:
+    """None for one that cannot end this growth: it runs once, or clears beside every store."""
     tests = [b.test for b in file.phases.blocks_around(use.line) if isinstance(b, ast.If)]
     loop = file.phases.innermost_loop(use.line)
     is_variable = not use.target.steps and use.target.home is use.scope
@@ -122,16 +148,19 @@ def _clearing(file: File, use: Use, store: Store | None, numbers: Numbers) -> Re
         return None
     for period, in_epochs in filter(None, map(period_of, tests)):
         every = _evaluate(period, numbers)
-        if every is not None and 0 < every < math.inf:
+        if every is not None and 0 < every < math.inf and not is_partial:
             phase = Phase.EPOCH_END if in_epochs else None
             return Restraint(Release.CLEARS, _place(file, use), phase=phase, every=int(every))
-    if store and store.scope is use.scope and loop is file.phases.innermost_loop(store.line):
-        return None
+    is_beside = (
+        store and store.scope is use.scope and loop is file.phases.innermost_loop(store.line)
+    )
+    if is_partial or is_beside:  # no moment can be read from it, and no number
+        return Restraint(Release.EVICTS, _place(file, use)) if is_partial or tests else None
     return Restraint(Release.CLEARS, _place(file, use), phase=file.phases.own_phase(use.scope))
 
 
 def _runs_after_the_fit(file: File, use: Use) -> bool:
-    return file.phases.own_phase(use.scope) is Phase.BETWEEN_FITS and use.act is Act.REMOVES
+    return file.phases.own_phase(use.scope) is Phase.BETWEEN_FITS and use.act in _REMOVALS
 
 
 def _evaluate(node: ast.expr | None, numbers: Numbers) -> float | None:

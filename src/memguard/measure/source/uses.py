@@ -18,10 +18,10 @@ from memguard.measure.source.writes import (
     rebound,
 )
 
-_REMOVING_METHODS = frozenset(
-    "clear pop popleft popitem remove discard get_nowait reset cache_clear truncate".split()  # noqa: SIM905
-)
-_REMOVING_FUNCTIONS = frozenset(("heappop", "heappushpop", "heapreplace"))
+_CLEARING_METHODS = frozenset(("clear", "reset", "cache_clear", "truncate"))
+_EVICTING_METHODS = frozenset(("pop", "popleft", "popitem", "remove", "discard", "get_nowait"))
+_ADDING_METHODS = frozenset(("append", "appendleft", "add", "extend", "insert", "update"))
+_EVICTING_FUNCTIONS = frozenset(("heappop", "heappushpop", "heapreplace"))
 _DRAWING_FUNCTIONS = frozenset(
     "choice choices sample shuffle DataLoader TensorDataset ConcatDataset".split()  # noqa: SIM905
 )
@@ -29,7 +29,9 @@ _TAKING = frozenset(("pop", "popleft", "popitem", "get_nowait", "heappop"))
 
 
 class Act(Enum):
-    REMOVES = auto()
+    REMOVES = auto()  # all of its entries
+    EVICTS = auto()  # some of them
+    SELECTS = auto()  # stores what it has picked from another container
     KEEPS = auto()  # only ``amount`` entries: a slice, or an index modulo that
     OVERWRITES = auto()  # an entry, at an index that is computed
     MEASURES = auto()  # compares its length with ``amount``, to decide on ``block``
@@ -62,11 +64,15 @@ _Found = Iterator[tuple[ast.expr, Act, ast.expr | None]]
 def _acts(node: ast.AST, scope: Scope, names: Names, is_discarded: bool) -> _Found:
     if isinstance(node, ast.Call):
         yield from _call_acts(node, is_discarded)
+        is_adding = last_name(node) in _ADDING_METHODS and isinstance(node.func, ast.Attribute)
+        if is_adding and node.args and _is_selection(node.args[-1], scope, names):
+            yield node.func.value, Act.SELECTS, None  # type: ignore[attr-defined]
     elif isinstance(node, ast.Delete):
         for target in node.targets:
             if isinstance(target, ast.Subscript):
                 kept = _kept_by_deleting(target.slice)
-                yield target.value, Act.KEEPS if kept else Act.REMOVES, kept
+                is_all = ast.unparse(target.slice) == ":"
+                yield target.value, Act.KEEPS if kept else _removal(is_all), kept
     elif isinstance(node, ast.If | ast.While):
         for part in ast.walk(node.test):
             if isinstance(part, ast.Compare) and len(part.comparators) == 1:
@@ -82,15 +88,17 @@ def _acts(node: ast.AST, scope: Scope, names: Names, is_discarded: bool) -> _Fou
     elif not is_constructor(scope):
         for place, value in assignments(node):
             yield from _assignment_acts(place, value, scope, names)
+            if _is_selection(value, scope, names):
+                yield place.value if isinstance(place, ast.Subscript) else place, Act.SELECTS, None
 
 
 def _call_acts(call: ast.Call, is_discarded: bool) -> _Found:
     name = last_name(call)
-    subjects: list[ast.expr] = call.args[:1] if name in _REMOVING_FUNCTIONS else []
-    if isinstance(call.func, ast.Attribute) and name in _REMOVING_METHODS:
+    subjects: list[ast.expr] = call.args[:1] if name in _EVICTING_FUNCTIONS else []
+    if isinstance(call.func, ast.Attribute) and name in _CLEARING_METHODS | _EVICTING_METHODS:
         subjects = [call.func.value]
     for subject in subjects:
-        yield subject, Act.REMOVES, None
+        yield subject, _removal(name in _CLEARING_METHODS), None
         if name in _TAKING and not is_discarded:
             yield subject, Act.DRAWS, None
     if name in _DRAWING_FUNCTIONS and call.args:
@@ -122,7 +130,25 @@ def _rebinding_acts(place: ast.expr, value: ast.expr) -> _Found:
     elif isinstance(value, ast.Call) and last_name(value) in ("nlargest", "nsmallest"):
         yield place, Act.KEEPS, value.args[0] if value.args else None
     elif is_blank(value) or is_trim(value):
-        yield place, Act.REMOVES, None
+        yield place, _removal(is_blank(value)), None
+
+
+def _removal(is_of_all: bool) -> Act:
+    return Act.REMOVES if is_of_all else Act.EVICTS
+
+
+def _is_selection(value: ast.expr, scope: Scope, names: Names, depth: int = 2) -> bool:
+    """``pool.pop()``, ``pool[:k]`` or ``[pool[i] for i in chosen]``, also through a variable."""
+    if isinstance(value, ast.ListComp | ast.GeneratorExp):
+        return isinstance(value.elt, ast.Name) or _is_selection(value.elt, scope, names, depth)
+    if isinstance(value, ast.BinOp) and isinstance(value.op, ast.Add):
+        return _is_selection(value.right, scope, names, depth)
+    if isinstance(value, ast.Name) and depth:
+        values = names.values_of(value, scope)
+        return any(_is_selection(each, scope, names, depth - 1) for each in values)
+    if isinstance(value, ast.Call):
+        return last_name(value) in _TAKING
+    return isinstance(value, ast.Subscript) and not isinstance(value.value, ast.Call)
 
 
 def _measured(node: ast.expr) -> ast.expr | None:

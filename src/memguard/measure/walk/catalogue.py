@@ -8,7 +8,6 @@ import importlib.machinery
 import inspect
 import io
 import logging
-import queue
 import sys
 import types
 import weakref
@@ -38,8 +37,12 @@ from memguard.paths import UNNAMED
 from memguard.runtimes.base import INERT, Container, Edge, Reader
 
 _PLAIN = Reader()
-_FEEDER = Reader(feeds=True)
-_FEEDERS = (types.GeneratorType, queue.Queue, queue.SimpleQueue)
+_FEEDER, _QUEUE = Reader(feeds=True), Reader(feeds=True, queues=True)
+# By name, since a program that uses none of them need not import their modules.
+_QUEUES = frozenset(
+    ("queue.Queue", "_queue.SimpleQueue", "asyncio.queues.Queue", "multiprocessing.queues.Queue")
+) | {f"multiprocessing.pool.{name}" for name in ("Pool", "IMapIterator")}
+_QUEUES |= {"concurrent.futures._base.Executor"}
 _NEVER_ENTERED = (
     types.ModuleType,
     types.CodeType,
@@ -137,7 +140,7 @@ class Catalogue:
             cls,
             name,
             _with_attribute_table(size) if dict_offset(cls) and parts else size,
-            reader or (_FEEDER if any(derives(cls, base) for base in _FEEDERS) else _PLAIN),
+            reader or _standard_reader(cls),
             container,
             partial(_unnamed, parts) if parts and package in _VALUE_LIBRARIES else parts,
             native=container is None and _is_extension(cls),
@@ -157,6 +160,12 @@ def _lasts(layout: Layout) -> bool:
         return False
     namespace = instance_dict(sys.modules.get(class_module(cls)))
     return is_static(cls) or namespace.get(layout.name) is cls
+
+
+def _standard_reader(cls: type) -> Reader:
+    if any(f"{class_module(base)}.{class_name(base)}" in _QUEUES for base in mro(cls)):
+        return _QUEUE
+    return _FEEDER if cls is types.GeneratorType else _PLAIN
 
 
 def _is_never_entered(cls: type) -> bool:

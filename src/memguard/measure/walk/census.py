@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 from memguard.measure.walk.catalogue import Catalogue
 from memguard.measure.walk.garbage import Scan
@@ -22,31 +23,34 @@ def take_census(
     thread: int,
     *,
     garbage: bool = False,
+    young_only: bool = True,
     earlier_models: Iterable[int] = (),
     previous: Census | None = None,
     model: int = 0,
 ) -> Census:
     """Walk from the program's own roots.
 
-    ``garbage`` also looks for recent garbage. ``earlier_models`` are ids. Holdings equal to those
-    in ``previous`` share their memory. ``model`` numbers the one in training.
+    ``garbage`` also looks for it among the newest objects, and without ``young_only`` among those
+    that a collection has let live. ``earlier_models`` are ids. Holdings equal to those in
+    ``previous`` share their memory. ``model`` numbers the one in training.
     """
     with Catalogue().reading("walk and scan" if garbage else "walk") as catalogue:
         # In a call of its own, so that its many objects are gone before the turn ends.
-        return _take(subject, thread, catalogue, garbage, earlier_models, previous, model)
+        scan = partial(Scan, catalogue, young_only=young_only) if garbage else None
+        return _take(subject, thread, catalogue, scan, earlier_models, previous, model)
 
 
 def _take(
     subject: Subject,
     thread: int,
     catalogue: Catalogue,
-    garbage: bool,
+    make_scan: Callable[[], Scan] | None,
     earlier_models: Iterable[int],
     previous: Census | None,
     model: int,
 ) -> Census:
     # The scan goes first: the walk's own objects would only add to its work.
-    scan = Scan(catalogue, young_only=True) if garbage else None
+    scan = make_scan() if make_scan else None
     walk = _walk_owners(subject, thread, catalogue)
     kept, totals = walk.fold(_HOLDINGS)
     known = previous.holdings if previous else {}
@@ -64,28 +68,12 @@ def _take(
         breakdown=breakdown,
         objects=walk.objects,
         garbage=scan.garbage(walk.counted) if scan else None,
+        unwritten=sum(holding.unwritten for holding in kept if len(holding.route) == 1),
         stranded=sum(model not in walk.seen for model in earlier_models),
         state_dicts=walk.state_dicts,
         skipped=tuple(sorted(catalogue.turn.skipped)),
         model=model,
         model_parts=parts,
-    )
-
-
-def take_garbage_census(subject: Subject, thread: int, most: int) -> Census:
-    """Garbage of any age among the ``most`` newest objects. The walk says what has an owner."""
-    with Catalogue().reading("glance") as catalogue:
-        return _take_garbage(subject, thread, catalogue, most)
-
-
-def _take_garbage(subject: Subject, thread: int, catalogue: Catalogue, most: int) -> Census:
-    scan = Scan(catalogue, young_only=False, most=most)
-    walk = _walk_owners(subject, thread, catalogue)
-    return Census(
-        objects=walk.objects + scan.objects,
-        garbage=scan.garbage(walk.counted),
-        skipped=tuple(sorted(catalogue.turn.skipped)),
-        gaps=(f"only the newest {scan.objects:,} objects for garbage",),
     )
 
 

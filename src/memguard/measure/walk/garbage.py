@@ -66,7 +66,7 @@ class Scan:
         """Size the garbage, leaving out the storages in ``counted``, which have owners."""
         sizes: Counter[str] = Counter({HOST: 0})
         telling: Counter[str] = Counter()
-        catalogue, models, sized = self._catalogue, 0, True
+        catalogue, models, natives = self._catalogue, 0, 0
         # The loose parts come first: sizing may move an object's attributes into a new dict.
         for group in by_type([*_loose_parts(self._dead), *self._dead]):
             layout, sample = catalogue.of(group[0]), group[:: stride_for(len(group), _MOST_SIZED)]
@@ -78,12 +78,16 @@ class Scan:
                 sampled = Counter({HOST: sum(map(layout.size, sample))})
             sizes.update({d: size * len(group) // len(sample) for d, size in sampled.items()})
             models += layout.reader.model * len(group)
-            sized = sized and not layout.native
+            natives += layout.native * len(group)
             if layout.user or layout.reader.model or layout.native:
                 telling[layout.name] += len(group) * (1000 if layout.user else 1)
         types = tuple(name for name, _ in telling.most_common(3))
         device = sizes.most_common(1)[0][0]
-        return Garbage(sizes.total(), device, len(self._dead), models, types, sized=sized)
+        dead = len(self._dead)
+        is_sample = not self.is_whole and 2 * dead > self.objects
+        return Garbage(
+            sizes.total(), device, dead, models, types, natives=natives, is_sample=is_sample
+        )
 
 
 class Ownerless:

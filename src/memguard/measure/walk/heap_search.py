@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from memguard.introspect import is_a
 from memguard.measure.walk.catalogue import Catalogue
-from memguard.measure.walk.census import start_walk, take_garbage_census
+from memguard.measure.walk.census import start_walk
 from memguard.measure.walk.garbage import Scan
 from memguard.measure.walk.roots import Roots, Subject, library_roots, native_roots
 from memguard.measure.walk.tracked import BYTES_PER_LISTED
@@ -39,7 +39,6 @@ _ROOTS_AT_A_TIME = 16
 _OBJECTS_AT_A_TIME = 20_000
 _WORTH_ANOTHER_LOOK = 8 * KIB  # what has leaked by the time of a search is larger
 _HOLDINGS = 4000
-_GLANCED = 20_000  # two or three of matplotlib's figures
 
 _BYTES_PER_COPIED = 56  # touching an object copies its page, if a forked worker shares it
 
@@ -59,20 +58,18 @@ class _Allowance(NamedTuple):
         return cls(_OBJECTS * size // _MOST_BYTES, can_list)
 
 
+def can_list_old_objects(room: int | None) -> bool:
+    """Whether there is room for a list of all that the collector tracks."""
+    allowance = _Allowance.within(room)
+    return allowance is not None and allowance.can_list
+
+
 class HeapSearch:
     """The walks for one suspicion. It remembers names, and never objects."""
 
     def __init__(self) -> None:
-        self.has_begun = False  # on the libraries
         self._empty_roots: set[str] = set()
         self._objects_to_walk = _OBJECTS
-
-    def glance(self, subject: Subject, thread: int, room: int | None = None) -> Census | None:
-        """Only the newest garbage, in a tenth of the time. It is the usual cause, and harmless."""
-        allowance = _Allowance.within(room)
-        if not (allowance and allowance.can_list):
-            return None
-        return take_garbage_census(subject, thread, min(_GLANCED, allowance.objects))
 
     def walk(
         self, subject: Subject, thread: int, room: int | None = None, *, libraries: bool = True
@@ -83,7 +80,6 @@ class HeapSearch:
         """
         if (allowance := _Allowance.within(room)) is None:
             return None
-        self.has_begun |= libraries
         with Catalogue(library_classes=True).reading("heap walk", _LONGEST_PAUSE) as catalogue:
             # In a call of its own, so that its many objects are gone before the turn ends.
             return self._walk(subject, thread, catalogue, *allowance, libraries)

@@ -19,11 +19,13 @@ class Tally:
     # Most tallies use few of these, and a walk makes thousands: defaults live on the class.
     type_name = ""
     host = entries = containers = tensors = tensor_size = visible = weight_size = 0.0
-    graph_size = models = traces = units = 0.0
-    objects = stale = 0
+    graph_size = models = traces = units = count = 0.0
+    co_owned = 0.0  # those of ``count`` that something else refers to as well
+    lent = 0.0  # bytes, here and below, that have another owner too
+    objects = stale = unwritten = 0
     stale_device = HOST
     sized = True
-    sampled = buffer = metric = feeds = False
+    sampled = buffer = metric = feeds = waits = False
     shared = False  # most of the sampled objects here, or on the way here, have several owners
     shapes: frozenset[tuple[int, ...]] = frozenset()  # those that it shares with the model
     capacity: float | None = None
@@ -48,7 +50,7 @@ class Tally:
         if self.metric:
             found.metric = True
         if self.feeds:
-            found.feeds = True
+            found.feeds, found.waits = True, self.waits
         if self.shared:
             found.shared = True
         return found
@@ -73,6 +75,10 @@ class Tally:
     def sizes(self) -> dict[str, float]:
         return {HOST: self.host, **(self.devices or {})}
 
+    @property
+    def size(self) -> float:
+        return self.host + (sum(self.devices.values()) if self.devices else 0)
+
     def all_below(self) -> list[Tally]:
         found = [self]
         for tally in found:
@@ -89,13 +95,13 @@ class Tally:
 
     def interest(self) -> float:
         """Which tallies to keep when there are too many: evidence of waste, then the largest."""
-        size = self.host + (sum(self.devices.values()) if self.devices else 0)
-        return size + (64 * MIB if self.stale or self.traces or self.graph_size else 0)
+        return self.size + (64 * MIB if self.stale or self.traces or self.graph_size else 0)
 
     def freeze(self, trained_shapes: set[tuple[int, ...]]) -> Holding:
         sizes = self.sizes()
         # Tensors on an accelerator outweigh their own bookkeeping on the host, however small.
         device = max(sizes, key=lambda name: sizes[name] * (1 if name == HOST else 4))
+        item = self.children.get(ANY_ITEM)
         return Holding(
             route=self.route,
             size=round(sum(sizes.values())),
@@ -110,13 +116,16 @@ class Tally:
             units=round(self.units),
             sized=self.sized,
             sampled=self.sampled,
-            borrowed=ANY_ITEM in self.children and self.children[ANY_ITEM].shared,
+            borrowed=2 * self.lent > self.size,
+            count=round(self.count),
+            unwritten=self.unwritten,
             containers=round(self.containers),
             capacity=None if self.capacity is None else round(self.capacity),
             indices=self.indices,
             buffer=self.buffer,
             metric=self.metric,
             feeds=self.feeds,
+            waits=self.waits or (item is not None and item.waits),
             weights=self._looks_like_weights(trained_shapes),
             views=self.visible < self.tensor_size / 2,
             stale=self.stale,
@@ -125,6 +134,8 @@ class Tally:
 
     def _absorb(self, child: Tally) -> None:
         self.host += child.host
+        self.lent += child.size if 2 * child.co_owned > child.count else child.lent
+        self.unwritten += child.unwritten
         if child.tensors:
             self.tensors += child.tensors
         if child.tensor_size:

@@ -19,11 +19,13 @@ from memguard.measure.walk.containers import DICT
 from memguard.measure.walk.live import LiveState
 from memguard.measure.walk.live_layers import LiveLayers
 from memguard.measure.walk.owners import Owners
+from memguard.measure.walk.pages import Pages
 from memguard.measure.walk.sharing import Batch, Shares
 from memguard.measure.walk.state_dicts import replaced_blocks
 from memguard.measure.walk.tally import LINKS_OF_A_CHAIN, SMALLEST_HOLDING, Tally
 from memguard.observations import Holding
 from memguard.paths import UNNAMED
+from memguard.records import HOST
 from memguard.runtimes.base import Array, Edge, Graph, Role, runs_for
 from memguard.runtimes.mapped import DISK
 from memguard.units import KIB
@@ -65,6 +67,8 @@ class Walk:
         self._layers = LiveLayers(catalogue, live, self.seen)
         self._owners = Owners(catalogue, self.seen)
         self._shares = Shares()
+        self._pages = Pages()
+        self._first_claims: dict[int, Tally] = {}  # by the address of a block
         self._reserved: set[int] = set()
         self._nodes_left = _GRAPH_NODES
         self._searches_left = _GRAPH_SEARCHES
@@ -157,6 +161,7 @@ class Walk:
             batch, self.has_sampled = _thin(batch, self._sample), True
         self.objects += len(batch)
         tally.objects += len(batch)
+        tally.count += sum(weight for _, weight in batch)
         containers, share_if_over = [], self._catalogue.turn.share_if_over
         for obj, weight in batch:
             share_if_over()
@@ -181,6 +186,7 @@ class Walk:
             tally.metric = True
         if reader.feeds:
             tally.feeds = True
+            tally.waits = tally.waits or reader.queues
         traces = reader.traces(obj) if reader.traces else 0
         if layout.native or traces:
             tally.traces += traces * weight
@@ -258,14 +264,17 @@ class Walk:
             elif is_live and self._layers.is_bare(obj, layout):
                 seen[id(obj)] = obj
             else:
-                share = weight
-                if weight > 1 and (others := references(obj) - _ONE_OWNER) > 0:
+                share, others = weight, references(obj) - _ONE_OWNER
+                if weight > 1 and others > 0:
                     share = self._share(tally, step, obj, weight, others + 1)
                 seen[id(obj)] = obj
                 if is_live:  # a model may nest modules under one name any number of times
-                    self._enqueue(tally.child(step, owner), obj, share)
+                    below = tally.child(step, owner)
                 else:
-                    self._enqueue(self._descend(tally, step, owner, share), obj, share)
+                    below = self._descend(tally, step, owner, share)
+                if others > 0 and below is not tally:
+                    below.co_owned += share
+                self._enqueue(below, obj, share)
 
     def _share(self, tally: Tally, step: str, obj: object, weight: float, references: int) -> float:
         """The first part of its weight, for a sampled object that has several references."""
@@ -321,6 +330,7 @@ class Walk:
         tally.host += array.overhead * weight
         if size := self._charge(tally, tensor, array, weight, peers):
             tally.tensor_size += size
+            tally.lent += size if array.is_lent and array.is_lent(tensor) else 0
             tally.visible += array.visible(tensor) * weight if array.visible else size
             if (shape := array.shape(tensor)) in self.live.shapes:
                 tally.weight_size += size
@@ -343,6 +353,13 @@ class Walk:
                 self.tensor_sizes[device] += round(size * times)
                 tally.add(device, size * times)
                 charged += size * times
+                self._first_claims.setdefault(address, tally)
+                if device == HOST and weight == 1:
+                    tally.unwritten += self._pages.unwritten(address, size)
+            elif (first := self._first_claims.get(address, tally)) is not tally:
+                first.lent += size * weight
+                if weight == 1:
+                    del self._first_claims[address]
         return charged
 
     def _claim(self, address: int, weight: float, sharers: int) -> float:

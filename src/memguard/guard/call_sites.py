@@ -11,9 +11,9 @@ from inspect import CO_OPTIMIZED
 from types import FrameType
 
 from memguard.config import Config
+from memguard.guard.cells import Cells, is_in_a_cell
 from memguard.guard.fit import Fit
-from memguard.guard.state.cells import Cells, is_in_a_cell
-from memguard.guard.state.history import History
+from memguard.guard.history import History
 from memguard.measure.user_code import user_frames
 from memguard.records import Outcome
 

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from memguard.analysis import thresholds
-from memguard.analysis.evidence import Cause, Source
+from memguard.analysis.evidence import Cause, Row
 from memguard.analysis.garbage import waiting_garbage
 from memguard.analysis.growing_holders import deepest
-from memguard.analysis.thresholds import Thresholds
-from memguard.analysis.views import Series
+from memguard.analysis.ledger import Ledger
+from memguard.analysis.thresholds import Rules
+from memguard.analysis.timeline import Series
+from memguard.analysis.tracker import Entry
 from memguard.observations import Batch, BatchPair, Census, Clues, Holding, Mark, Usage
 from memguard.paths import Route, variable
 from memguard.records import HOST, Phase
 
 
-def find_waste(series: Series, rules: Thresholds, clues: Clues) -> Iterator[Cause]:
+def find_waste(ledger: Ledger, clues: Clues) -> Iterator[Cause]:
     """What the latest observation shows."""
+    series, rules = ledger.series, ledger.rules
     for pair in series[-1].batches:
         yield from spike(pair, rules)
     if census := series[-1].census:
-        yield from waiting_garbage(series, rules)
+        yield from waiting_garbage(ledger)
         for cause in (*stale_state(census), *graphs_kept_for_an_epoch(series, rules)):
             usage = clues.usages.get((cause.largest.route, cause.phase), Usage())
             yield replace(cause, usage=usage)
@@ -36,7 +39,7 @@ def stale_state(census: Census) -> Iterator[Cause]:
             by_variable[variable(holding.route)].append(holding)
     for holdings in by_variable.values():
         yield Cause(
-            Source.HOLDER,
+            Row.HOLDER,
             retained=sum(holding.stale for holding in holdings),
             phase=Phase.CHECKPOINT,
             device=holdings[0].stale_device,
@@ -45,15 +48,24 @@ def stale_state(census: Census) -> Iterator[Cause]:
         )
 
 
-def may_keep_graphs(late: Census, rules: Thresholds) -> bool:
-    """Whether a walk late in an epoch makes one early in the next worth its cost."""
-    return any(
-        h.graph_size and (h.graph_size >= rules.notable / 2 or not h.sized)
-        for h in late.holdings.values()
-    )
+def awaits_waste(ledger: Ledger, entries: Sequence[Entry], epoch: int) -> bool:
+    """Whether this epoch may show what its end would hide: graphs, or a state dict gone stale."""
+    walks = [(o.at, o.census) for o in ledger.series if o.census]
+    if not walks:
+        return False
+    at, census = next((walk for walk in reversed(walks) if walk[0].is_boundary), walks[-1])
+    is_new = at.is_boundary and at.epoch == epoch - 1
+    if is_new and census.state_dicts and not any(e.cause.total("stale") for e in entries):
+        return True
+    ends = [census for at, census in walks if Mark.PASS in at.marks]
+    is_known = any(entry.is_leak and entry.cause.has_graph for entry in entries)
+    if not ends or is_known or epoch > 1 + thresholds.TRUST:  # the first is warm-up
+        return False
+    graphs = (holding for holding in ends[-1].holdings.values() if holding.graph_size)
+    return any(h.graph_size >= ledger.rules.notable / 2 or not h.sized for h in graphs)
 
 
-def graphs_kept_for_an_epoch(series: Series, rules: Thresholds) -> Iterator[Cause]:
+def graphs_kept_for_an_epoch(series: Series, rules: Rules) -> Iterator[Cause]:
     """Holders that let go of their graphs between two epochs, and gather them again."""
     walked = [(o, o.census.holdings) for o in series if o.census]
     late, at_end = walked[-1]
@@ -70,15 +82,14 @@ def graphs_kept_for_an_epoch(series: Series, rules: Thresholds) -> Iterator[Caus
             min(holding.units, before.units) / max(1, at_start.units),
             min(holding.graph_size, before.graph_size) / max(1, at_start.graph_size),
         )
-        if holding.graph_size and early.at.index and times_over >= thresholds.GRAPH_STEPS_KEPT:
+        if holding.graph_size and early.at.index and times_over >= thresholds.TRUST:
             refilled[route] = holding
             if holding.entries > at_start.entries:
                 gatherers.add(route)
-    for route in deepest(dict.fromkeys(refilled, 1), gatherers):
-        holding = refilled[route]
+    for holding in deepest(list(refilled.values()), lambda each: each.route in gatherers):
         hidden = 0 if holding.sized else max(0, late.unowned() - early.unowned())
         if (size := holding.graph_size + hidden) >= rules.notable and holding.capacity is None:
-            yield Cause(Source.HOLDER, size, device=holding.device, holdings=(holding,))
+            yield Cause(Row.HOLDER, size, device=holding.device, holdings=(holding,))
 
 
 def is_odd(usual: Batch, last: Batch) -> bool:
@@ -91,11 +102,13 @@ def is_odd(usual: Batch, last: Batch) -> bool:
     return not last.shapes or (last.shapes != usual.shapes and not is_larger)
 
 
-def stands_out(usual: Batch, last: Batch, rules: Thresholds) -> bool:
-    return last.rise >= max(thresholds.SPIKE_SHARPNESS * usual.rise, usual.rise + rules.substantial)
+def stands_out(usual: Batch, last: Batch, rules: Rules) -> bool:
+    return last.rise >= usual.rise + rules.substantial and (
+        usual.rise <= thresholds.SHARE_THAT_EXPLAINS * last.rise
+    )
 
 
-def spike(pair: BatchPair, rules: Thresholds) -> Iterator[Cause]:
+def spike(pair: BatchPair, rules: Rules) -> Iterator[Cause]:
     """An odd last batch that needs far more memory than the usual ones."""
     usual, last = pair.usual, pair.last
     # A first pass also traces and compiles for the new shape. On an accelerator that is the very
@@ -104,5 +117,5 @@ def spike(pair: BatchPair, rules: Thresholds) -> Iterator[Cause]:
     if is_odd(usual, last) and stands_out(usual, last, rules) and (once or not pair.first_pass):
         size, sightings = last.rise - usual.rise, 1 if once or pair.again else thresholds.SUSPICION
         yield Cause(
-            Source.SPIKE, size, pair.phase, pair.device, sightings_needed=sightings, batches=pair
+            Row.SPIKE, size, pair.phase, pair.device, sightings_needed=sightings, batches=pair
         )

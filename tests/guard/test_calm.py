@@ -8,34 +8,17 @@ from tests.guard.simulated import Run
 from tests.simulated import BASE
 
 
-def dear_readings(run):
-    """Each takes a millisecond of the made-up clock."""
-    read = run.read
-
-    def slowly(**options):
-        run.seconds, run.readings = run.seconds + 0.001, run.readings + 1
-        return read(**options)
-
-    run.read, run.readings = slowly, 0
-    return run
-
-
 def test_very_short_and_calm_epochs_are_mostly_left_unread():
-    run = dear_readings(Run()).fit(1000, 4, validate=lambda run: None, seconds=0.002)
-    assert run.readings < 500
-    assert run.closing_line == "memguard: no leak found in 1,000 epochs"
-
-
-def test_glimpses_stand_in_for_the_readings_inside_a_calm_pass():
-    run = dear_readings(Run(limit=BASE + 2000 * MIB)).fit(12, 1000, seconds=0.0002)
-    assert run.readings < 130  # 64 MiB per step would take all the room in 31 steps
+    run = Run().fit(4000, 4, validate=lambda run: None, seconds=0.002)
+    assert run.readings < 2000
+    assert run.closing_line == "memguard: no leak found in 4,000 epochs"
 
 
 @pytest.mark.filterwarnings("ignore::memguard.MemGuardWarning")
 @pytest.mark.parametrize("start", [5998, 6003, *range(6000, 7000, 143)])
 @pytest.mark.parametrize(("size", "room"), [(1, 2000), (24, 2000), (48, 1000), (64, 1000)])
-def test_a_leak_that_begins_between_two_glimpses_is_stopped(start, size, room):
-    run = dear_readings(Run(limit=BASE + room * MIB, on_limit="stop"))
+def test_a_leak_that_begins_between_two_readings_is_stopped(start, size, room):
+    run = Run(limit=BASE + room * MIB, on_limit="stop")
     run.fit(12, 1000, lambda run: run.step >= start and run.add(size * MIB), seconds=0.0002)
     assert run.monitor.halt.save
     assert run.read().headroom > 0
@@ -43,7 +26,7 @@ def test_a_leak_that_begins_between_two_glimpses_is_stopped(start, size, room):
 
 @pytest.mark.parametrize("size", [MIB, MIB // 64], ids=["fast", "slow"])
 def test_a_leak_that_begins_among_unread_epochs_is_confirmed_with_its_rate(size):
-    run = dear_readings(Run())
+    run = Run()
     run.fit(1200, 4, lambda run: run.epoch >= 300 and run.add(size), seconds=0.002)
     assert (run.finding.status, run.finding.growth_bytes) == ("confirmed", 4 * size)
 
@@ -52,22 +35,12 @@ def test_the_size_of_confirmed_native_growth_stays_current():
     def validate(run):
         run.native += MIB // 2 * (run.epoch >= 400)
 
-    run = dear_readings(Run()).fit(500, 10, validate=validate, seconds=0.002)
+    run = Run().fit(500, 10, validate=validate, seconds=0.002)
     assert run.finding.retained_bytes == pytest.approx(run.native, rel=0.15)
 
 
-def test_later_fits_from_one_call_site_do_not_start_afresh():
-    run, costs = dear_readings(Run()), []
-    for _ in range(7):
-        before = run.readings, run.walks
-        run.fit(2, 50, validate=lambda run: None, seconds=0.002)
-        costs.append((run.readings - before[0], run.walks - before[1]))
-    assert costs[-1][0] <= costs[0][0] / 2
-    assert costs[-1][1] == 0
-
-
 def test_a_leak_in_a_late_fit_is_confirmed_in_that_fit():
-    run = dear_readings(Run())
+    run = Run()
     for _ in range(6):
         run.fit(2, 50, seconds=0.002)
     run.fit(2, 50, lambda run: run.add(MIB), seconds=0.002)
@@ -76,11 +49,11 @@ def test_a_leak_in_a_late_fit_is_confirmed_in_that_fit():
 
 @pytest.mark.parametrize("seconds", [0.002, 0.05])
 @pytest.mark.parametrize("every", [1, 3])
-def test_the_phase_of_native_growth_that_begins_in_a_doze(seconds, every):
+def test_the_phase_of_native_growth_that_begins_in_a_calm(seconds, every):
     def validate(run):
         run.native += 2 * MIB * (run.epoch >= 20 and run.epoch % every == 0)
 
-    run = dear_readings(Run()).fit(250, 10, validate=validate, seconds=seconds)
+    run = Run().fit(250, 10, validate=validate, seconds=seconds)
     assert (run.finding.status, run.finding.phase) == ("confirmed", Phase.VALIDATION)
     assert run.finding.growth_bytes == pytest.approx(8 * MIB / every, rel=0.1)
 
@@ -89,12 +62,12 @@ def test_readings_inside_a_pass_do_not_put_off_the_next_end_of_an_epoch():
     def leak(run):
         run.epoch >= 20 and run.add(MIB)
 
-    run = dear_readings(Run(overhead=0.001)).fit(30, 400, end_epoch=leak, seconds=0.005)
+    run = Run(overhead=0.001).fit(30, 400, end_epoch=leak, seconds=0.005)
     assert run.finding.status == "confirmed"
 
 
 def test_a_confirmed_leak_is_read_as_rarely_and_keeps_its_rate():
-    run = dear_readings(Run()).fit(2000, 4, lambda run: run.add(MIB // 4), seconds=0.002)
+    run = Run().fit(2000, 4, lambda run: run.add(MIB // 4), seconds=0.002)
     assert (run.finding.status, run.finding.growth_bytes) == ("confirmed", MIB)
     assert run.readings < 500
 
@@ -102,8 +75,8 @@ def test_a_confirmed_leak_is_read_as_rarely_and_keeps_its_rate():
 @pytest.mark.filterwarnings("ignore::memguard.MemGuardWarning")
 @pytest.mark.parametrize("size", [MIB // 2, 8 * MIB, 48 * MIB])
 @pytest.mark.parametrize("calm_epochs", [5, 300])
-def test_a_leak_after_a_doze_is_stopped_before_the_limit(size, calm_epochs):
-    run = dear_readings(Run(limit=BASE + 2000 * MIB, on_limit="stop"))
+def test_a_leak_after_a_calm_is_stopped_before_the_limit(size, calm_epochs):
+    run = Run(limit=BASE + 2000 * MIB, on_limit="stop")
     run.fit(2000, 4, lambda run: run.epoch >= calm_epochs and run.add(size), seconds=0.002)
     assert run.monitor.halt.save
     assert 1000 * MIB < run.read().in_use - BASE < 2000 * MIB
@@ -111,12 +84,12 @@ def test_a_leak_after_a_doze_is_stopped_before_the_limit(size, calm_epochs):
 
 @pytest.mark.filterwarnings("ignore::memguard.MemGuardWarning")
 @pytest.mark.parametrize("start", range(84, 124, 6))
-def test_a_large_leak_at_each_epochs_end_is_stopped_wherever_in_a_doze_it_begins(start):
+def test_a_large_leak_at_each_epochs_end_is_stopped_wherever_in_a_calm_it_begins(start):
     def end_epoch(run):
         run.add(MIB, ("model", ".replay"), capacity=1000)
         run.epoch >= start and run.add(150 * MIB)
 
-    run = dear_readings(Run(limit=BASE + 1500 * MIB, on_limit="stop"))
+    run = Run(limit=BASE + 1500 * MIB, on_limit="stop")
     run.fit(start + 20, 1, end_epoch=end_epoch, seconds=0.002)
     assert run.monitor.halt.save
     assert run.read().headroom > 0
@@ -127,7 +100,7 @@ def test_a_leak_in_the_last_epochs_of_a_calm_run_is_confirmed(epochs):
     def end_epoch(run):
         run.native += 2 * MIB * (run.epoch >= epochs - 24)
 
-    run = dear_readings(Run()).fit(epochs, 4, end_epoch=end_epoch, seconds=0.002)
+    run = Run().fit(epochs, 4, end_epoch=end_epoch, seconds=0.002)
     assert (run.finding.kind, run.finding.status) == ("native-growth", "confirmed")
 
 
@@ -138,7 +111,7 @@ def test_the_stride_follows_room_that_other_processes_take(start):
         run.siblings = 30_000 * MIB * (run.epoch >= 10)
         run.epoch >= start and run.add(32 * MIB)
 
-    run = dear_readings(Run(limit=BASE + 32_000 * MIB, on_limit="stop"))
+    run = Run(limit=BASE + 32_000 * MIB, on_limit="stop")
     run.fit(40, 100, train, seconds=0.002)
     assert run.monitor.halt.save
     assert run.read().headroom > 0

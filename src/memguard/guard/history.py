@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from memguard.analysis.findings import finding_of
-from memguard.analysis.thresholds import Thresholds
+from memguard.analysis.thresholds import Rules
+from memguard.analysis.timeline import Timeline
 from memguard.analysis.tracker import Entry, Tracker
 from memguard.config import Config
+from memguard.guard.budget import Budget
 from memguard.guard.faults import Faults, warn
 from memguard.guard.fit import Fit
-from memguard.guard.pacing.budget import Budget
-from memguard.guard.pacing.dozing import Doze
 from memguard.guard.probes import standard_probes
 from memguard.guard.probes.base import Probe
 from memguard.guard.probes.limits import Limits
-from memguard.guard.state.readings import Readings
-from memguard.guard.state.series import SeriesStore
+from memguard.guard.readings import Readings
+from memguard.guard.routes import Routes
 from memguard.measure.counters.reader import Counters
 from memguard.measure.walk.frame_locals import locals_readable
+from memguard.measure.walk.resolve import resolving
 from memguard.observations import Clues
-from memguard.records import Finding, Outcome, Status, Summary
+from memguard.paths import Route
+from memguard.records import Finding, Gain, Outcome, Phase, Status, Summary
 from memguard.reporting.log.run_log import RunLog
 from memguard.reporting.metrics import metrics_of
 from memguard.reporting.overview import Overview
@@ -50,34 +51,53 @@ class History:
         config: Config,
         fit: Fit,
         counters: Counters | None = None,
-        clock: Callable[[], float] = time.perf_counter,
+        budget: Budget | None = None,
     ) -> None:
         self.config = config
         self.rank, self.ranks = fit.rank, fit.ranks
-        self.rules = Thresholds(config.patience, config.min_growth, config.ignore)
+        self.rules = Rules(config.patience, config.min_growth, config.ignore)
         self.faults = Faults()
-        self.budget = Budget(config.overhead, clock)
+        self.budget = budget or Budget(config.overhead)
         limit = None if config.memory_limit == "auto" else config.memory_limit
         self.readings = Readings(counters or Counters(limit))
-        self.series = SeriesStore(config.patience)
+        self.timeline = Timeline(config.patience)
         self.clues = Clues()
         counters = self.readings.counters
         self.limits = Limits(self.clues, counters, self.budget)
-        parts = self.series, self.clues, counters, self.budget, self.remark
+        parts = self.timeline, self.clues, counters, self.budget, self.remark
         self.probes = [*standard_probes(config, self.rules, *parts), self.limits]
-        self.doze = Doze(self.budget, self.rules, counters.glimpse)
+        self.routes = Routes(self.clues.phases)
+        self.gains: tuple[Gain, ...] = ()
         self.tracker = Tracker(self.rules)
         self.told = Told()
         self.run_log = RunLog(config, fit.rank, fit.ranks)
         self.owner: object = None  # the monitor whose events count
         self.outcome = Outcome.RUNNING
-        self.epochs = 0  # that have ended
+        self.epochs = self.fits = 0  # that have ended, and that have begun
         self.resumed_at: float | None = None
         self._remarks: deque[str] = deque(maxlen=_MOST_REMARKS)
         self._overview = Overview()
         counters.on_unreadable = self._miss_devices
         if not locals_readable():
             self.remark("local variables cannot be read on this interpreter, so none is named")
+
+    def begin_fit(self) -> object:
+        """Returns the token of its owner."""
+        self.owner, self.outcome, self.fits = object(), Outcome.RUNNING, self.timeline.now.fit + 1
+        self.readings.phase = Phase.BETWEEN_FITS
+        self.tell_probes(lambda probe: probe.end_batch())
+        return self.owner
+
+    def end_fit(self, outcome: Outcome) -> None:
+        self.outcome, self.owner = outcome, None
+        self.tell_probes(lambda probe: probe.end_fit())
+        self.flush()
+        with self.faults.contain("writing the log"):
+            self.run_log.close(self.summary)
+
+    def count_at(self, routes: Sequence[Route], fit: Fit) -> list[int]:
+        with resolving(fit.subject(), fit.thread) as resolver:
+            return list(map(resolver.level, routes))
 
     def remark(self, text: str) -> None:
         if text not in self._remarks:
@@ -101,11 +121,6 @@ class History:
                 self.faults.note(probe.part, error)
 
     @property
-    def is_idle(self) -> bool:
-        """Whether no verdict, fix or probe is waiting for evidence."""
-        return self.tracker.is_decided and not any(probe.is_busy for probe in self.probes)
-
-    @property
     def entries(self) -> list[Entry]:
         """Those that the user has not asked to ignore."""
         return [entry for entry in self.tracker.entries if not entry.ignored]
@@ -120,30 +135,32 @@ class History:
         return metrics_of(self.readings.latest, leaks)
 
     def summary(self) -> Summary:
-        now, faults = self.series.now, self.faults.failed
-        self._overview.update(self.series.latest_walk)
+        now, faults = self.timeline.now, self.faults.failed
+        self._overview.update(self.timeline.latest_walk)
         return Summary(
             rank=self.rank,
             outcome=self.outcome,
             phase=self.readings.phase,
-            fits=now.fit,
+            fits=self.fits,
             epochs=self.epochs,
-            too_short=max(self.epochs, now.fit, now.boundaries) <= self.rules.patience,
+            too_short=max(self.epochs, self.fits, now.boundaries) <= self.rules.patience,
             findings=tuple(map(self.finding, self.entries)),
             breakdown=self._overview.breakdown,
             remarks=(*self._remarks, *sorted(self.readings.counters.remarks), *faults.values()),
             overhead_seconds=self.budget.seconds,
             warned=self.told.has_warned or self.faults.is_blinded or bool(self.resumed_at),
             resumed_at=self.resumed_at,
-            watched=now.epoch > 0 or now.fit > 1,
+            watched=now.epoch > 0 or self.fits > 1,
             holders=self._overview.holders,
-            peaks=self.readings.peaks.peaks(between_fits=now.fit > 1),
+            peaks=self.readings.peaks.peaks(between_fits=self.fits > 1),
+            gains=self.gains,
+            ranks=self.ranks,
         )
 
     def flush(self) -> None:
-        for observation in self.series.observations[-1:]:
+        for observation in self.timeline.observations[-1:]:
             self.readings.peaks.note_batches(observation.batches)
         is_open = any(entry.status is not Status.BOUNDED for entry in self.entries)
-        eventful = is_open or self.outcome is Outcome.OUT_OF_MEMORY
+        eventful = is_open or bool(self.gains) or self.outcome is Outcome.OUT_OF_MEMORY
         with self.faults.contain("writing the log"):
             self.run_log.flush(self.summary, self.readings.latest, eventful=eventful)

@@ -1,0 +1,87 @@
+"""What memguard may spend: a second for each process, and ``overhead`` of the time since."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from memguard.analysis.thresholds import (
+    CREDIT_SECONDS,
+    OPENING_SECONDS,
+    SHARE_OF_A_TASK,
+    SHARE_SAVED,
+)
+
+
+@dataclass
+class Bucket:
+    """Seconds of the processor that are saved up. Work that a verdict needs may overdraw it."""
+
+    seconds: float = OPENING_SECONDS
+    filled_at: float | None = None
+
+    def reset(self) -> None:
+        self.seconds, self.filled_at = OPENING_SECONDS, None
+
+
+OF_THIS_PROCESS = Bucket()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=OF_THIS_PROCESS.reset)
+
+
+class Budget:
+    """One call site's account of what it has taken from the bucket."""
+
+    def __init__(
+        self,
+        overhead: float,
+        bucket: Bucket = OF_THIS_PROCESS,
+        clock: Callable[[], float] = time.monotonic,
+        processor: Callable[[], float] = time.thread_time,
+    ) -> None:
+        self.seconds = 0.0
+        self.clock = clock
+        self.has_credit = False  # a verdict is in the making
+        self._overhead, self._bucket, self._processor = overhead, bucket, processor
+        self._in_tasks = 0.0
+        self._rests: dict[object, float] = {}  # by task: until its last run is paid for
+
+    def allows(self, task: object) -> bool:
+        """The one limiter: while anything is saved up, or else once the task has rested."""
+        now = self.clock()
+        is_saved = self._saved(now) + CREDIT_SECONDS * self.has_credit > 0
+        return is_saved or now >= self._rests.get(task, now)
+
+    @property
+    def has_plenty(self) -> bool:
+        """For work that only brings a verdict sooner. It leaves half for the readings."""
+        return self._saved(self.clock()) + CREDIT_SECONDS * self.has_credit > OPENING_SECONDS / 2
+
+    def rested_at(self, task: object) -> float:
+        return self._rests.get(task, 0.0)
+
+    def spend(self, seconds: float) -> None:
+        self.seconds += seconds
+        self._bucket.seconds -= seconds
+
+    @contextmanager
+    def doing(self, task: object) -> Iterator[None]:
+        """A task inside another pays for itself."""
+        started, inside = self._processor(), self._in_tasks
+        try:
+            yield
+        finally:
+            cost = self._processor() - started - (self._in_tasks - inside)
+            self._in_tasks += cost
+            self.spend(cost)
+            self._rests[task] = self.clock() + cost / (SHARE_OF_A_TASK * self._overhead)
+
+    def _saved(self, now: float) -> float:
+        bucket = self._bucket
+        waited = 0 if bucket.filled_at is None else now - bucket.filled_at
+        earned = SHARE_SAVED * self._overhead * waited
+        bucket.seconds, bucket.filled_at = min(OPENING_SECONDS, bucket.seconds + earned), now
+        return bucket.seconds
