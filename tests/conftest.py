@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from memguard.guard.budget import OF_THIS_PROCESS
-from memguard.units import MIB
+from memguard.records.units import MIB
 from tests.gpu.cuda import describe_cuda, has_cuda, provide_cuda, why_no_cuda
 
 # Set before any framework is imported, and inherited by the programs that tests start.

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from memguard.observations import Census, Gauge, Holding, Reading
 from memguard.records import Limit, Memory
-from memguard.units import GIB, KIB, MIB
+from memguard.records.observations import Census, Gauge, Holding, Reading
+from memguard.records.units import GIB, KIB, MIB
 
 BASE = 500 * MIB
 OUTPUTS = ("model", ".outputs")

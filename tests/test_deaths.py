@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 import memguard
-from memguard.deaths import Death, card_of, death_of
+from memguard.interpreter.deaths import Death, card_of, death_of
+from memguard.records.units import GIB
 from memguard.runtimes.base import DeviceCounters
-from memguard.units import GIB
 
 NO_ENGINE = "GET was unable to find an engine to execute this computation"
 ON = "OOM when allocating tensor on /job:localhost/replica:0/task:0/device:"

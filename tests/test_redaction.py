@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 import memguard
-from memguard import paths
 from memguard.guard.faults import Faults
-from memguard.redaction import is_name
-from memguard.units import MIB
+from memguard.records import paths
+from memguard.records.redaction import is_name
+from memguard.records.units import MIB
 
 TOKEN = "xk_9fQ2vLz7TbW4mHd8"
 

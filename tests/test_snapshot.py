@@ -8,8 +8,8 @@ import pytest
 
 import memguard
 from memguard.guard.phase_peaks import PhasePeaks
-from memguard.observations import Batch, BatchPair, Reading
 from memguard.records import Holder, Memory, Peak, Phase
+from memguard.records.observations import Batch, BatchPair, Reading
 from tests.programs import result_of, write_program
 from tests.reporting.made_up import HOSTILE, summary
 

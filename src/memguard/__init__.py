@@ -64,7 +64,7 @@ if not TYPE_CHECKING:
         if name not in _HOMES:
             raise AttributeError(f"module 'memguard' has no attribute {name!r}")
         # A signal handler's exception would leave a library half imported, for the program too.
-        with importlib.import_module("memguard.signals").deferred():
+        with importlib.import_module("memguard.interpreter.signals").deferred():
             return getattr(importlib.import_module(f"memguard.{_HOMES[name]}"), name)
 
 

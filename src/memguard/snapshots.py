@@ -7,18 +7,18 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from memguard import signals
-from memguard.introspect import instance_dict
+from memguard.interpreter import signals
+from memguard.interpreter.introspect import instance_dict
 from memguard.measure.counters.reader import Counters
 from memguard.measure.walk.catalogue import Catalogue
 from memguard.measure.walk.census import start_walk
 from memguard.measure.walk.roots import Roots, Subject
-from memguard.observations import Holding
-from memguard.paths import Route
 from memguard.records import Holder
+from memguard.records.observations import Holding
+from memguard.records.paths import Route
+from memguard.records.units import counted, format_bytes
 from memguard.reporting import text
 from memguard.reporting.holders import holders_of
-from memguard.units import counted, format_bytes
 
 _OBJECTS = 300_000  # about a second's walk, which the user has asked for
 _SHOWN = 10

@@ -7,8 +7,8 @@ from memguard.analysis.findings import finding_of
 from memguard.analysis.ledger import Ledger
 from memguard.analysis.thresholds import Rules
 from memguard.analysis.tracker import Tracker
-from memguard.observations import Clues, Mark, Moment, Observation, Progress
-from memguard.units import GIB
+from memguard.records.observations import Clues, Mark, Moment, Observation, Progress
+from memguard.records.units import GIB
 from tests.simulated import Process, kept
 
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from memguard.analysis.thresholds import Rules
-from memguard.units import KIB, MIB
+from memguard.records.units import KIB, MIB
 from tests.analysis.simulated import Run
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from memguard.observations import Holding, Round
 from memguard.records import FixResult, Phase
-from memguard.units import KIB, MIB
+from memguard.records.observations import Holding, Round
+from memguard.records.units import KIB, MIB
 from tests.analysis.simulated import Run
 from tests.simulated import BASE, OUTPUTS, kept, ramp
 

@@ -6,9 +6,9 @@ import pytest
 
 from memguard.analysis.limit_risk import LimitRisk, Outlook
 from memguard.analysis.save_size import Saving, save_size
-from memguard.observations import SHARED_MEMORY, Census, Gauge, Reading
 from memguard.records import Breakdown, Limit
-from memguard.units import MIB
+from memguard.records.observations import SHARED_MEMORY, Census, Gauge, Reading
+from memguard.records.units import MIB
 
 RISING = range(100, 1000, 10)
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from memguard.observations import Batch, BatchPair, Garbage, Holding
 from memguard.records import Phase
-from memguard.units import GIB, MIB
+from memguard.records.observations import Batch, BatchPair, Garbage, Holding
+from memguard.records.units import GIB, MIB
 from tests.analysis.simulated import Run
 from tests.simulated import BASE
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from memguard.fixes.clear_session import clear_session
-from memguard.units import KIB
+from memguard.records.units import KIB
 from tests.programs import KERAS, first_only, result_of
 
 LOOP = """

@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from memguard.fixes.spill import folders, segments
+from memguard.records.units import KIB, MIB
 from memguard.runtimes import mapped
-from memguard.units import KIB, MIB
 from tests.fixes.spill_support import on_disk, output_of, spill, start
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -7,7 +7,7 @@ import pytest
 
 import memguard
 from memguard.fixes.detach import Reach, detach
-from memguard.units import MIB
+from memguard.records.units import MIB
 from tests.findings import the_finding
 from tests.programs import TORCH, result_of, write_program
 

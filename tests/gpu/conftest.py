@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from memguard.units import GIB
+from memguard.records.units import GIB
 from tests import simulated_cuda
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from memguard.units import MIB
+from memguard.records.units import MIB
 from tests.findings import the_finding, what
 from tests.lightning.tiny import L, Model, RebindingNorm, fit, loader, torch
 from tests.programs import result_of, write_program

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from memguard import MemGuardWarning
-from memguard.units import GIB, MIB
+from memguard.records.units import GIB, MIB
 from tests.findings import the_finding
 from tests.lightning.tiny import L, Model, fit, loader, torch
 

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from memguard.measure.counters.process import anonymous_rss
-from memguard.units import GIB, MIB
+from memguard.records.units import GIB, MIB
 from tests import simulated_cuda
 from tests.programs import result_of, write_program
 

@@ -13,10 +13,10 @@ from memguard.guard.monitor import Monitor
 from memguard.guard.probes.base import Probe
 from memguard.guard.probes.workers import Workers
 from memguard.measure.walk.roots import Subject
-from memguard.observations import Usage
 from memguard.records import Outcome, Phase
+from memguard.records.observations import Usage
+from memguard.records.units import GIB
 from memguard.reporting import text
-from memguard.units import GIB
 from tests.simulated import Process
 
 # Seconds on the made-up clock, as a small Lightning run takes them.

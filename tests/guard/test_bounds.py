@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from memguard.observations import Release, Restraint, Usage
 from memguard.records import Phase
-from memguard.units import MIB
+from memguard.records.observations import Release, Restraint, Usage
+from memguard.records.units import MIB
 from tests.guard.simulated import Run
 from tests.simulated import BASE, OUTPUTS
 

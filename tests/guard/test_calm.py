@@ -3,7 +3,7 @@
 import pytest
 
 from memguard.records import Phase
-from memguard.units import MIB
+from memguard.records.units import MIB
 from tests.guard.simulated import Run
 from tests.simulated import BASE
 

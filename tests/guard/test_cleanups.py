@@ -2,7 +2,7 @@
 
 import pytest
 
-from memguard.units import GIB, KIB, MIB
+from memguard.records.units import GIB, KIB, MIB
 from tests.guard.simulated import Run, keeping, leaking_natively
 
 ENDLESS = {"sized": False, "endless": True}

@@ -2,11 +2,11 @@
 
 import pytest
 
-from memguard.deaths import Death, death_of
 from memguard.guard.fit import Fit
 from memguard.guard.monitor import Monitor
-from memguard.observations import Release, Restraint, Usage
-from memguard.units import GIB, MIB
+from memguard.interpreter.deaths import Death, death_of
+from memguard.records.observations import Release, Restraint, Usage
+from memguard.records.units import GIB, MIB
 from tests.guard.simulated import Run
 from tests.simulated import BASE
 

@@ -6,8 +6,8 @@ from memguard.analysis import thresholds
 from memguard.guard.budget import Bucket, Budget
 from memguard.guard.fit import Fit
 from memguard.guard.position import Position
-from memguard.observations import Moment
-from memguard.units import MIB
+from memguard.records.observations import Moment
+from memguard.records.units import MIB
 from tests.guard.simulated import Run
 from tests.simulated import BASE, Process
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memguard.units import KIB, MIB
+from memguard.records.units import KIB, MIB
 from tests.guard.simulated import Run, keeping, leaking_natively
 from tests.simulated import BASE
 

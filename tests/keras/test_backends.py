@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from memguard.units import MIB
+from memguard.records.units import MIB
 from tests.programs import KERAS, first_only, result_of
 
 KEEPERS_LINE = 'self.kept.append(np.full(2**18, len(self.kept), "float32"))'

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import memguard
-from memguard.units import MIB
+from memguard.records.units import MIB
 from tests.findings import the_finding, what
 from tests.limits import limit_above_now
 from tests.programs import KERAS, result_of, write_program

@@ -6,7 +6,7 @@ import sys
 import threading
 
 import memguard.lightning
-from memguard.units import MIB
+from memguard.records.units import MIB
 from tests.lightning.tiny import L, Model, digest, fit, loader, mebibytes, weights
 
 job = json.loads(sys.argv[1])

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import memguard
-from memguard.units import MIB
+from memguard.records.units import MIB
 from tests.findings import the_finding
 from tests.lightning.tiny import (
     BATCHES,

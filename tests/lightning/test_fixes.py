@@ -5,7 +5,7 @@ import gc
 
 import pytest
 
-from memguard.units import MIB
+from memguard.records.units import MIB
 from tests.findings import the_finding
 from tests.lightning.tiny import (
     Cycles,

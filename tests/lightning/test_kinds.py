@@ -6,7 +6,7 @@ import mmap
 
 import pytest
 
-from memguard.units import MIB
+from memguard.records.units import MIB
 from tests.findings import line_of, the_finding, what
 from tests.lightning.tiny import (
     Cycles,

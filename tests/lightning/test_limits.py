@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from memguard.units import MIB
+from memguard.records.units import MIB
 from tests.lightning.tiny import Model, fit, loader, torch
 from tests.programs import TORCH, result_of, run_python
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from memguard import MemGuardWarning
-from memguard.units import MIB
+from memguard.records.units import MIB
 from tests.lightning.tiny import L, Model, fit, loader, make_trainer
 from tests.limits import limit_above_now, untouched_by_malloc
 

@@ -5,7 +5,7 @@ import os
 import sys
 
 import memguard.lightning
-from memguard.units import MIB
+from memguard.records.units import MIB
 from tests.lightning.tiny import L, Model, fit, loader, mebibytes, torch
 from tests.limits import limit_above_now
 

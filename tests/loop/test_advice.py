@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 import memguard
-from memguard.units import MIB
+from memguard.records.units import MIB
 from tests.findings import line_of, the_finding
 
 np = pytest.importorskip("numpy")

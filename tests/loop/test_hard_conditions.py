@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import memguard
-from memguard.units import MIB
+from memguard.records.units import MIB
 from tests.programs import result_of, run_python, write_program
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="about glibc and signals")

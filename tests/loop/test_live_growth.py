@@ -6,7 +6,7 @@ import gc
 import pytest
 
 import memguard
-from memguard.units import MIB
+from memguard.records.units import MIB
 from tests.findings import the_finding, what
 
 torch = pytest.importorskip("torch")

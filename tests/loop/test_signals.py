@@ -13,8 +13,8 @@ import threading
 import pytest
 
 import memguard
-from memguard import signals
-from memguard.units import MIB
+from memguard.interpreter import signals
+from memguard.records.units import MIB
 from tests.limits import limit_above_now
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")

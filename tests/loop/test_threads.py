@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from memguard import turns
+from memguard.interpreter import turns
 from memguard.measure.walk.tracked import list_tracked
 from tests.measure.walking import MIB, census_of
 from tests.programs import TORCH, first_only, result_of

@@ -9,7 +9,7 @@ import pytest
 from tqdm import tqdm
 
 import memguard
-from memguard.units import MIB
+from memguard.records.units import MIB
 from tests.findings import line_of, the_finding, what
 from tests.limits import limit_above_now
 

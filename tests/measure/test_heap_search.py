@@ -9,7 +9,7 @@ import pytest
 from memguard.measure.walk import heap_search
 from memguard.measure.walk.heap_search import HeapSearch
 from memguard.measure.walk.roots import Subject
-from memguard.units import MIB
+from memguard.records.units import MIB
 from tests.measure.walking import census_of
 from tests.programs import first_only, result_of, write_program
 

@@ -11,8 +11,8 @@ from memguard.measure.counters.cgroup import find_groups
 from memguard.measure.counters.limits import HostLimits
 from memguard.measure.counters.process import OwnUse
 from memguard.records import Limit
+from memguard.records.units import GIB, MIB
 from memguard.runtimes.base import DeviceCounters
-from memguard.units import GIB, MIB
 
 V1_UNLIMITED = 9223372036854771712
 

@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from memguard.measure.source import find_store
-from memguard.measure.source.holder import Holder
+from memguard.measure.source.holder import Sought
 from memguard.measure.source.liveness import Running
 from memguard.measure.source.program import Program
 
@@ -17,7 +17,7 @@ class Net:
         self.is_due = x.is_large
 {body}
 """
-KEPT = Holder(["kept"], ["Net"])
+KEPT = Sought(["kept"], ["Net"])
 SETTINGS = {"debug": False, "mode": "fast", "is_due": False, "training": False}
 
 

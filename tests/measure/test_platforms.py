@@ -10,7 +10,7 @@ import pytest
 from memguard.measure.counters import heap
 from memguard.measure.counters.peaks import PeakWatch
 from memguard.measure.counters.reader import Counters
-from memguard.units import GIB, MIB
+from memguard.records.units import GIB, MIB
 
 
 @pytest.fixture(autouse=True)

@@ -6,11 +6,11 @@ import textwrap
 import pytest
 
 from memguard.measure.source import find_store
-from memguard.measure.source.holder import Holder
+from memguard.measure.source.holder import Sought
 from memguard.measure.source.program import Program
-from memguard.measure.source.restraints import Container, find_usage
-from memguard.observations import Release
+from memguard.measure.source.restraints import LiveFacts, find_usage
 from memguard.records import Phase
+from memguard.records.observations import Release
 
 NUMBERS = {"capacity": 500, "KEEP": 3, "max_size": None, "endless": math.inf}
 STORE = "self.kept.append(x)\n"
@@ -26,9 +26,9 @@ def usage(tmp_path):
         )
         (tmp_path / "train.py").write_text(source)
         program = Program([str(tmp_path / "train.py")])
-        holder = Holder(["kept"], ["Net"])
+        holder = Sought(["kept"], ["Net"])
         store = find_store(program, holder)
-        return find_usage(program, holder, store, Container(NUMBERS, is_list))
+        return find_usage(program, holder, store, LiveFacts(NUMBERS, is_list))
 
     return usage
 

@@ -8,7 +8,7 @@ import warnings
 import pytest
 
 from memguard.measure.source import find_store
-from memguard.measure.source.holder import Holder
+from memguard.measure.source.holder import Sought
 from memguard.measure.source.program import Program
 from memguard.records import Phase
 
@@ -25,7 +25,7 @@ def check(tmp_path):
             for number, line in enumerate(program.splitlines(), 1):
                 if line.endswith("# <-"):
                     expected = f"{file}:{number}"
-        store = find_store(Program(files), Holder(path.split("."), owners, scope, keys), **evidence)
+        store = find_store(Program(files), Sought(path.split("."), owners, scope, keys), **evidence)
         assert (store and store.location) == expected
 
     return check
@@ -380,7 +380,7 @@ def test_a_registration_may_be_a_decorator(check):
 def test_a_notebook_cell_is_read_from_the_line_cache(monkeypatch):
     lines = ["def step(x):\n", "    LOG.append(x)\n"]
     monkeypatch.setitem(linecache.cache, "<cell-3>", (0, None, lines, "<cell-3>"))
-    store = find_store(Program(["<cell-3>"]), Holder(["LOG"]))
+    store = find_store(Program(["<cell-3>"]), Sought(["LOG"]))
     assert (store.location, store.function) == ("<cell-3>:2", "step")
     assert "<cell-3>" in linecache.cache
 
@@ -397,7 +397,7 @@ def test_bad_files_are_passed_over_and_nothing_is_left_behind(tmp_path):
     files = [str(tmp_path / name) for name in ["missing.py", *contents]]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert find_store(Program(files), Holder(["LOG"])).location == f"{files[-1]}:2"
+        assert find_store(Program(files), Sought(["LOG"])).location == f"{files[-1]}:2"
     assert not caught
     assert not set(files) & set(linecache.cache)
 
@@ -406,5 +406,5 @@ def test_a_search_makes_no_cyclic_garbage(tmp_path):
     (tmp_path / "net.py").write_text(HOOKS)
     gc.collect()
     files = [str(tmp_path / "net.py")]
-    assert find_store(Program(files), Holder(["seen"], ["Net"]), phase=Phase.TRAIN)
+    assert find_store(Program(files), Sought(["seen"], ["Net"]), phase=Phase.TRAIN)
     assert gc.collect() == 0

@@ -12,7 +12,7 @@ from memguard.measure.native import capture
 from memguard.measure.native.capture import CannotTraceError, Capture, Frame, Stack
 from memguard.measure.native.libraries import allocator_of
 from memguard.measure.native.lines import gaining_lines
-from memguard.units import MIB
+from memguard.records.units import MIB
 
 BACKWARD = Frame("backward", "/lib/site-packages/torch/graph.py", 9)
 FIT, DECODE = Frame("main", "train.py", 40), Frame("decode", "train.py", 7)

@@ -16,7 +16,7 @@ from memguard.records import (
     Status,
     Summary,
 )
-from memguard.units import GIB, MIB
+from memguard.records.units import GIB, MIB
 
 START = 1_800_000_000.0
 LIMIT = Limit("cgroup", 16 * GIB, GIB)

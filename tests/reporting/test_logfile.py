@@ -11,11 +11,11 @@ import pytest
 
 from memguard.errors import LogError
 from memguard.records import Holder, Outcome, Status
+from memguard.records.units import GIB, MIB
 from memguard.reporting.log.codec import encode
 from memguard.reporting.log.format import apply_changes
 from memguard.reporting.log.reader import load_report, read_run
 from memguard.reporting.log.writer import LogWriter
-from memguard.units import GIB, MIB
 from tests.reporting.made_up import FORECAST, HOSTILE, SPILL, START, finding, sample, summary
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals and rlimits")

@@ -7,9 +7,9 @@ from html.parser import HTMLParser
 import pytest
 
 from memguard.records import Holder, Outcome
+from memguard.records.units import MIB
 from memguard.reporting.page.source import excerpt
 from memguard.reporting.report import Report
-from memguard.units import MIB
 from tests.reporting.made_up import FORECAST, HOSTILE, SPILL, finding, sample, summary
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from memguard.records import Holder, Kind, Outcome, Phase, Status
+from memguard.records.units import MIB
 from memguard.reporting.report import Report
-from memguard.units import MIB
 from tests.reporting.made_up import FORECAST, SPILL, finding, sample, summary
 
 

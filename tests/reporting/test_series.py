@@ -2,8 +2,8 @@ from itertools import pairwise
 
 import pytest
 
+from memguard.records.units import GIB
 from memguard.reporting.series import SampleSeries
-from memguard.units import GIB
 from tests.reporting.made_up import START, sample
 
 

@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from memguard.records import FixResult, Holder, Kind, Outcome, Phase, Status
+from memguard.records.units import MIB
 from memguard.reporting.text import format_closing, format_finding, format_out_of_memory
-from memguard.units import MIB
 from tests.reporting.made_up import FORECAST, HOSTILE, SPILL, finding, summary
 
 

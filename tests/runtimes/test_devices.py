@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import pytest
 
 import memguard
+from memguard.records.units import MIB
 from memguard.runtimes.base import DeviceCounters
-from memguard.units import MIB
 from tests.programs import first_only, result_of, write_program
 
 

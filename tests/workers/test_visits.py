@@ -13,7 +13,7 @@ from memguard.analysis.kinds import worker_advice
 from memguard.guard.probes import inside_workers
 from memguard.measure.workers import inside
 from memguard.measure.workers.visits import Visit, loader_workers
-from memguard.surveys import Survey, Variable
+from memguard.records.surveys import Survey, Variable
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks")

@@ -25,9 +25,9 @@ from memguard.analysis.thresholds import RECENT, SUSPICION, TRUST, explains
 from memguard.analysis.tracker import Entry, Tracker
 from memguard.analysis.verdict import Verdict
 from memguard.analysis.waste import find_waste
-from memguard.observations import Clues, Mark, Progress, Usage
-from memguard.paths import overlap
 from memguard.records import Phase, Status
+from memguard.records.observations import Clues, Mark, Progress, Usage
+from memguard.records.paths import overlap
 
 
 @dataclass(frozen=True)

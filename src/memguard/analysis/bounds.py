@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from memguard.analysis.evidence import Bound, Cause
 from memguard.analysis.thresholds import KEEPS_PACE, LEEWAY, TRUST
 from memguard.analysis.trend import Point, kept_highs, level_at
-from memguard.observations import Mark, Moment, Progress, Release, Restraint
 from memguard.records import Phase
+from memguard.records.observations import Mark, Moment, Progress, Release, Restraint
 
 
 def find_bound(cause: Cause, now: Moment, progress: Progress) -> Bound | None:

@@ -20,9 +20,9 @@ from memguard.analysis.ledger import Ledger, bytes_per_unit
 from memguard.analysis.model_growth import growing_parts
 from memguard.analysis.thresholds import SHARE_THAT_EXPLAINS, SUSPICION, explains
 from memguard.analysis.timeline import Growth, Levels, growth_of
-from memguard.observations import Clues, Holding, Reading, Usage
-from memguard.paths import ANY_ITEM, Route
 from memguard.records import HOST, Phase
+from memguard.records.observations import Clues, Holding, Reading, Usage
+from memguard.records.paths import ANY_ITEM, Route
 
 _UNWRITTEN = "the pages may be those of blocks that were allocated earlier"
 

@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from memguard import paths
 from memguard.analysis.timeline import Growth
-from memguard.observations import (
+from memguard.records import HOST, Phase, paths
+from memguard.records.observations import (
     BatchPair,
     Garbage,
     Holding,
@@ -18,8 +18,7 @@ from memguard.observations import (
     Release,
     Usage,
 )
-from memguard.paths import Route
-from memguard.records import HOST, Phase
+from memguard.records.paths import Route
 
 
 class Row(Enum):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from memguard.analysis import kinds
 from memguard.analysis.tracker import Entry
 from memguard.records import Finding, Status
-from memguard.units import format_bytes
+from memguard.records.units import format_bytes
 
 
 def finding_of(entry: Entry, rank: int = 0, fix_hints: tuple[str, ...] = ()) -> Finding:

@@ -10,8 +10,8 @@ from memguard.analysis.evidence import Cause
 from memguard.analysis.ledger import Ledger
 from memguard.analysis.timeline import Series
 from memguard.analysis.trend import Point, slope
-from memguard.observations import Progress, Reading
 from memguard.records import HOST, Forecast, Limit
+from memguard.records.observations import Progress, Reading
 
 
 def forecast(

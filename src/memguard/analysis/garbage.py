@@ -10,8 +10,8 @@ from memguard.analysis.ledger import Ledger, bytes_per_unit
 from memguard.analysis.thresholds import STANDS_OUT, SUSPICION, explains, is_room_short
 from memguard.analysis.timeline import EPOCHS, FITS, Growth, Levels, Series
 from memguard.analysis.tracker import Entry
-from memguard.observations import Garbage, Mark, Observation
 from memguard.records import Phase, Status
+from memguard.records.observations import Garbage, Mark, Observation
 
 
 def garbage_row(ledger: Ledger) -> Levels:

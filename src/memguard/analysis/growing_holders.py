@@ -9,8 +9,8 @@ from functools import partial
 from memguard.analysis.ledger import Ledger, Measure
 from memguard.analysis.thresholds import LEEWAY, SUSPICION, TRUST
 from memguard.analysis.timeline import Growth, growth_of
-from memguard.observations import Clues, Holding, Usage
-from memguard.paths import covers_routes
+from memguard.records.observations import Clues, Holding, Usage
+from memguard.records.paths import covers_routes
 
 Group = tuple[Holding, ...]  # holders that grow for one reason
 

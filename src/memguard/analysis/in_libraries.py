@@ -10,8 +10,8 @@ from memguard.analysis.evidence import Cause, Row
 from memguard.analysis.growing_holders import Group, by_cause, growing_holders
 from memguard.analysis.ledger import Ledger, Measure
 from memguard.analysis.thresholds import VISIBLE_IN_LIBRARY, explains
-from memguard.observations import Census, Clues, Holding, Mark
-from memguard.paths import Route
+from memguard.records.observations import Census, Clues, Holding, Mark
+from memguard.records.paths import Route
 
 
 def with_search(cause: Cause, ledger: Ledger, known: Collection[Route], clues: Clues) -> Cause:

@@ -14,9 +14,9 @@ from statistics import median_low
 
 from memguard.analysis.thresholds import RECENT, RISE_PER_WALK, SUSPICION, TRUST, Rules, explains
 from memguard.analysis.timeline import Levels, Series
-from memguard.observations import Holding, Mark, Moment, Observation
-from memguard.paths import Route
 from memguard.records import HOST
+from memguard.records.observations import Holding, Mark, Moment, Observation
+from memguard.records.paths import Route
 
 Measure = Callable[[Holding, Holding], float]  # of the holding then, given the one now
 

@@ -16,7 +16,7 @@ from statistics import median_low
 
 from memguard.analysis import thresholds
 from memguard.analysis.thresholds import KEEPS_PACE
-from memguard.observations import Gauge, Reading
+from memguard.records.observations import Gauge, Reading
 
 
 @dataclass(frozen=True)

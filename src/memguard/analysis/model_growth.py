@@ -8,7 +8,7 @@ from dataclasses import replace
 from memguard.analysis.growing_holders import Group, by_cause, growing_holders, size
 from memguard.analysis.ledger import Ledger
 from memguard.analysis.timeline import Levels
-from memguard.observations import Census, Clues
+from memguard.records.observations import Census, Clues
 
 
 def growing_parts(ledger: Ledger, clues: Clues) -> Iterator[tuple[Ledger, Group, Levels]]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from memguard.paths import Route
 from memguard.records import Phase
+from memguard.records.paths import Route
 
 
 class Request:

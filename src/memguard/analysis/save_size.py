@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from memguard.analysis import thresholds
-from memguard.observations import Census
 from memguard.records import HOST
+from memguard.records.observations import Census
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from memguard.units import GIB, KIB, MIB
+from memguard.records.units import GIB, KIB, MIB
 
 # How often a thing must be seen
 SUSPICION = 2  # times. Once is any late allocation, or warm-up

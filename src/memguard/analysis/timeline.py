@@ -12,8 +12,8 @@ from typing import Any
 
 from memguard.analysis.thresholds import KEPT, RECENT, SUSPICION
 from memguard.analysis.trend import Point, Trend, level_at, rising
-from memguard.observations import Census, Mark, Moment, Observation, Progress
 from memguard.records import Unit
+from memguard.records.observations import Census, Mark, Moment, Observation, Progress
 
 Series = Sequence[Observation]
 Levels = Sequence[tuple[Moment, float]]  # of one row

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, pairwise
 
-from memguard import paths
 from memguard.analysis import kinds, thresholds
 from memguard.analysis.evidence import Bound, Cause, Row
 from memguard.analysis.forecast import is_within_the_data
@@ -14,9 +13,9 @@ from memguard.analysis.growing_holders import Group
 from memguard.analysis.thresholds import KEPT, LEEWAY, SUSPICION, TRUST, Rules, explains
 from memguard.analysis.timeline import Growth
 from memguard.analysis.verdict import Verdict
-from memguard.observations import Mark, Moment, Observation, Progress, Round
-from memguard.paths import Route
-from memguard.records import FixResult, Forecast, Status
+from memguard.records import FixResult, Forecast, Status, paths
+from memguard.records.observations import Mark, Moment, Observation, Progress, Round
+from memguard.records.paths import Route
 
 _EMPTIED = "it was seen to be emptied, so it only raises the peak"
 

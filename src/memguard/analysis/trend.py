@@ -9,7 +9,7 @@ from statistics import median, median_low
 from typing import NamedTuple
 
 from memguard.analysis.thresholds import LEEWAY, RECENT, STANDS_OUT, TRUST, UNEVENNESS, explains
-from memguard.observations import Moment
+from memguard.records.observations import Moment
 
 
 class Point(NamedTuple):

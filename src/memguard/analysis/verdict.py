@@ -9,8 +9,8 @@ from memguard.analysis import thresholds
 from memguard.analysis.evidence import Cause, Row
 from memguard.analysis.thresholds import NOTABLE, SUSPICION, TRUST, Rules, explains, is_room_short
 from memguard.analysis.trend import Point, level_at, rising, slope
-from memguard.observations import Mark, Moment, Progress
 from memguard.records import Forecast, Phase, Status
+from memguard.records.observations import Mark, Moment, Progress
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from memguard.analysis.ledger import Ledger
 from memguard.analysis.thresholds import Rules
 from memguard.analysis.timeline import Series
 from memguard.analysis.tracker import Entry
-from memguard.observations import Batch, BatchPair, Census, Clues, Holding, Mark, Usage
-from memguard.paths import Route, variable
 from memguard.records import HOST, Phase
+from memguard.records.observations import Batch, BatchPair, Census, Clues, Holding, Mark, Usage
+from memguard.records.paths import Route, variable
 
 
 def find_waste(ledger: Ledger, clues: Clues) -> Iterator[Cause]:

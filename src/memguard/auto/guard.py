@@ -18,7 +18,7 @@ from memguard.integrations.checkpoints import save_loop_state
 from memguard.integrations.follower import Marks
 from memguard.integrations.ranks import torch_ranks
 from memguard.integrations.torch_models import models_of, parameters_below
-from memguard.introspect import class_name
+from memguard.interpreter.introspect import class_name
 from memguard.loop.adapter import LoopAdapter
 from memguard.loop.controls import LoopControls
 from memguard.loop.inferred import InferredMarks

@@ -11,9 +11,9 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from memguard import signals
 from memguard.integrations.follower import Follower
 from memguard.integrations.torch_hooks import Listener
+from memguard.interpreter import signals
 
 if TYPE_CHECKING:
     from memguard.auto.guard import AutoGuard

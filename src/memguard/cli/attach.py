@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from memguard import signals
+from memguard.interpreter import signals
 from memguard.reporting.console import say
 from memguard.reporting.text import format_block
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from memguard.cli import interpreter
+from memguard.cli import python_flags
 from memguard.cli.common import SETTINGS_FILE, CommandError, log_root
 from memguard.cli.launcher import launch
 from memguard.config import resolve_config
@@ -46,7 +46,7 @@ def split_arguments(argv: Sequence[str]) -> tuple[list[str], list[str]]:
         return list(argv), []
     own, flags, rest = ["run"], [], list(argv[1:])
     while True:
-        more, rest = interpreter.split_flags(rest)
+        more, rest = python_flags.split_flags(rest)
         flags += more
         if rest[:1] == ["--"]:
             return own, flags + rest[1:]
@@ -57,14 +57,14 @@ def split_arguments(argv: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    flags, program = interpreter.split_flags(arguments.program)
+    flags, program = python_flags.split_flags(arguments.program)
     _check_program(program)
     fix = [] if arguments.fix is None else [f"fix={arguments.fix}"]
     config = resolve_config(arguments.config, _settings([*arguments.set, *fix]))
     name = slurm_name() or stamp(time.time(), os.getpid())
     folder = given_folder() or log_root(config).absolute() / name
     options = {n: str(v.absolute()) if isinstance(v, Path) else v for n, v in config}
-    flags, environment = interpreter.allowing_startup(interpreter.own_flags() + flags, os.environ)
+    flags, environment = python_flags.allowing_startup(python_flags.own_flags() + flags, os.environ)
     search_path = filter(None, (str(_STARTUP_FOLDER), environment.get("PYTHONPATH")))
     environment |= {
         **variables_for(folder / SETTINGS_FILE, options),

@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from memguard import signals
 from memguard.config.settings import Config
 from memguard.config.yaml_file import SECTION, read_entries
 from memguard.errors import ConfigError
+from memguard.interpreter import signals
 
 _VARIABLE = "MEMGUARD_CONFIG"
 _COPY = "MEMGUARD_CONFIG_COPY"  # JSON: a file's path, and the options in it

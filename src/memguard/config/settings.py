@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from memguard.config import values
 from memguard.errors import ConfigError
 from memguard.imports import own_imports
-from memguard.units import KIB
+from memguard.records.units import KIB
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 80

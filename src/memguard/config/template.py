@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 
 from memguard.config.settings import Config
-from memguard.units import KIB
+from memguard.records.units import KIB
 
 _HEADER = """\
 # memguard's settings, all at their defaults.

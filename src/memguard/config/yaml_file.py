@@ -18,8 +18,8 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from memguard.config.values import suggestion
 from memguard.errors import ConfigError
-from memguard.redaction import redact
-from memguard.units import MIB
+from memguard.records.redaction import redact
+from memguard.records.units import MIB
 
 SECTION = "memguard"
 

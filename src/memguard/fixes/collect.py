@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 
 from memguard.fixes.base import Attempt
-from memguard.units import counted
+from memguard.records.units import counted
 
 
 def collect() -> Attempt:

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from enum import Enum, auto
 from typing import Any
 
-from memguard import turns
 from memguard.fixes.base import Attempt
-from memguard.introspect import is_a
-from memguard.units import counted
+from memguard.interpreter import turns
+from memguard.interpreter.introspect import is_a
+from memguard.records.units import counted
 
 _NODES_TRIED = 500
 _USABLE = 'that a later backward could use (fix="aggressive" detaches those)'

@@ -10,9 +10,9 @@ from itertools import islice
 from typing import Any
 
 from memguard.fixes.base import Attempt, Protected
-from memguard.introspect import class_dict, class_module, is_a
+from memguard.interpreter.introspect import class_dict, class_module, is_a
 from memguard.measure.walk.members import CACHED_FUNCTION
-from memguard.units import counted
+from memguard.records.units import counted
 
 _ORDERED = (list, deque, dict)
 

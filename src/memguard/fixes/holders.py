@@ -14,12 +14,12 @@ from memguard.fixes.base import Attempt, Protected
 from memguard.fixes.detach import Reach, can_detach, detach
 from memguard.fixes.spill import Spiller
 from memguard.fixes.trim import trim_heap
-from memguard.introspect import instance_dict, is_a
+from memguard.interpreter.introspect import instance_dict, is_a
 from memguard.measure.walk.live import LiveState
 from memguard.measure.walk.resolve import Resolver
 from memguard.measure.walk.roots import Subject
 from memguard.measure.walk.state_dicts import replaced_blocks
-from memguard.paths import Route
+from memguard.records.paths import Route
 
 _SAMPLE = 256
 _LOWEST_ADDRESS = 1 << 22

@@ -6,7 +6,6 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from memguard import paths
 from memguard.analysis.evidence import Cause, Row
 from memguard.analysis.kinds import phrases
 from memguard.analysis.kinds.fit_leftover import is_gradient_registry
@@ -18,6 +17,7 @@ from memguard.fixes.collect import collect
 from memguard.fixes.detach import Reach
 from memguard.fixes.holders import HolderFixes
 from memguard.fixes.trim import can_trim, trim
+from memguard.records import paths
 
 _REACH: dict[object, Reach] = {"safe": Reach.UNSEEN, "aggressive": Reach.ANY}
 

@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
-from memguard import paths
 from memguard.analysis.evidence import Row
 from memguard.analysis.thresholds import is_room_short
 from memguard.analysis.tracker import Entry
@@ -18,8 +17,8 @@ from memguard.fixes.base import Attempt
 from memguard.fixes.holders import HolderFixes
 from memguard.measure.walk.resolve import resolving
 from memguard.measure.walk.roots import Subject
-from memguard.observations import Observation, Reading, Round
-from memguard.records import HOST, FixResult
+from memguard.records import HOST, FixResult, paths
+from memguard.records.observations import Observation, Reading, Round
 
 _FAILED = "it failed"
 _NOISE = 1 / 10  # of a window's growth: a smaller fall is not put down to the fix

@@ -18,9 +18,9 @@ from functools import partial
 from typing import Any
 
 from memguard.fixes.base import Attempt
-from memguard.introspect import is_a
+from memguard.interpreter.introspect import is_a
 from memguard.measure.walk.tracked import list_by_type
-from memguard.units import counted
+from memguard.records.units import counted
 
 _Gradient = Callable[..., Any]
 

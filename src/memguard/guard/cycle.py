@@ -11,7 +11,6 @@ from memguard.analysis.requests import ReadWorkers, Request, WalkOwners
 from memguard.analysis.thresholds import RISE_PER_WALK, SUSPICION, UNEVENNESS
 from memguard.analysis.tracker import Entry
 from memguard.analysis.waste import awaits_waste
-from memguard.deaths import Death
 from memguard.fixes.runner import FixRunner
 from memguard.guard.fit import Fit
 from memguard.guard.fix_policy import is_on_trial, turn_for
@@ -20,9 +19,10 @@ from memguard.guard.limit_watch import LimitWatch
 from memguard.guard.notifier import Notifier
 from memguard.guard.position import Position
 from memguard.guard.schedule import Need, Walks
-from memguard.observations import Holding, Mark, Observation
-from memguard.paths import Route
+from memguard.interpreter.deaths import Death
 from memguard.records import Phase, Status
+from memguard.records.observations import Holding, Mark, Observation
+from memguard.records.paths import Route
 
 _Standing = tuple[int, Status, int]
 

@@ -7,9 +7,9 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from memguard import signals
+from memguard.interpreter import signals
 from memguard.measure.user_code import is_user_class
-from memguard.redaction import redact
+from memguard.records.redaction import redact
 from memguard.reporting import console
 
 STRICT = "MEMGUARD_STRICT"  # set to raise instead, as memguard's own tests do

@@ -5,8 +5,8 @@ from __future__ import annotations
 from memguard.analysis.thresholds import SUSPICION, Rules, is_room_short
 from memguard.analysis.tracker import Entry
 from memguard.guard.schedule import Need
-from memguard.observations import Mark, Observation
 from memguard.records import Status
+from memguard.records.observations import Mark, Observation
 
 
 def turn_for(entry: Entry, last: Observation, rules: Rules) -> Need:

@@ -22,9 +22,9 @@ from memguard.guard.routes import Routes
 from memguard.measure.counters.reader import Counters
 from memguard.measure.walk.frame_locals import locals_readable
 from memguard.measure.walk.resolve import resolving
-from memguard.observations import Clues
-from memguard.paths import Route
 from memguard.records import Finding, Gain, Outcome, Phase, Status, Summary
+from memguard.records.observations import Clues
+from memguard.records.paths import Route
 from memguard.reporting.log.run_log import RunLog
 from memguard.reporting.metrics import metrics_of
 from memguard.reporting.overview import Overview

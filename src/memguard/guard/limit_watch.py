@@ -8,13 +8,13 @@ from memguard.analysis.evidence import Row
 from memguard.analysis.limit_risk import Outlook
 from memguard.analysis.save_size import save_size
 from memguard.analysis.thresholds import LEEWAY, SUSPICION, explains
-from memguard.deaths import Death
 from memguard.guard.fit import Fit
 from memguard.guard.history import History
 from memguard.guard.notifier import Notifier
 from memguard.guard.position import Position
-from memguard.observations import Mark, Reading
+from memguard.interpreter.deaths import Death
 from memguard.records import HOST, Status
+from memguard.records.observations import Mark, Reading
 from memguard.reporting.limits import cause_of_death
 
 

@@ -10,9 +10,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Concatenate, ParamSpec
 
-from memguard import signals
 from memguard.analysis.thresholds import INTO_A_PASS, RISE_PER_WALK, SUSPICION, TICK
-from memguard.deaths import card_of, death_of
 from memguard.guard.cycle import Cycle
 from memguard.guard.faults import Faults
 from memguard.guard.fit import Fit, Halt
@@ -20,9 +18,11 @@ from memguard.guard.history import History
 from memguard.guard.notifier import Notifier
 from memguard.guard.position import Batches, Position
 from memguard.guard.schedule import Due, Pace
+from memguard.interpreter import signals
+from memguard.interpreter.deaths import card_of, death_of
 from memguard.measure.user_code import adopt
-from memguard.observations import Mark
 from memguard.records import Outcome, Phase
+from memguard.records.observations import Mark
 from memguard.reporting import console, text
 
 _Arguments = ParamSpec("_Arguments")

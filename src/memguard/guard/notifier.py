@@ -13,8 +13,8 @@ from memguard.errors import LeakWarning
 from memguard.guard import faults
 from memguard.guard.fit import Fit, Halt
 from memguard.guard.history import History
-from memguard.observations import Gauge
 from memguard.records import Finding, Outcome, Status
+from memguard.records.observations import Gauge
 from memguard.reporting import alerts, console, text
 from memguard.reporting.limits import over_the_limit, running_out
 

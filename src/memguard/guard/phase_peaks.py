@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from memguard.observations import BatchPair, Gauge, Reading
 from memguard.records import HOST, Peak, Phase
+from memguard.records.observations import BatchPair, Gauge, Reading
 
 
 class PhasePeaks:

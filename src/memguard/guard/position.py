@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from memguard.analysis.thresholds import KEEPS_PACE
 from memguard.guard.fit import Fit
-from memguard.observations import Mark, Moment, Progress
 from memguard.records import Phase
+from memguard.records.observations import Mark, Moment, Progress
 
 
 class Batches:

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from memguard.analysis.thresholds import KEPT, RECENT
-from memguard.observations import Census, Holding
-from memguard.paths import Route
 from memguard.records import Phase
+from memguard.records.observations import Census, Holding
+from memguard.records.paths import Route
 
 # The entries at each route, or a bare tensor's bytes and the age of its graph.
 Count = Callable[[Sequence[Route]], list[int]]

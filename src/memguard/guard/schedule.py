@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from memguard.analysis import thresholds
 from memguard.analysis.thresholds import SUSPICION, TICK, Rules
-from memguard.observations import Gauge, Mark, Observation, Reading
-from memguard.paths import Route
 from memguard.records import HOST
+from memguard.records.observations import Gauge, Mark, Observation, Reading
+from memguard.records.paths import Route
 
 
 class Due(NamedTuple):

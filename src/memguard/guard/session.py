@@ -8,13 +8,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from memguard import signals
 from memguard.config import Config
 from memguard.guard.call_sites import history_for
 from memguard.guard.faults import Faults
 from memguard.guard.fit import Fit
 from memguard.guard.history import History
 from memguard.guard.monitor import Monitor
+from memguard.interpreter import signals
 from memguard.records import Finding
 from memguard.reporting.log.child_reports import ChildReports
 from memguard.reporting.report import Report

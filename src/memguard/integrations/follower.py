@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from memguard.integrations import torch_hooks
-from memguard.introspect import instance_dict, is_a
+from memguard.interpreter.introspect import instance_dict, is_a
 
 _STEPS_TO_TAKE_THE_LEAD = 16  # more than a critic takes for each step of its generator
 # Some loops call ``eval()`` in every step. After so many, only the rarer calls count.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from memguard.introspect import is_a
+from memguard.interpreter.introspect import is_a
 
 
 def torch_ranks() -> tuple[int, int]:

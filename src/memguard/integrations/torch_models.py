@@ -7,7 +7,7 @@ import threading
 from functools import partial
 from typing import Any
 
-from memguard.introspect import instance_dict, is_a
+from memguard.interpreter.introspect import instance_dict, is_a
 from memguard.measure.user_code import is_user_class
 from memguard.measure.walk.roots import visible_variables
 from memguard.measure.walk.tracked import list_by_type

@@ -15,7 +15,7 @@ from typing import Any
 
 from memguard.guard.fit import Fit
 from memguard.integrations.ranks import torch_ranks
-from memguard.introspect import class_name, instance_dict
+from memguard.interpreter.introspect import class_name, instance_dict
 from memguard.measure.walk.frame_locals import read_locals
 from memguard.measure.walk.roots import Subject
 

@@ -8,7 +8,7 @@ from functools import wraps
 from types import FunctionType
 from typing import Any
 
-from memguard.introspect import instance_dict
+from memguard.interpreter.introspect import instance_dict
 
 _MARK = "_memguard_unwrapped"
 

@@ -11,7 +11,7 @@ from memguard.guard.monitor import Monitor
 from memguard.integrations.checkpoints import save_loop_state
 from memguard.integrations.ranks import on_any_rank
 from memguard.integrations.restart.loops import ResumableLoop
-from memguard.introspect import instance_dict, is_a
+from memguard.interpreter.introspect import instance_dict, is_a
 from memguard.measure.walk.roots import Subject, find_variable, variable_of
 from memguard.runtimes.torch_optimizers import inner_optimizer
 

@@ -11,7 +11,13 @@ from functools import lru_cache
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from memguard.introspect import class_dict, class_module, class_package, instance_dict, is_a
+from memguard.interpreter.introspect import (
+    class_dict,
+    class_module,
+    class_package,
+    instance_dict,
+    is_a,
+)
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib")})

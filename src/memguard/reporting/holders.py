@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from memguard.observations import Holding
-from memguard.paths import ANY_ITEM, Route, spell
 from memguard.records import Holder
-from memguard.units import KIB, MIB
+from memguard.records.observations import Holding
+from memguard.records.paths import ANY_ITEM, Route, spell
+from memguard.records.units import KIB, MIB
 
 SMALLEST_HOLDER = 64 * KIB
 _SMALLEST_IN_A_MODEL = MIB

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from memguard.deaths import Death
-from memguard.observations import Gauge
-from memguard.units import format_bytes
+from memguard.interpreter.deaths import Death
+from memguard.records.observations import Gauge
+from memguard.records.units import format_bytes
 
 
 def running_out(gauge: Gauge, transient: int) -> str:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from memguard.observations import Reading
 from memguard.records import HOST
-from memguard.units import MIB
+from memguard.records.observations import Reading
+from memguard.records.units import MIB
 
 
 def metrics_of(reading: Reading, leaks: Sequence[int]) -> dict[str, float]:

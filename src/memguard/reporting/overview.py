@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from memguard.observations import Census, Observation, Reading
 from memguard.records import Breakdown, Holder
+from memguard.records.observations import Census, Observation, Reading
 from memguard.reporting.holders import holders_of
 
 _HOLDERS = 20

@@ -16,9 +16,9 @@ from memguard.records import (
     Status,
     Summary,
 )
+from memguard.records.units import MIB, format_bytes
 from memguard.reporting import wording
 from memguard.reporting.wording import Row
-from memguard.units import MIB, format_bytes
 
 _LARGEST_SHOWN = 5
 _WHOSE = {"machine": "machine, all processes"}

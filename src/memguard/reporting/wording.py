@@ -22,7 +22,7 @@ from memguard.records import (
     Status,
     Summary,
 )
-from memguard.units import counted, format_bytes, format_duration
+from memguard.records.units import counted, format_bytes, format_duration
 
 Row = tuple[str, str]
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from memguard.introspect import class_dict, is_a, mro, own_attributes
+from memguard.interpreter.introspect import class_dict, is_a, mro, own_attributes
 from memguard.runtimes.backward import unless_in_backward
 from memguard.runtimes.spent import is_spent
 

@@ -17,7 +17,7 @@ from operator import attrgetter, is_not, not_
 from types import FrameType
 from typing import Any
 
-from memguard import turns
+from memguard.interpreter import turns
 
 SKIPPED = (
     "another thread may be running autograd, so gradients and what graphs have saved were not "

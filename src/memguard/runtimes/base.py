@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
-from memguard.units import KIB
+from memguard.records.units import KIB
 
 Block = tuple[int, str, int]  # address (or another identity), device, bytes
 Storages = dict[str, dict[int, int]]  # bytes, by device and address

@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 
-from memguard.introspect import class_module, class_name, derives, instance_dict
-from memguard.paths import UNNAMED
+from memguard.interpreter.introspect import class_module, class_name, derives, instance_dict
 from memguard.records import HOST
+from memguard.records.paths import UNNAMED
 from memguard.runtimes.base import (
     INERT,
     Array,

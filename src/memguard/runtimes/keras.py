@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import chain, repeat
 from typing import Any
 
-from memguard.introspect import (
+from memguard.interpreter.introspect import (
     by_type,
     class_module,
     class_name,
@@ -20,7 +20,7 @@ from memguard.introspect import (
     mro,
     own_attributes,
 )
-from memguard.paths import UNNAMED
+from memguard.records.paths import UNNAMED
 from memguard.runtimes.base import INERT, Edge, Part, Reader, Role, Runtime, holds_nothing
 
 # Keras' own bookkeeping: second routes to layers and variables, and the symbolic graph.

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from memguard.introspect import class_name, derives, instance_dict, is_a, own_attributes
-from memguard.paths import ANY_ITEM, UNNAMED
+from memguard.interpreter.introspect import class_name, derives, instance_dict, is_a, own_attributes
 from memguard.records import HOST
+from memguard.records.paths import ANY_ITEM, UNNAMED
 from memguard.runtimes.base import (
     INERT,
     Array,

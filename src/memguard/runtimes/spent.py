@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from memguard.introspect import class_dict, class_name
+from memguard.interpreter.introspect import class_dict, class_name
 
 _MARK = "_memguard_spent"
 _USED_UP = (

@@ -13,8 +13,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from memguard import turns
-from memguard.introspect import (
+from memguard.interpreter import turns
+from memguard.interpreter.introspect import (
     class_module,
     class_name,
     derives,
@@ -24,8 +24,8 @@ from memguard.introspect import (
     mro,
     own_attributes,
 )
-from memguard.paths import UNNAMED
 from memguard.records import HOST
+from memguard.records.paths import UNNAMED
 from memguard.runtimes.base import (
     INERT,
     Array,

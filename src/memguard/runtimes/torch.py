@@ -14,7 +14,7 @@ from typing import Any, cast
 import torch
 from torch.utils import data
 
-from memguard.introspect import (
+from memguard.interpreter.introspect import (
     class_name,
     derives,
     instance_dict,
@@ -23,7 +23,7 @@ from memguard.introspect import (
     own_attributes,
     values_of,
 )
-from memguard.paths import UNNAMED
+from memguard.records.paths import UNNAMED
 from memguard.runtimes import torch_tensors
 from memguard.runtimes.base import (
     INERT,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from memguard.introspect import instance_dict, is_a
+from memguard.interpreter.introspect import instance_dict, is_a
 
 
 def parameters_of(optimizer: object) -> list[Any]:

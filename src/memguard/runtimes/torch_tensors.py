@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from memguard import turns
-from memguard.introspect import class_dict, filled, is_a, mro, own_attributes, slots
+from memguard.interpreter import turns
+from memguard.interpreter.introspect import class_dict, filled, is_a, mro, own_attributes, slots
 from memguard.records import HOST
 from memguard.runtimes.autograd import AutogradGraph
 from memguard.runtimes.backward import unless_in_backward

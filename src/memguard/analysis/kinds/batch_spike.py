@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from memguard.analysis.evidence import Cause, Row
-from memguard.observations import Batch
 from memguard.records import Kind, Phase
-from memguard.units import format_bytes
+from memguard.records.observations import Batch
+from memguard.records.units import format_bytes
 
 KIND = Kind.BATCH_SPIKE
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from memguard.analysis.evidence import Cause, Row
 from memguard.records import Kind, Phase
-from memguard.units import counted
+from memguard.records.units import counted
 
 KIND = Kind.CYCLE_GARBAGE
 

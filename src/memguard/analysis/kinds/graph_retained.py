@@ -5,7 +5,7 @@ from __future__ import annotations
 from memguard.analysis.evidence import Cause
 from memguard.analysis.kinds import phrases
 from memguard.records import Kind, Phase
-from memguard.units import counted
+from memguard.records.units import counted
 
 KIND = Kind.GRAPH_RETAINED
 

@@ -8,8 +8,8 @@ from itertools import pairwise
 
 from memguard.analysis import thresholds
 from memguard.analysis.kinds import phrases
-from memguard.observations import Pointer
-from memguard.units import format_bytes
+from memguard.records.observations import Pointer
+from memguard.records.units import format_bytes
 
 _PAD = "kernels are cached for each shape: pad to a few sizes"
 _FOR_COUNT = {

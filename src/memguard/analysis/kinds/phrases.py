@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from memguard import paths
 from memguard.analysis.evidence import Cause
-from memguard.units import counted
+from memguard.records import paths
+from memguard.records.units import counted
 
 FRESH_PROCESS = "run each fit in a process of its own"
 PERSISTENT_TAPE = "a persistent tape keeps all that it records: make a new one for each step"

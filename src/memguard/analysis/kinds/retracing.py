@@ -5,7 +5,7 @@ from __future__ import annotations
 from memguard.analysis.evidence import Cause
 from memguard.analysis.kinds import phrases
 from memguard.records import Kind
-from memguard.units import counted
+from memguard.records.units import counted
 
 KIND = Kind.RETRACING
 _COMPILERS = ("jax._src.", "torch._dynamo.", "torch._inductor.", "torch.fx.")

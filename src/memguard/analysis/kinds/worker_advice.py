@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from memguard.analysis.thresholds import explains
-from memguard.observations import Pointer
-from memguard.surveys import Survey, Variable
-from memguard.units import format_bytes
+from memguard.records.observations import Pointer
+from memguard.records.surveys import Survey, Variable
+from memguard.records.units import format_bytes
 
 _COPIES = "in pages that forked workers copy from their parent"
 

@@ -52,7 +52,7 @@ class _GuardingLoader:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         try:
-            signals = importlib.import_module("memguard.signals")
+            signals = importlib.import_module("memguard.interpreter.signals")
         except (ImportError, SyntaxError, TypeError) as error:  # another, older interpreter
             return _say_unguarded(name, error)
         with signals.deferred():

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from operator import attrgetter, methodcaller
 from typing import Any
 
-from memguard.atomic import Change, Check, commit, expect, holds
 from memguard.fixes.spill import ndarrays
 from memguard.fixes.spill.blocks import SMALLEST, Allocation, Obstacle
 from memguard.fixes.spill.references import Held
 from memguard.fixes.spill.segments import Segment
 from memguard.fixes.spill.tensors import Tensors
-from memguard.introspect import is_a
+from memguard.interpreter.atomic import Change, Check, commit, expect, holds
+from memguard.interpreter.introspect import is_a
 
 
 class Arrays:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from enum import Enum
 from typing import Protocol
 
-from memguard.atomic import Check
 from memguard.fixes.spill.references import Held
 from memguard.fixes.spill.segments import Segment
-from memguard.units import KIB
+from memguard.interpreter.atomic import Check
+from memguard.records.units import KIB
 
 # The objects around a smaller value outweigh its bytes.
 SMALLEST = KIB

@@ -11,7 +11,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from memguard.fixes.spill.references import Place
-from memguard.introspect import (
+from memguard.interpreter.introspect import (
     class_dict,
     class_module,
     class_name,

@@ -13,7 +13,7 @@ from ctypes import PYFUNCTYPE, c_char_p, c_int, c_size_t, c_void_p, py_object, p
 from functools import partial
 from typing import Any
 
-from memguard.atomic import Change, Check, expect
+from memguard.interpreter.atomic import Change, Check, expect
 
 _OWNDATA = 0x4
 _CAPSULE_NAME = b"mem_handler"

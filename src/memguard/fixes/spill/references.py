@@ -9,7 +9,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from memguard.atomic import Check, expect
+from memguard.interpreter.atomic import Check, expect
 
 # One from the ``Held``, and one as the argument of ``sys.getrefcount``. Calling that through
 # ``map`` keeps the second from depending on the interpreter's version.

@@ -21,9 +21,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from memguard.atomic import Check, expect
+from memguard.interpreter.atomic import Check, expect
+from memguard.records.units import GIB, KIB, MIB, format_bytes
 from memguard.runtimes import mapped
-from memguard.units import GIB, KIB, MIB, format_bytes
 
 SEGMENT_BYTES = 64 * MIB
 # A quarter of Linux's default vm.max_map_count.

@@ -12,7 +12,7 @@ from memguard.fixes.spill.blocks import Library, Obstacle
 from memguard.fixes.spill.bookmarks import LONG, Marks
 from memguard.fixes.spill.containers import Contents, Reference
 from memguard.fixes.spill.references import Held
-from memguard.introspect import class_name, class_package, derives, mro
+from memguard.interpreter.introspect import class_name, class_package, derives, mro
 
 _IMMOVABLE = {
     ("tensorflow", "Tensor"): ("tensor", Obstacle.TENSORFLOW),

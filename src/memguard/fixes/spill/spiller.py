@@ -11,7 +11,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from memguard import turns
 from memguard.fixes.base import Attempt, Protected
 from memguard.fixes.spill import segments
 from memguard.fixes.spill.arrays import Arrays
@@ -20,9 +19,10 @@ from memguard.fixes.spill.bookmarks import Bookmarks
 from memguard.fixes.spill.folders import usable_folder
 from memguard.fixes.spill.slices import Slice
 from memguard.fixes.spill.tensors import Tensors
-from memguard.introspect import is_a
+from memguard.interpreter import turns
+from memguard.interpreter.introspect import is_a
+from memguard.records.units import MIB, counted, format_bytes
 from memguard.runtimes.mapped import is_mapped
-from memguard.units import MIB, counted, format_bytes
 
 _Queue = deque[tuple[str, Allocation]]
 

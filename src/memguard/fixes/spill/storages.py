@@ -7,9 +7,9 @@ from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any
 
-from memguard.atomic import Change, Check, expect
 from memguard.fixes.spill.references import Held
 from memguard.fixes.spill.segments import Segment
+from memguard.interpreter.atomic import Change, Check, expect
 
 # A StorageImpl starts with a vtable and reference counts, then the data pointer, and then its
 # deleter and the deleter's context in either order.

@@ -8,11 +8,11 @@ from itertools import chain, starmap
 from operator import attrgetter, methodcaller
 from typing import Any
 
-from memguard.atomic import Check, commit, expect, holds
 from memguard.fixes.spill.blocks import SMALLEST, Allocation, Obstacle
 from memguard.fixes.spill.references import Held
 from memguard.fixes.spill.segments import Segment
 from memguard.fixes.spill.storages import Storages
+from memguard.interpreter.atomic import Check, commit, expect, holds
 
 _WAITING_PLACES = {
     ("threading", "wait"),

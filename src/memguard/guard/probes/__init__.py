@@ -18,7 +18,7 @@ from memguard.guard.probes.spikes import Spikes
 from memguard.guard.probes.walks import HeapWalks, OwnerWalks
 from memguard.guard.probes.workers import Workers
 from memguard.measure.counters.reader import Counters
-from memguard.observations import Clues
+from memguard.records.observations import Clues
 
 
 def standard_probes(

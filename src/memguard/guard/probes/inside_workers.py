@@ -15,9 +15,9 @@ from memguard.guard.fit import Fit
 from memguard.guard.probes.base import Probe
 from memguard.measure.counters.reader import Counters
 from memguard.measure.workers.visits import Visit, Worker, loader_workers
-from memguard.observations import Clues, Pointer
 from memguard.records import Phase
-from memguard.surveys import Survey
+from memguard.records.observations import Clues, Pointer
+from memguard.records.surveys import Survey
 
 _MOST_WALKS = 1 + thresholds.TRUST  # each holds up the next batch, and the first is a baseline
 

@@ -8,7 +8,7 @@ from memguard.analysis.requests import InspectLayers, Request
 from memguard.guard.fit import Fit
 from memguard.guard.position import Batches
 from memguard.guard.probes.base import Probe
-from memguard.observations import Clues
+from memguard.records.observations import Clues
 
 if TYPE_CHECKING:
     from memguard.measure.layers import InputRecorder

@@ -10,8 +10,8 @@ from memguard.guard.position import Batches
 from memguard.guard.probes.base import Probe
 from memguard.measure.counters.peaks import PeakWatch
 from memguard.measure.counters.reader import Counters
-from memguard.observations import Clues, Reading
 from memguard.records import Phase
+from memguard.records.observations import Clues, Reading
 
 
 class Limits(Probe):

@@ -14,8 +14,8 @@ from memguard.guard.position import Batches
 from memguard.guard.probes.base import Probe
 from memguard.measure.counters.peaks import shapes_in
 from memguard.measure.native import signs
-from memguard.observations import Clues, Pointer
 from memguard.records import Phase
+from memguard.records.observations import Clues, Pointer
 
 
 class NativeSigns(Probe):

@@ -8,7 +8,7 @@ from memguard.guard.fit import Fit
 from memguard.guard.probes.base import Probe
 from memguard.measure.source.locate import usage_search
 from memguard.measure.walk.resolve import resolving
-from memguard.observations import Clues, Usage
+from memguard.records.observations import Clues, Usage
 
 
 class SourceReader(Probe):

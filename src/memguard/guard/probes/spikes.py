@@ -17,8 +17,8 @@ from memguard.guard.position import Batches
 from memguard.guard.probes.base import Probe
 from memguard.measure.counters.peaks import PeakWatch, shapes_in
 from memguard.measure.counters.reader import Counters, device_counters
-from memguard.observations import Batch, BatchPair, Clues, Shapes
 from memguard.records import Phase
+from memguard.records.observations import Batch, BatchPair, Clues, Shapes
 
 _ByDevice = dict[str, Batch]
 

@@ -17,8 +17,8 @@ from memguard.measure.counters.reader import Counters
 from memguard.measure.walk.census import take_census
 from memguard.measure.walk.garbage import InheritedGarbage
 from memguard.measure.walk.heap_search import HeapSearch, can_list_old_objects
-from memguard.observations import Census, Clues, Observation
 from memguard.records import HOST, Phase
+from memguard.records.observations import Census, Clues, Observation
 
 
 class OwnerWalks(Probe):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from memguard.integrations.ranks import torch_ranks
-from memguard.introspect import is_a
+from memguard.interpreter.introspect import is_a
 
 
 @dataclass(frozen=True)

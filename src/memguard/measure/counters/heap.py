@@ -12,7 +12,7 @@ import psutil
 
 from memguard.measure.counters.kernel import process_counters
 from memguard.measure.counters.pools import Pools
-from memguard.units import MIB
+from memguard.records.units import MIB
 
 _FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 _WRAP = 1 << 32

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from memguard.units import KIB
+from memguard.records.units import KIB
 
 
 def read_kernel_file(path: str) -> str:

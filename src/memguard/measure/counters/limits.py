@@ -15,10 +15,10 @@ import psutil
 from memguard.measure.counters import nvml
 from memguard.measure.counters.cgroup import find_groups
 from memguard.measure.counters.process import OwnUse
-from memguard.observations import SHARED_MEMORY, Gauge
 from memguard.records import HOST, Limit
+from memguard.records.observations import SHARED_MEMORY, Gauge
+from memguard.records.units import GIB
 from memguard.runtimes.base import DeviceCounters
-from memguard.units import GIB
 
 _LONGEST_REUSE = 10.0  # seconds
 _FASTEST_GROWTH = 2 * GIB  # per second, of the other processes under a limit

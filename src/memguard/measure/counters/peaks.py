@@ -7,13 +7,13 @@ import time
 
 import psutil
 
-from memguard.introspect import is_a
+from memguard.interpreter.introspect import is_a
 from memguard.measure.counters.heap import Heap, heap_is_counted
 from memguard.measure.counters.process import anonymous_rss
 from memguard.measure.counters.reader import device_counters
 from memguard.measure.walk.catalogue import Catalogue
-from memguard.observations import Batch, Shapes
 from memguard.records import HOST
+from memguard.records.observations import Batch, Shapes
 
 _SHORTEST_PAUSE = 0.002
 _LONGEST_WATCH = 60.0  # seconds; Keras never says that a fit has failed

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from memguard import runtimes
+from memguard.records.units import MIB
 from memguard.runtimes.base import Pool
-from memguard.units import MIB
 
 _SMALLEST_REGION = MIB
 _MOST_PER_PEAK = 4  # a new region may be twice the request, and comes on top of the earlier ones

@@ -15,10 +15,10 @@ from memguard.measure.counters.heap import Heap, heap_is_counted
 from memguard.measure.counters.limits import HostLimits, device_gauges, tightest
 from memguard.measure.counters.process import own_use
 from memguard.measure.counters.workers import WorkerMemory
-from memguard.observations import Reading
 from memguard.records import HOST, Memory
+from memguard.records.observations import Reading
+from memguard.records.units import MIB
 from memguard.runtimes.base import DeviceCounters
-from memguard.units import MIB
 
 _PYTHON_BLOCK = 56  # a typical small object; these bypass malloc
 _QUICK_HEAP_READ = 0.002  # seconds

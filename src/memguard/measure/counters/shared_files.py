@@ -8,7 +8,7 @@ from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 
-from memguard.observations import SHARED_MEMORY
+from memguard.records.observations import SHARED_MEMORY
 
 _BATCH = re.compile(r"torch_(\d+)_\w+")  # with the pid of the process that made it
 _BLOCK = 512

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
 from typing import Any
 
-from memguard.introspect import is_a
+from memguard.interpreter.introspect import is_a
 from memguard.measure.layers.calls import Call, Shape, describe, leaves
 from memguard.measure.layers.torch_layers import run_backward, without_collectives
 

@@ -18,8 +18,16 @@ from functools import cache, partial
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
-from memguard.introspect import class_module, class_package, filled, instance_dict, is_a, mro, slots
-from memguard.units import MIB, format_bytes
+from memguard.interpreter.introspect import (
+    class_module,
+    class_package,
+    filled,
+    instance_dict,
+    is_a,
+    mro,
+    slots,
+)
+from memguard.records.units import MIB, format_bytes
 
 _MAX_BYTES = 512 * MIB
 _MAX_OBJECTS = 500_000

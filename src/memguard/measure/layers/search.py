@@ -24,8 +24,8 @@ from memguard.measure.layers.randomness import preserved_streams, streams_are_qu
 from memguard.measure.layers.replica import CannotCopyError, replicate
 from memguard.measure.layers.torch_layers import TorchLayers, is_torch_module
 from memguard.records import HOST
-from memguard.redaction import redact
-from memguard.units import KIB, counted
+from memguard.records.redaction import redact
+from memguard.records.units import KIB, counted
 
 _ROUNDS = 5
 _CALLS_PER_ROUND = 6

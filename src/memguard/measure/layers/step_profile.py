@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from memguard.introspect import is_a
+from memguard.interpreter.introspect import is_a
 from memguard.measure.layers.torch_layers import hookable_modules, is_torch_module
-from memguard.redaction import redact
-from memguard.units import counted, format_bytes
+from memguard.records.redaction import redact
+from memguard.records.units import counted, format_bytes
 
 _OUTSIDE = "(outside any module)"
 _ROWS_SHOWN = 10

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from memguard.introspect import is_a
+from memguard.interpreter.introspect import is_a
 from memguard.measure.layers.calls import Call, Shape, describe, leaves
 from memguard.measure.layers.replica import compiled_source
 from memguard.records import HOST

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from memguard.introspect import class_module, class_name, instance_dict, mro
+from memguard.interpreter.introspect import class_module, class_name, instance_dict, mro
 from memguard.measure.source.names import last_name
 from memguard.measure.source.program import Program
 from memguard.measure.user_code import user_frames

@@ -19,7 +19,7 @@ class Match(IntEnum):
 
 
 @dataclass(frozen=True)
-class Holder:
+class Sought:
     names: Sequence[str]  # its variables, attributes and string keys, from the root down
     owners: Sequence[str] = ()  # the nearest user-defined object's class, then that one's bases
     scope: str | None = None  # the function whose local or closure variable ``names[0]`` is

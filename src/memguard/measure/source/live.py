@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from itertools import chain, islice
 
-from memguard import paths
-from memguard.introspect import (
+from memguard.interpreter.introspect import (
     class_dict,
     class_name,
     class_package,
@@ -16,6 +15,7 @@ from memguard.introspect import (
 from memguard.measure.source.liveness import Running
 from memguard.measure.user_code import is_user_class
 from memguard.measure.walk.resolve import Resolver
+from memguard.records import paths
 from memguard.runtimes.base import Edge, named
 
 Trail = list[list[object]]

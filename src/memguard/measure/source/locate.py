@@ -8,19 +8,18 @@ from functools import partial
 from types import FunctionType, GeneratorType
 from typing import Any
 
-from memguard import paths
-from memguard.introspect import class_name, is_a, mro
+from memguard.interpreter.introspect import class_name, is_a, mro
 from memguard.measure.source import find_store, live
-from memguard.measure.source.holder import Holder
+from memguard.measure.source.holder import Sought
 from memguard.measure.source.live import Trail
 from memguard.measure.source.program import Program
 from memguard.measure.source.registries import filling_calls
-from memguard.measure.source.restraints import Container, find_usage
+from memguard.measure.source.restraints import LiveFacts, find_usage
 from memguard.measure.user_code import is_user_class, is_user_file, methods
 from memguard.measure.walk.resolve import Resolver
-from memguard.observations import Release, Restraint, Usage
-from memguard.paths import Route
-from memguard.records import Phase
+from memguard.records import Phase, paths
+from memguard.records.observations import Release, Restraint, Usage
+from memguard.records.paths import Route
 
 
 def usage_search(resolver: Resolver, route: Route, phase: Phase) -> Callable[[], Usage]:
@@ -36,7 +35,7 @@ def usage_search(resolver: Resolver, route: Route, phase: Phase) -> Callable[[],
     classes, has_only_arrays = live.contents(resolver, trail)
     calls = filling_calls(route, trail, classes)
     nearby = live.nearby(resolver, trail)
-    container = Container(live.numbers(nearby), _is_list(route, trail))
+    container = LiveFacts(live.numbers(nearby), _is_list(route, trail))
     running = live.running(resolver, trail, nearby)
 
     def search() -> Usage:
@@ -45,7 +44,7 @@ def usage_search(resolver: Resolver, route: Route, phase: Phase) -> Callable[[],
         usage = find_usage(program, holder, store, container, running)
         restraints = usage.restraints
         if library_files and holder.names and not calls:
-            inner = Holder(holder.names[-1:], library_owners, holder.scope)
+            inner = Sought(holder.names[-1:], library_owners, holder.scope)
             restraints += _library_caps(Program(library_files), inner, container)
         return replace(
             usage, restraints=restraints, classes=classes, has_only_arrays=has_only_arrays
@@ -54,7 +53,7 @@ def usage_search(resolver: Resolver, route: Route, phase: Phase) -> Callable[[],
     return search
 
 
-def _holder_in_source(resolver: Resolver, route: Route, trail: Trail) -> tuple[Holder, list[str]]:
+def _holder_in_source(resolver: Resolver, route: Route, trail: Trail) -> tuple[Sought, list[str]]:
     """What the source calls it, and the files that define what is on its route, nearest first."""
     files: list[str] = []
     owners: list[str] = []
@@ -79,7 +78,7 @@ def _holder_in_source(resolver: Resolver, route: Route, trail: Trail) -> tuple[H
     names = paths.names(steps)
     attributes = paths.names(tuple(step for step in steps if step[:1] != "["))
     keys = [name for name in names if name not in attributes]
-    return Holder([_as_written(name, owners) for name in names], owners, scope, keys), files
+    return Sought([_as_written(name, owners) for name in names], owners, scope, keys), files
 
 
 def _is_list(route: Route, trail: Trail) -> bool:
@@ -87,7 +86,7 @@ def _is_list(route: Route, trail: Trail) -> bool:
     return any(is_a(obj, list) for obj in trail[last_named])
 
 
-def _library_caps(library: Program, holder: Holder, container: Container) -> tuple[Restraint, ...]:
+def _library_caps(library: Program, holder: Sought, container: LiveFacts) -> tuple[Restraint, ...]:
     """A library's own buffer has its cap in the library, though the user cannot change that."""
     usage = find_usage(library, holder, find_store(library, holder), container)
     return tuple(each for each in usage.restraints if each.release is Release.CAPS)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
-from memguard import turns
+from memguard.interpreter import turns
 from memguard.measure.source.names import Names, Reference, Scope
 from memguard.measure.source.phases import Phases
 from memguard.measure.source.uses import Use, find_uses

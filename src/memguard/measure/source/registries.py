@@ -6,9 +6,9 @@ import logging
 import re
 from collections.abc import Set
 
-from memguard.introspect import is_a
+from memguard.interpreter.introspect import is_a
 from memguard.measure.source.live import Trail
-from memguard.paths import Route
+from memguard.records.paths import Route
 
 # Registries inside libraries, and the calls by which a program adds to them.
 _FILLED_BY = {

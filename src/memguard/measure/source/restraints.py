@@ -8,15 +8,15 @@ import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from memguard.measure.source.holder import Holder, Match
+from memguard.measure.source.holder import Match, Sought
 from memguard.measure.source.liveness import Liveness, Running
 from memguard.measure.source.names import ANY, last_name
 from memguard.measure.source.program import File, Program
 from memguard.measure.source.search import Store
 from memguard.measure.source.uses import Act, Use, period_of
 from memguard.measure.source.writes import Force
-from memguard.observations import Release, Restraint, Usage
 from memguard.records import Phase
+from memguard.records.observations import Release, Restraint, Usage
 
 # The program's, by name. None is a setting that is switched off.
 Numbers = Mapping[str, float | None]
@@ -31,7 +31,7 @@ _OPERATORS = {
 
 
 @dataclass(frozen=True)
-class Container:
+class LiveFacts:
     """What the live holder adds to its source."""
 
     numbers: Numbers
@@ -40,9 +40,9 @@ class Container:
 
 def find_usage(
     program: Program,
-    holder: Holder,
+    holder: Sought,
     store: Store | None,
-    live: Container,
+    live: LiveFacts,
     running: Running | None = None,
 ) -> Usage:
     """Its restraints come in the order in which to believe them: those with a number first."""
@@ -88,7 +88,7 @@ def _may_run(liveness: Liveness, file: File, use: Use) -> bool:
 
 
 def _uses(
-    program: Program, holder: Holder, store: Store | None
+    program: Program, holder: Sought, store: Store | None
 ) -> Iterator[tuple[File, Use, bool]]:
     """Those of the holder and, marked False, those of what holds it."""
     for level, name in enumerate(holder.names):
@@ -104,7 +104,7 @@ def _caps(
     uses: list[tuple[File, Use]],
     removals: list[tuple[File, Use]],
     store: Store | None,
-    live: Container,
+    live: LiveFacts,
 ) -> Iterator[Restraint | None]:
     has_number = any(use.act in (Act.KEEPS, Act.MEASURES) for _, use in uses)
     for file, use in uses:

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from memguard.measure.source.holder import Holder, Match
+from memguard.measure.source.holder import Match, Sought
 from memguard.measure.source.liveness import Liveness, Running
 from memguard.measure.source.names import Scope, last_name
 from memguard.measure.source.phases import PhaseMatch
@@ -68,7 +68,7 @@ class _Candidate:
 
 def find_store(
     program: Program,
-    holder: Holder,
+    holder: Sought,
     *,
     phase: Phase | None = None,
     calls: Sequence[str] = (),
@@ -120,7 +120,7 @@ def _live(candidates: Iterable[_Candidate], liveness: Liveness | None) -> list[_
 
 
 def _stores(
-    program: Program, holder: Holder, level: int, phase: Phase | None
+    program: Program, holder: Sought, level: int, phase: Phase | None
 ) -> Iterator[_Candidate]:
     for file, write in program.writes_through(holder.names[level], lambda file: file.writes):
         if match := holder.match(write, level, file.names):
@@ -132,7 +132,7 @@ def _stores(
 
 
 def _registrations(
-    program: Program, holder: Holder, calls: Sequence[str], phase: Phase | None
+    program: Program, holder: Sought, calls: Sequence[str], phase: Phase | None
 ) -> Iterator[_Candidate]:
     names, owners = holder.names, holder.owners
     for file in program.mentioning(*calls):

@@ -17,8 +17,9 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
-from memguard import runtimes, turns
-from memguard.introspect import (
+from memguard import runtimes
+from memguard.interpreter import turns
+from memguard.interpreter.introspect import (
     class_dict,
     class_module,
     class_name,
@@ -33,7 +34,7 @@ from memguard.introspect import (
 from memguard.measure.user_code import adopted_packages, is_ours, is_user_class
 from memguard.measure.walk import members
 from memguard.measure.walk.containers import container_for
-from memguard.paths import UNNAMED
+from memguard.records.paths import UNNAMED
 from memguard.runtimes.base import INERT, Container, Edge, Reader
 
 _PLAIN = Reader()

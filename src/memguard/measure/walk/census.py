@@ -11,8 +11,8 @@ from memguard.measure.walk.live import LiveState
 from memguard.measure.walk.model_parts import model_parts
 from memguard.measure.walk.roots import Roots, Subject
 from memguard.measure.walk.walker import Walk
-from memguard.observations import Census
 from memguard.records import Breakdown
+from memguard.records.observations import Census
 
 _OBJECTS = 30_000  # for each tier of roots
 _HOLDINGS = 600

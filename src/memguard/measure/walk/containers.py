@@ -12,8 +12,8 @@ from functools import partial
 from itertools import chain, islice, pairwise
 from typing import Any
 
-from memguard.introspect import class_module, class_name, derives
-from memguard.paths import ANY_ITEM, UNNAMED
+from memguard.interpreter.introspect import class_module, class_name, derives
+from memguard.records.paths import ANY_ITEM, UNNAMED
 from memguard.runtimes.base import Container, Edge, runs_for, stride_for
 
 _MOST_NAMED_KEYS = 32

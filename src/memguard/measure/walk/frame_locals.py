@@ -17,7 +17,7 @@ from operator import attrgetter, methodcaller
 from types import CellType, CodeType, FrameType, GeneratorType
 from typing import Any
 
-from memguard import turns
+from memguard.interpreter import turns
 
 _LocalsReader = Callable[[FrameType], dict[str, object]]
 

@@ -10,12 +10,12 @@ from operator import eq, gt, not_, or_, sub
 from types import FunctionType, MethodType
 from typing import Any
 
-from memguard import turns
-from memguard.introspect import by_type
+from memguard.interpreter import turns
+from memguard.interpreter.introspect import by_type
 from memguard.measure.walk.catalogue import Catalogue
 from memguard.measure.walk.tracked import list_instances, list_tracked
-from memguard.observations import Garbage, Orphans
 from memguard.records import HOST
+from memguard.records.observations import Garbage, Orphans
 from memguard.runtimes.base import stride_for
 
 SKIPPED = "other threads run without a GIL, so garbage was not looked for"

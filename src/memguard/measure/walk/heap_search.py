@@ -11,16 +11,16 @@ import sys
 import time
 from typing import NamedTuple
 
-from memguard.introspect import is_a
+from memguard.interpreter.introspect import is_a
 from memguard.measure.walk.catalogue import Catalogue
 from memguard.measure.walk.census import start_walk
 from memguard.measure.walk.garbage import Scan
 from memguard.measure.walk.roots import Roots, Subject, library_roots, native_roots
 from memguard.measure.walk.tracked import BYTES_PER_LISTED
 from memguard.measure.walk.walker import Walk
-from memguard.observations import Census
+from memguard.records.observations import Census
+from memguard.records.units import KIB, MIB
 from memguard.runtimes.base import Edge
-from memguard.units import KIB, MIB
 
 _MOST_BYTES = 80 * MIB
 _LEAST_BYTES = 24 * MIB  # the modules' globals alone take half of this

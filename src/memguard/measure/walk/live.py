@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, compress, filterfalse
 
-from memguard.introspect import by_type
+from memguard.interpreter.introspect import by_type
 from memguard.measure.walk.catalogue import Catalogue
 from memguard.measure.walk.roots import Subject
 from memguard.runtimes.base import Array, Part, Reader, Role, by_device

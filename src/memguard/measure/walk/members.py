@@ -13,7 +13,7 @@ from collections import OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from memguard.introspect import (
+from memguard.interpreter.introspect import (
     class_dict,
     derives,
     dict_offset,
@@ -27,7 +27,7 @@ from memguard.introspect import (
 )
 from memguard.measure.walk.containers import DICT, container_for
 from memguard.measure.walk.frame_locals import read_generator
-from memguard.paths import ANY_ITEM, CLOSURE, DEFAULT, LOCALS, UNNAMED
+from memguard.records.paths import ANY_ITEM, CLOSURE, DEFAULT, LOCALS, UNNAMED
 from memguard.runtimes.base import Container, Edge, named
 
 Members = Callable[[Any], Iterable[Edge]]

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 
 from memguard.measure.walk.catalogue import Catalogue
 from memguard.measure.walk.live import LiveState
-from memguard.observations import Holding
-from memguard.paths import ANY_ITEM, Route
+from memguard.records.observations import Holding
+from memguard.records.paths import ANY_ITEM, Route
 
 _DEEPEST = 6
 

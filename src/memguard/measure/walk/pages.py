@@ -6,7 +6,7 @@ import ctypes
 import mmap
 import sys
 
-from memguard.units import GIB, MIB
+from memguard.records.units import GIB, MIB
 
 _SMALLEST_BLOCK = 4 * MIB
 _MOST_BYTES = 32 * GIB  # for one walk, at about a millisecond for each GiB

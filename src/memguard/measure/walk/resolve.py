@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from memguard.measure.walk.catalogue import Catalogue
 from memguard.measure.walk.roots import Roots, Subject
-from memguard.paths import UNNAMED, Route
+from memguard.records.paths import UNNAMED, Route
 from memguard.runtimes.base import Edge
 
 _MOST_UNNAMED_STEPS = 4

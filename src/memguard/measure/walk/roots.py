@@ -12,13 +12,13 @@ from operator import itemgetter
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from memguard import turns
-from memguard.introspect import class_module, class_name, instance_dict, is_a, mro
+from memguard.interpreter import turns
+from memguard.interpreter.introspect import class_module, class_name, instance_dict, is_a, mro
 from memguard.measure import user_code
 from memguard.measure.walk.catalogue import Catalogue
 from memguard.measure.walk.frame_locals import read_locals
 from memguard.measure.walk.members import may_hold_data
-from memguard.paths import LOCALS
+from memguard.records.paths import LOCALS
 from memguard.runtimes.base import Edge
 
 _FUNCTION_FRAME = 0x1  # CO_OPTIMIZED; other frames keep their variables in a namespace

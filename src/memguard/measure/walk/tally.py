@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from memguard.observations import Holding
-from memguard.paths import ANY_ITEM, UNNAMED, Route
 from memguard.records import HOST
-from memguard.units import KIB, MIB
+from memguard.records.observations import Holding
+from memguard.records.paths import ANY_ITEM, UNNAMED, Route
+from memguard.records.units import KIB, MIB
 
 _DEEPEST = 24
 SMALLEST_HOLDING = 2 * KIB

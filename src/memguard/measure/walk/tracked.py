@@ -14,7 +14,7 @@ from itertools import chain, compress, repeat, starmap
 from operator import is_, is_not, itemgetter
 from typing import Any, NamedTuple
 
-from memguard import atomic
+from memguard.interpreter import atomic
 from memguard.measure.walk.containers import container_for
 
 _LOT = 1024

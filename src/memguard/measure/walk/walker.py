@@ -23,12 +23,12 @@ from memguard.measure.walk.pages import Pages
 from memguard.measure.walk.sharing import Batch, Shares
 from memguard.measure.walk.state_dicts import replaced_blocks
 from memguard.measure.walk.tally import LINKS_OF_A_CHAIN, SMALLEST_HOLDING, Tally
-from memguard.observations import Holding
-from memguard.paths import UNNAMED
 from memguard.records import HOST
+from memguard.records.observations import Holding
+from memguard.records.paths import UNNAMED
+from memguard.records.units import KIB
 from memguard.runtimes.base import Array, Edge, Graph, Role, runs_for
 from memguard.runtimes.mapped import DISK
-from memguard.units import KIB
 
 SAMPLE = 2048  # objects read at one route
 _SMALL_SAMPLE = 256  # ... once it has so many that they can only be alike

@@ -14,8 +14,8 @@ from types import FrameType
 
 import psutil
 
-from memguard import paths, signals
-from memguard.introspect import instance_dict, mro
+from memguard.interpreter import signals
+from memguard.interpreter.introspect import instance_dict, mro
 from memguard.measure import user_code
 from memguard.measure.counters.process import anonymous_rss
 from memguard.measure.source.locate import usage_search
@@ -23,10 +23,10 @@ from memguard.measure.walk.census import take_census
 from memguard.measure.walk.frame_locals import read_locals
 from memguard.measure.walk.resolve import resolving
 from memguard.measure.walk.roots import Subject
-from memguard.observations import Holding
-from memguard.paths import Route
-from memguard.records import Phase
-from memguard.surveys import Survey, Variable
+from memguard.records import Phase, paths
+from memguard.records.observations import Holding
+from memguard.records.paths import Route
+from memguard.records.surveys import Survey, Variable
 
 _DATASET = "dataset"
 _SPAWNED_MAIN = "__mp_main__."

@@ -17,10 +17,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from memguard import turns
-from memguard.introspect import instance_dict
+from memguard.interpreter import turns
+from memguard.interpreter.introspect import instance_dict
 from memguard.measure.counters.process import anonymous_rss_of
-from memguard.surveys import Survey, Variable
+from memguard.records.surveys import Survey, Variable
 
 _SHORTEST_TIMEOUT = 30  # seconds. A survey's pause must never trip the loader's own ``timeout``
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from memguard.config import Config
 from memguard.errors import LogError
-from memguard.observations import Reading
 from memguard.records import Phase, Sample, Summary
+from memguard.records.observations import Reading
 from memguard.reporting.log import losses
 from memguard.reporting.log.child_reports import ChildReports
 from memguard.reporting.log.folders import DEFAULT_ROOT, given_folder, run_name

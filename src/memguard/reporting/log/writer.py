@@ -10,10 +10,10 @@ from itertools import count
 from pathlib import Path
 
 from memguard.records import Sample, Summary
+from memguard.records.units import MIB
 from memguard.reporting.log.codec import encode
 from memguard.reporting.log.format import SUFFIX, VERSION, VERSION_KEY, Author, summary_changes
 from memguard.reporting.series import SampleSeries
-from memguard.units import MIB
 
 _APPENDED_BEFORE_COMPACTION = 2 * MIB
 

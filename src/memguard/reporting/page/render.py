@@ -10,9 +10,18 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
-from memguard import units
 from memguard.imports import own_imports
-from memguard.records import Breakdown, Finding, Holder, Outcome, Peak, Sample, Status, Summary
+from memguard.records import (
+    Breakdown,
+    Finding,
+    Holder,
+    Outcome,
+    Peak,
+    Sample,
+    Status,
+    Summary,
+    units,
+)
 from memguard.reporting import wording
 from memguard.reporting.page import curve, source, timeline
 

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from memguard.redaction import HIDDEN, is_name
+from memguard.records.redaction import HIDDEN, is_name
 
 _CONTEXT = 2
 _MASK = '"\N{HORIZONTAL ELLIPSIS}"'

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, Flag, auto
 
-from memguard.paths import Route
 from memguard.records import HOST, Breakdown, FixResult, Limit, Memory, Phase
-from memguard.units import KIB
+from memguard.records.paths import Route
+from memguard.records.units import KIB
 
 SHARED_MEMORY = "/dev/shm"
 Shapes = tuple[tuple[int, ...], ...]  # of the first few tensors in a batch

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from memguard.redaction import HIDDEN, is_name, redact
+from memguard.records.redaction import HIDDEN, is_name, redact
 
 # A root's name, then steps such as ".outputs", "[*]", "['loss']" or "[3]".
 Route = tuple[str, ...]

@@ -1,0 +1,1 @@
+"""Living in the program's interpreter: its objects, threads, signals and errors."""
