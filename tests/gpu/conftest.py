@@ -53,7 +53,7 @@ class Card:
 
 def _forget_the_size():
     """memguard asks once, since a real card keeps its size."""
-    from memguard.runtimes.torch import _identity
+    from memguard.runtimes.torch_devices import _identity
 
     _identity.cache_clear()
 

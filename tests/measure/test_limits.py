@@ -12,7 +12,6 @@ from memguard.measure.counters.limits import HostLimits
 from memguard.measure.counters.process import OwnUse
 from memguard.records import Limit
 from memguard.records.units import GIB, MIB
-from memguard.runtimes.base import DeviceCounters
 
 V1_UNLIMITED = 9223372036854771712
 
@@ -246,11 +245,3 @@ def test_shared_memory_is_followed_but_is_no_limit_on_the_rest(host, monkeypatch
     gauges = HostLimits(None).read(OwnUse(0))
     assert Limit("/dev/shm", 64, 60) in [gauge.limit for gauge in gauges]
     assert limits.tightest(gauges) == MACHINE
-
-
-def test_on_a_device_the_cache_is_room_and_other_processes_are_not(monkeypatch):
-    monkeypatch.setattr(limits.nvml, "device_limit", lambda uuid: Limit("device", 100, 70))
-    device = DeviceCounters(in_use=10, reserved=50, peak=40, capacity=90, uuid="a", pinned=5)
-    own, card = limits.device_gauges("cuda:0", device)
-    assert (own.limit, card.limit) == (Limit("device", 90, 15), Limit("device", 100, 35))
-    assert own.below_peak == 30

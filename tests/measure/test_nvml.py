@@ -1,65 +1,23 @@
 import sys
 import warnings
-from types import SimpleNamespace
 
 import pytest
 
 from memguard.measure.counters import nvml
 from memguard.records import Limit
-
-
-class Driver:
-    """Stands in for the pynvml module. A device's memory is (total, free), or None if refused."""
-
-    class NVMLError(Exception):
-        pass
-
-    def __init__(self, devices):
-        self.devices = devices
-        self.inits = 0
-
-    def nvmlInit(self):
-        self.inits += 1
-        if not self.devices:
-            raise self.NVMLError("Driver Not Loaded")
-
-    def nvmlDeviceGetCount(self):
-        return sum(uuid.startswith("GPU-") for uuid in self.devices)
-
-    def nvmlDeviceGetHandleByIndex(self, index):
-        return list(self.devices)[index]
-
-    def nvmlDeviceGetHandleByUUID(self, uuid):
-        if uuid not in self.devices:
-            raise self.NVMLError("Not Found")
-        return uuid
-
-    def nvmlDeviceGetMemoryInfo(self, handle):
-        if self.devices[handle] is None:
-            raise self.NVMLError("Insufficient Permissions")
-        total, free = self.devices[handle]
-        return SimpleNamespace(total=total, free=free)
+from tests import nvml_driver
 
 
 @pytest.fixture(autouse=True)
 def fresh_process():
-    def forget():
-        for cached in (nvml._nvml, nvml._handle, nvml._sole_handle):
-            cached.cache_clear()
-
-    forget()
+    nvml_driver.forget()
     yield
-    forget()
+    nvml_driver.forget()
 
 
 @pytest.fixture
 def install(monkeypatch):
-    def install(devices):
-        driver = Driver(devices)
-        monkeypatch.setitem(sys.modules, "pynvml", driver)
-        return driver
-
-    return install
+    return lambda *facts: nvml_driver.install(monkeypatch, nvml_driver.Driver(*facts))
 
 
 @pytest.mark.parametrize("uuid", ["GPU-bb", "bb"])
@@ -78,25 +36,25 @@ def test_a_refused_query_or_an_unknown_device_gives_no_limit(install):
     install({"GPU-aa": None})
     assert nvml.device_limit("aa") is None
     assert nvml.device_limit("zz") is None
-    assert nvml.sole_device_limit() is None
+    assert nvml.processes("zz") == {}
 
 
 def test_memory_is_read_afresh_from_a_driver_started_once(install):
     driver = install({"GPU-aa": (80, 70)})
     assert nvml.device_limit("aa").used == 10
     driver.devices["GPU-aa"] = (80, 20)
-    assert nvml.device_limit("aa").used == nvml.sole_device_limit().used == 60
+    assert nvml.device_limit("aa").used == 60
     assert driver.inits == 1
 
 
-def test_there_is_no_sole_device_among_two(install):
-    install({"GPU-aa": (80, 70), "GPU-bb": (80, 70)})
-    assert nvml.sole_device_limit() is None
+def test_a_process_whose_size_the_driver_withholds_is_left_out(install):
+    install({"GPU-aa": (80, 70)}, lambda: {1: 10, 2: None})
+    assert nvml.processes("aa") == {1: 10}
 
 
 def test_a_missing_driver_is_asked_for_once(install):
     driver = install({})
-    assert nvml.device_limit("aa") is nvml.device_limit("bb") is nvml.sole_device_limit() is None
+    assert nvml.device_limit("aa") is nvml.device_limit("bb") is nvml.driver_version() is None
     assert driver.inits == 1
 
 
@@ -112,5 +70,5 @@ def test_the_real_module_is_silent_without_a_driver(capfd):
         if nvml._nvml() is not None:
             pytest.skip("this machine has an NVIDIA driver")
         assert nvml.device_limit("GPU-aa") is None
-        assert nvml.sole_device_limit() is None
+        assert nvml.processes("GPU-aa") == {}
     assert capfd.readouterr() == ("", "")

@@ -7,6 +7,7 @@ import pytest
 
 import memguard
 from memguard.records.units import MIB
+from memguard.runtimes import cuda_driver
 from memguard.runtimes.base import DeviceCounters
 from tests.programs import first_only, result_of, write_program
 
@@ -47,9 +48,10 @@ class Backend:
 def torch_with(monkeypatch):
     torch = pytest.importorskip("torch")
     from memguard.runtimes import torch as runtime
+    from memguard.runtimes import torch_devices
 
     def install(backend, kind="cuda"):
-        monkeypatch.setattr(runtime, "_mps_started", lambda: False)
+        monkeypatch.setattr(torch_devices, "_mps_started", lambda: False)
         monkeypatch.setattr(torch, "cuda", Backend(started=False))
         monkeypatch.setattr(torch, kind, backend)
         return runtime.RUNTIME
@@ -74,7 +76,9 @@ def test_only_the_devices_in_use_are_read_and_each_is_identified_once(torch_with
 
     runtime.devices()
 
-    assert runtime.devices() == {f"{kind}:1": DeviceCounters(10, 30, 20, 100, "ab-12")}
+    assert {n: each[:5] for n, each in runtime.devices().items()} == {
+        f"{kind}:1": (10, 30, 20, 100, "ab-12")
+    }
     assert backend.identified == [1]
 
 
@@ -123,6 +127,48 @@ def test_an_unreadable_device_is_named_once_and_costs_only_the_all_clear(
     assert "no leak found" not in capsys.readouterr().err + str(guard.report)
 
 
+def test_a_card_with_a_context_and_no_tensor_is_watched(torch_with, monkeypatch):
+    monkeypatch.setattr("torch._C._cuda_hasPrimaryContext", lambda index: True, raising=False)
+    assert list(torch_with(Backend(started=True)).devices()) == ["cuda:0", "cuda:1"]
+
+
+def test_private_pools_are_added_up(torch_with):
+    class WithGraphs(Backend):
+        def memory_stats_as_nested_dict(self, index):
+            pool = {"all": {"current": 8, "peak": 9}}
+            pools = {(0, 1): pool, (0, 2): pool}
+            return {"reserved_bytes": pool, "reserved_bytes_by_private_pools": pools}
+
+    assert torch_with(WithGraphs(started=True)).devices()["cuda:0"].private == 16
+
+
+@pytest.mark.parametrize(
+    ("settings", "allocator", "split", "advice"),
+    [
+        ("", "native", 0, "PYTORCH_ALLOC_CONF=expandable_segments:True"),
+        (
+            "expandable_segments:False, roundup_power2_divisions:[256:1,>:2]",
+            "native",
+            0,
+            "PYTORCH_ALLOC_CONF=roundup_power2_divisions:[256:1,>:2],expandable_segments:True",
+        ),
+        ("expandable_segments:True", "native", None, ""),
+        ("", "cudaMallocAsync", None, ""),
+    ],
+)
+def test_only_a_setting_that_is_not_on_is_advised(
+    torch_with, monkeypatch, settings, allocator, split, advice
+):
+    backend = Backend(started=True)
+    backend.get_allocator_backend = lambda: allocator
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    monkeypatch.setattr(
+        "torch._C._accelerator_getAllocatorSettings", lambda: settings, raising=False
+    )
+    device = torch_with(backend).devices()["cuda:1"]
+    assert (device.split, device.setting) == (split, advice)
+
+
 def test_the_cache_of_a_started_backend_is_released(torch_with):
     backend = Backend(started=True)
 
@@ -141,8 +187,8 @@ def test_tensorflow_gpus_are_read_only_once_its_runtime_has_started(monkeypatch)
     monkeypatch.setattr(tf.config.experimental, "get_memory_info", figures.get)
 
     assert runtime.RUNTIME.devices() == {
-        "gpu:0": DeviceCounters(1, 1, 2),
-        "gpu:1": DeviceCounters(3, 3, 4),
+        "gpu:0": DeviceCounters(1, None, 2),
+        "gpu:1": DeviceCounters(3, None, 4),
     }
     monkeypatch.setattr(runtime, "_started", lambda: False)
     assert (runtime.RUNTIME.devices(), runtime.RUNTIME.pool()) == ({}, (0, 0))
@@ -158,16 +204,18 @@ def test_the_size_of_each_of_tensorflows_pools_can_be_read():
     assert pool_sizes()["CPU:0"] == device_lib.list_local_devices()[0].memory_limit > 0
 
 
-def test_mps_has_its_recommended_maximum_for_a_limit_and_no_peak(torch_with, monkeypatch):
+@pytest.mark.parametrize(("ratio", "limit"), [("", 170), ("0.5", 50), ("0.0", None)])
+def test_the_limit_of_mps_is_its_high_watermark(torch_with, monkeypatch, ratio, limit):
+    monkeypatch.setenv("PYTORCH_MPS_HIGH_WATERMARK_RATIO", ratio)
     runtime = torch_with(Backend(started=False))
     mps = types.SimpleNamespace(
         current_allocated_memory=lambda: 1,
         driver_allocated_memory=lambda: 2,
-        recommended_max_memory=lambda: 9,
+        recommended_max_memory=lambda: 100,
     )
     monkeypatch.setattr("torch.mps", mps)
-    monkeypatch.setattr("memguard.runtimes.torch._mps_started", lambda: True)
-    assert runtime.devices() == {"mps:0": DeviceCounters(1, 2, 0, 9)}
+    monkeypatch.setattr("memguard.runtimes.torch_devices._mps_started", lambda: True)
+    assert runtime.devices() == {"mps:0": DeviceCounters(1, 2, 0, limit)}
 
 
 def test_jax_accelerators_are_read_and_its_cpu_is_not(monkeypatch):
@@ -182,7 +230,39 @@ def test_jax_accelerators_are_read_and_its_cpu_is_not(monkeypatch):
     devices = [device("cpu", 0, stats), device("gpu", 0, None), device("gpu", 1, stats)]
     monkeypatch.setattr(jax, "local_devices", lambda: devices)
 
-    assert RUNTIME.devices() == {"gpu:1": DeviceCounters(1, 1, 2, 9)}
+    assert RUNTIME.devices() == {"gpu:1": DeviceCounters(1, None, 2, 9)}
+
+
+@pytest.mark.parametrize(("largest", "split"), [(0, None), (-1, None), (25, 5)])
+def test_jax_gives_its_pool_its_card_and_perhaps_its_largest_block(monkeypatch, largest, split):
+    jax = pytest.importorskip("jax")
+    from memguard.runtimes import jax as runtime
+
+    stats = {"bytes_in_use": 10, "peak_bytes_in_use": 20, "bytes_limit": 90, "pool_bytes": 40}
+    stats["largest_free_block_bytes"] = largest
+    device = types.SimpleNamespace(
+        platform="gpu", id=9, local_hardware_id=1, memory_stats=stats.copy
+    )
+    jax.devices()
+    monkeypatch.setattr(jax, "local_devices", lambda: [device])
+    monkeypatch.setattr(runtime, "uuid_of", {1: "ab-12"}.get)
+
+    assert runtime.RUNTIME.devices() == {"gpu:9": DeviceCounters(10, 40, 20, 90, "ab-12", split)}
+
+
+def test_a_cards_uuid_comes_from_the_driver_that_is_loaded(monkeypatch):
+    def get(device, ordinal):
+        device._obj.value = ordinal + 1
+        return 101 * (ordinal > 1)  # CUDA_ERROR_INVALID_DEVICE
+
+    def get_uuid(uuid, device):
+        uuid.raw = bytes([device.value] * 16)
+        return 0
+
+    driver = types.SimpleNamespace(cuDeviceGet=get, cuDeviceGetUuid_v2=get_uuid)
+    monkeypatch.setattr(cuda_driver.ctypes, "CDLL", lambda name, mode: driver)
+    uuid_of = cuda_driver.uuid_of.__wrapped__
+    assert (uuid_of(1), uuid_of(2)) == ("02020202-0202-0202-0202-020202020202", None)
 
 
 @pytest.mark.parametrize("onednn", first_only("1", "0"))

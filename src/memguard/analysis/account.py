@@ -20,6 +20,7 @@ _PLACES = {
     Row.WORKERS: "in child processes",
     Row.SPIKE: "in one batch",
     Row.SLACK: "free but not given back",
+    Row.OUTSIDE: "on a device, outside its allocator",
     Row.UNEXPLAINED: "unexplained",
     Row.ORPHANS: "unexplained",
 }
@@ -51,6 +52,8 @@ def _beyond_findings(ledger: Ledger, entries: Sequence[Entry]) -> Iterator[tuple
     # What a variable gains may have been another's, and what is freed is no gain.
     yield Row.HOLDER, min(_still_open(held, rules), sum(totals.values()))
     yield Row.WORKERS, _still_open(ledger.workers(), rules) - found(Row.WORKERS)
+    outside = sum(_still_open(ledger.outside(device), rules) for device in devices)
+    yield Row.OUTSIDE, outside - found(Row.OUTSIDE)
     slack = sum(min(_still_open(ledger.slack(d), rules), totals[d]) for d in devices)
     peaks = sum(cause.retained for cause in causes if cause.bound and not cause.grows)
     yield Row.SLACK, slack - found(Row.SLACK) - peaks

@@ -44,6 +44,7 @@ class Causes:
             unnamed += (
                 None if charged else self._unexplained(rest, growth, device),
                 self._slack(device),
+                self._outside(device),
             )
         yield from filter(None, (*causes.values(), *unnamed, self._workers()))
         for parts, group, levels in growing_parts(self._ledger, self._clues):
@@ -180,7 +181,16 @@ class Causes:
         if explains(in_use, growth.gain):
             return None
         cause = self._of_counters(Row.SLACK, slack, growth, device)
-        return replace(cause, phase=self._counted_phase(growth, max(1, in_use / growth.rises)))
+        phase, now = self._counted_phase(growth, max(1, in_use / growth.rises)), self._last.reading
+        is_pinned = device == HOST and explains(now.pinned_cache - first.pinned_cache, growth.gain)
+        return replace(cause, phase=phase, card=now.cards.get(device), is_pinned=is_pinned)
+
+    def _outside(self, device: str) -> Cause | None:
+        levels = self._ledger.outside(device)
+        growth = growth_of(levels, self._rules.resident_floor)
+        cause = Cause(Row.OUTSIDE, round(growth.gain), Phase.TRAIN, device, growth)
+        phase = Phase.BETWEEN_FITS if growth.rises and growth.is_between_fits else cause.phase
+        return replace(cause, phase=phase, levels=tuple(levels)) if growth.rises else None
 
     def _workers(self) -> Cause | None:
         rules, levels = self._rules, self._ledger.workers()

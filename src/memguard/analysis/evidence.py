@@ -10,6 +10,7 @@ from memguard.analysis.timeline import Growth
 from memguard.records import HOST, Phase, paths
 from memguard.records.observations import (
     BatchPair,
+    Card,
     Garbage,
     Holding,
     Moment,
@@ -31,6 +32,7 @@ class Row(Enum):
     SPIKE = auto()
     UNEXPLAINED = auto()
     SLACK = auto()  # the allocator's
+    OUTSIDE = auto()  # on a device, past the allocator
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Cause:
     garbage: Garbage | None = None
     orphans: Orphans | None = None
     batches: BatchPair | None = None
+    card: Card | None = None  # for a device's slack
+    is_pinned: bool = False  # the host's slack is a cache of pinned blocks
 
     @property
     def grows(self) -> bool:

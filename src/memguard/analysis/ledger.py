@@ -2,7 +2,8 @@
 
     total = model + holders + slack + unexplained, and on the host the workers
 
-The last is found by subtraction. It includes garbage, and whatever a walk can name but not size.
+On a device, what lies outside the allocator is a row too. Unexplained memory is found by
+subtraction. It includes garbage, and whatever a walk can name but not size.
 """
 
 from __future__ import annotations
@@ -55,6 +56,10 @@ class Ledger:
 
     def slack(self, device: str) -> Levels:
         return [(o.at, o.reading.slack[device]) for o in self._warm if device in o.reading.slack]
+
+    def outside(self, device: str) -> Levels:
+        cards = ((o.at, o.reading.cards.get(device)) for o in self._warm)
+        return [(at, card.outside) for at, card in cards if card and card.outside]
 
     def total(self, device: str) -> Levels:
         return [(o.at, o.reading.charged(device)) for o in self._warm if device in o.reading.memory]

@@ -127,7 +127,7 @@ FIXES = (
     ),
     Fix(
         "trim",
-        lambda job: job.cause.row is Row.SLACK and not job.cause.bound,
+        lambda job: job.cause.row is Row.SLACK and not (job.cause.bound or job.cause.is_pinned),
         lambda _: trim(),
         _saying(
             'fix="safe" gives free memory back as the run goes on',

@@ -8,10 +8,38 @@ from enum import Enum, Flag, auto
 
 from memguard.records import HOST, Breakdown, FixResult, Limit, Memory, Phase
 from memguard.records.paths import Route
-from memguard.records.units import KIB
+from memguard.records.units import KIB, MIB
 
 SHARED_MEMORY = "/dev/shm"
+_EMPTIED = 64 * MIB  # a cache that the program empties after each step has a few segments at most
 Shapes = tuple[tuple[int, ...], ...]  # of the first few tensors in a batch
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    """What lies on a device beside this process's bytes in use."""
+
+    idle: int = 0  # the allocator's cache
+    split: int = 0  # the part of that between blocks in use, where the allocator counts it
+    outside: int = 0  # this process's, past the allocator. 0: the driver does not say
+    others: tuple[tuple[int, int], ...] = ()  # id and bytes of each other process, largest first
+    setting: str = ""  # ``NAME=value`` against fragmentation, if there is one that is not on
+
+
+@dataclass(frozen=True, slots=True)
+class Cache:
+    """The free blocks of a device's allocator."""
+
+    whole: int = 0  # it can give these back, so they count as room
+    split: int = 0  # they count as used, although a step's smaller blocks fit into them
+    counts_splits: bool = True  # False: some of ``whole`` may be split
+    runs_trials: bool = False  # peaks may be a library's trials, which settle for less room
+
+    def need_of(self, rise: int) -> int:
+        """The room taken by a step that raised bytes in use so far. Its blocks are still here."""
+        if self.runs_trials and self.whole > _EMPTIED:
+            return max(0, min(rise, self.whole))
+        return max(0, rise - self.split, min(rise, self.whole))
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +51,7 @@ class Gauge:
     limit: Limit
     peak: int = 0  # it changes when a step sets a record. 0: there is no such counter
     below_peak: int = 0  # how far usage is below it now
+    cache: Cache | None = None  # on a device
 
     @property
     def is_general(self) -> bool:
@@ -51,6 +80,8 @@ class Reading:
     gauges: tuple[Gauge, ...] = ()
     # By device, what its allocator says is free and it does not give back. A GPU's cache is room.
     slack: Mapping[str, int] = field(default_factory=dict)
+    pinned_cache: int = 0  # the part of the host's slack, and of ``shared``, that is pinned blocks
+    cards: Mapping[str, Card] = field(default_factory=dict)  # by device, but for the host
 
     @property
     def in_use(self) -> int:
@@ -59,14 +90,16 @@ class Reading:
     def allocated(self, device: str) -> int:
         """Bytes in use, with shared memory."""
         memory = self.memory.get(device)
-        return (memory.in_use if memory else 0) + (self.shared if device == HOST else 0)
+        shared = self.shared - self.pinned_cache if device == HOST else 0
+        return (memory.in_use if memory else 0) + shared
 
     def charged(self, device: str) -> int:
         """What a limit would count, whichever allocator has it. Child processes come on top."""
         memory = self.memory[device]
         if device == HOST:
             return memory.resident + self.shared - self.ours
-        return memory.in_use + self.slack.get(device, 0)
+        outside = self.cards[device].outside if device in self.cards else 0
+        return memory.in_use + self.slack.get(device, 0) + outside
 
     def occupied(self, device: str) -> int:
         """The same, or more where blocks are allocated and not yet written to."""
@@ -75,7 +108,7 @@ class Reading:
     @property
     def total(self) -> int:
         """What is allocated on all devices."""
-        return self.in_use + self.shared
+        return self.in_use + self.shared - self.pinned_cache
 
     @property
     def headroom(self) -> float:

@@ -105,11 +105,19 @@ INERT = Reader()
 
 class DeviceCounters(NamedTuple):
     in_use: int
-    reserved: int
+    reserved: int | None  # all that the allocator has taken from the card, where it says
     peak: int  # 0 where there is no such counter
     capacity: int | None = None  # what the allocator may use, where it says
     uuid: str | None = None
-    pinned: int = 0  # free parts of blocks that are in use, which it cannot give back
+    split: int | None = None  # free parts of segments that are in use, where it counts them
+    private: int = 0  # reserved for pools that serve no other request, such as CUDA graphs'
+    runs_trials: bool = False  # a library borrows what it can get, and then empties the cache
+    setting: str = ""  # ``NAME=value`` against fragmentation, if there is one that is not on
+
+
+class PinnedMemory(NamedTuple):
+    in_use: int = 0
+    cached: int = 0
 
 
 DeviceReader = tuple[str, Callable[[], DeviceCounters | None]]  # None: the device is not in use
@@ -155,6 +163,10 @@ class Runtime(Protocol):
     def pool(self) -> Pool:
         """The contents of the pool from which the library takes its host tensors, if it has one."""
         return Pool()
+
+    def pinned_memory(self) -> PinnedMemory:
+        """Host memory that it has locked for transfers, which the kernel counts as shared."""
+        return PinnedMemory()
 
     def outside_malloc(self) -> int:
         """Host bytes in use that the library has from an allocator of its own."""

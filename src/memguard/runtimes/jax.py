@@ -23,6 +23,7 @@ from memguard.runtimes.base import (
     Reader,
     Runtime,
 )
+from memguard.runtimes.cuda_driver import uuid_of
 
 
 def _name(device: Any) -> str:
@@ -71,8 +72,16 @@ class Jax(Runtime):
 def _counters_of(device: Any) -> DeviceCounters | None:
     if not (stats := device.memory_stats()):
         return None
-    in_use, peak = stats.get("bytes_in_use", 0), stats.get("peak_bytes_in_use", 0)
-    return DeviceCounters(in_use, in_use, peak, stats.get("bytes_limit"))
+    known = {name: size for name, size in stats.items() if size > 0}  # 0 and -1 mean unknown
+    in_use, capacity = known.get("bytes_in_use", 0), known.get("bytes_limit")
+    reserved, split = known.get("pool_bytes"), None
+    if largest := known.get("largest_free_block_bytes"):
+        reserved = reserved or capacity
+        split = max(0, (reserved or 0) - in_use - largest)
+    ordinal = getattr(device, "local_hardware_id", None) if device.platform == "gpu" else None
+    uuid = None if ordinal is None else uuid_of(ordinal)
+    peak = known.get("peak_bytes_in_use", 0)
+    return DeviceCounters(in_use, reserved if peak else 0, peak, capacity, uuid, split)
 
 
 RUNTIME = Jax()

@@ -42,6 +42,7 @@ from memguard.runtimes.base import (
     by_device,
     named,
 )
+from memguard.runtimes.cuda_driver import uuid_of
 
 _EAGER_TENSOR = getattr(tf.__internal__, "EagerTensor", type(None))
 _STRING_HEADER = 24
@@ -208,7 +209,7 @@ class TensorFlow(Runtime):
     def device_readers(self) -> Iterator[DeviceReader]:
         if _started():
             for index, _ in enumerate(tf.config.list_logical_devices("GPU")):
-                yield f"gpu:{index}", partial(_counters_of, f"GPU:{index}")
+                yield f"gpu:{index}", partial(_counters_of, index)
 
     def pool(self) -> Pool:
         """It has one with oneDNN, which is the default on recent x86 processors."""
@@ -221,9 +222,22 @@ class TensorFlow(Runtime):
         return Pool(info["current"], info["peak"])
 
 
-def _counters_of(name: str) -> DeviceCounters:
-    info = tf.config.experimental.get_memory_info(name)
-    return DeviceCounters(info["current"], info["current"], info["peak"], pool_sizes().get(name))
+def _counters_of(index: int) -> DeviceCounters:
+    """It does not say how much of the card its pool has taken so far."""
+    info = tf.config.experimental.get_memory_info(name := f"GPU:{index}")
+    in_use, peak = info["current"], info["peak"]
+    return DeviceCounters(in_use, None if peak else 0, peak, pool_sizes().get(name), _uuid(index))
+
+
+@cache
+def _uuid(index: int) -> str | None:
+    """A card may be cut into several logical devices. Its name ends with CUDA's number for it."""
+    cards = [
+        int(card.name.rpartition(":")[2])
+        for card in tf.config.get_visible_devices("GPU")
+        for _ in tf.config.get_logical_device_configuration(card) or [None]
+    ]
+    return uuid_of(cards[index]) if index < len(cards) else None
 
 
 def _started() -> bool:

@@ -1,12 +1,11 @@
-"""torch modules, optimizers, compiled code and device allocators."""
+"""torch modules, optimizers and compiled code."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache, partial
 from itertools import chain, repeat
 from operator import is_
 from typing import Any, cast
@@ -24,13 +23,13 @@ from memguard.interpreter.introspect import (
     values_of,
 )
 from memguard.records.paths import UNNAMED
-from memguard.runtimes import torch_tensors
+from memguard.runtimes import torch_devices, torch_tensors
 from memguard.runtimes.base import (
     INERT,
-    DeviceCounters,
     DeviceReader,
     Edge,
     Part,
+    PinnedMemory,
     Reader,
     Role,
     Runtime,
@@ -137,15 +136,15 @@ class Torch(Runtime):
         return torch.Tensor, torch.nn.Parameter
 
     def reading(self) -> AbstractContextManager[object]:
+        torch_tensors.note_pinned(torch_devices.pinned_memory().in_use)
         context: AbstractContextManager[object] = torch._C.DisableTorchFunction()
         return context
 
     def device_readers(self) -> Iterator[DeviceReader]:
-        for kind, backend in _started_backends():
-            for index in range(backend.device_count()):
-                yield f"{kind}:{index}", partial(_counters_of, backend, index)
-        if _mps_started():
-            yield "mps:0", _mps_counters
+        return torch_devices.readers()
+
+    def pinned_memory(self) -> PinnedMemory:
+        return torch_devices.pinned_memory()
 
     def compiled(self) -> Iterable[Edge]:
         frames = sys.modules.get("torch._dynamo.convert_frame")
@@ -159,60 +158,7 @@ class Torch(Runtime):
             yield f"torch.compile({code.co_name})", _Compiled(len(cache_of(code)))
 
     def release_cache(self) -> None:
-        for _, backend in _started_backends():
-            backend.empty_cache()
-        if _mps_started():
-            torch.mps.empty_cache()
-
-
-def _counters_of(backend: Any, index: int) -> DeviceCounters | None:
-    nested = getattr(backend, "memory_stats_as_nested_dict", None)  # flattening takes 0.2 ms
-    stats = (nested or backend.memory_stats)(index)
-
-    def stat(name: str, which: str = "current") -> int:
-        if nested:
-            return int(stats.get(name, {}).get("all", {}).get(which, 0))
-        return int(stats.get(f"{name}.all.{which}", 0))
-
-    # A device with nothing ever reserved has no context, and must not be given one.
-    if not stat("reserved_bytes", "peak"):
-        return None
-    capacity, uuid = _identity(backend, index)
-    # Not every version and allocator can say, and some select the device that is asked about.
-    # ``set_device`` would be no way back: it gives an unused card a context.
-    with suppress(AttributeError, RuntimeError), backend.device(index):
-        capacity = capacity and int(capacity * backend.get_per_process_memory_fraction(index))
-    in_use, peak = stat("allocated_bytes"), stat("allocated_bytes", "peak")
-    pinned = stat("inactive_split_bytes")
-    return DeviceCounters(in_use, stat("reserved_bytes"), peak, capacity, uuid, pinned)
-
-
-def _mps_counters() -> DeviceCounters:
-    mps, most = torch.mps, getattr(torch.mps, "recommended_max_memory", lambda: None)
-    return DeviceCounters(mps.current_allocated_memory(), mps.driver_allocated_memory(), 0, most())
-
-
-def _started_backends() -> Iterator[tuple[str, Any]]:
-    """Device modules that the program has initialised. Asking the others would start them."""
-    for kind in ("cuda", "xpu", torch._C._get_privateuse1_backend_name()):
-        backend = vars(torch).get(kind)
-        offers = all(hasattr(backend, name) for name in ("is_initialized", "memory_stats"))
-        if backend is not None and offers and backend.is_initialized():
-            yield kind, backend
-
-
-@cache
-def _mps_started() -> bool:
-    return sys.platform == "darwin" and bool(torch.backends.mps.is_available())
-
-
-@cache
-def _identity(backend: Any, index: int) -> tuple[int | None, str | None]:
-    if not hasattr(backend, "get_device_properties"):
-        return None, None
-    properties = backend.get_device_properties(index)
-    uuid = getattr(properties, "uuid", None)
-    return getattr(properties, "total_memory", None), None if uuid is None else str(uuid)
+        torch_devices.release_cache()
 
 
 RUNTIME = Torch()

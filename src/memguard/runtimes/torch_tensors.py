@@ -18,15 +18,18 @@ from memguard.runtimes.backward import unless_in_backward
 from memguard.runtimes.base import Array, Block, Edge, Reader, Storages, by_device, named
 from memguard.runtimes.mapped import DISK, is_mapped
 from memguard.runtimes.spent import is_spent
+from memguard.runtimes.torch_devices import pinned_block
 
 _CUDA_BLOCK = 512  # the caching allocator rounds every request up to this
 _OVERHEAD = 420
+_pinned = 0  # bytes of pinned memory in use, as this reading began
 
 # Read through the base class, since a subclass may redefine any of them.
 _BASE = torch.Tensor.__mro__[1]
 _storage = _BASE.untyped_storage
 _size = _BASE.size
 _is_cpu = _BASE.is_cpu.__get__
+_is_pinned = _BASE.is_pinned
 _nbytes = _BASE.nbytes.__get__
 _is_leaf = _BASE.is_leaf.__get__
 _requires_grad = _BASE.requires_grad.__get__
@@ -65,8 +68,25 @@ def _blocks(tensor: Any) -> Iterable[Block]:
     if not address:  # meta or empty
         return ()
     if _is_cpu(tensor):
-        return ((address, DISK if is_mapped(address) else HOST, storage.nbytes()),)
+        return ((address, DISK if is_mapped(address) else HOST, _on_host(tensor, storage)),)
     return (_block(storage),)
+
+
+def note_pinned(in_use: int) -> None:
+    """Whether a tensor is pinned is a question for CUDA, which is put only once some are."""
+    global _pinned
+    _pinned = in_use
+
+
+def _on_host(tensor: Any, storage: Any) -> int:
+    size: int = storage.nbytes()
+    if not _pinned or storage.data_ptr() % _CUDA_BLOCK:
+        return size
+    if not size < (block := pinned_block(size)) <= _pinned:
+        return size
+    turns.share_turn()
+    with torch._C._DisableTorchDispatch():
+        return block if _is_pinned(tensor) else size
 
 
 def _storages(tensors: list[Any]) -> Storages | None:

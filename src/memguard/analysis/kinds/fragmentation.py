@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from memguard.analysis.evidence import Cause, Row
 from memguard.analysis.kinds import phrases
-from memguard.records import Kind
+from memguard.records import HOST, Kind
 
 KIND = Kind.FRAGMENTATION
 
@@ -14,13 +14,19 @@ def fits(cause: Cause) -> bool:
 
 
 def evidence(cause: Cause) -> str:
-    return phrases.with_duration("that is free but not given back", cause)
+    what = "in pinned blocks that are free" if cause.is_pinned else "that is free"
+    return phrases.with_duration(f"{what} but not given back", cause)
 
 
 def remedy(cause: Cause) -> str:
-    if cause.device == "cpu":
+    if cause.is_pinned:
         return (
-            "small kept objects split large freed blocks: write results into one preallocated "
-            "tensor, or set MALLOC_MMAP_THRESHOLD_=65536"
+            "torch keeps every pinned block for reuse: pad batches to a few sizes, copy through "
+            "one pinned buffer, or set pin_memory=False"
         )
-    return "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+    if cause.card and cause.card.setting:
+        return f"set {cause.card.setting}"
+    advice = (
+        "small kept objects split large freed blocks: write results into one preallocated tensor"
+    )
+    return advice + (", or set MALLOC_MMAP_THRESHOLD_=65536" if cause.device == HOST else "")

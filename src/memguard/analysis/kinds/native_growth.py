@@ -11,10 +11,14 @@ KIND = Kind.NATIVE_GROWTH
 
 
 def fits(cause: Cause) -> bool:
-    return cause.row in (Row.UNEXPLAINED, Row.ORPHANS)
+    return cause.row in (Row.UNEXPLAINED, Row.ORPHANS, Row.OUTSIDE)
 
 
 def evidence(cause: Cause) -> str:
+    if cause.row is Row.OUTSIDE:
+        return phrases.with_duration(
+            "outside the framework's allocator, by the driver's count", cause
+        )
     seen = cause.pointer.evidence if cause.pointer else ""
     if cause.orphans:
         return "; ".join(filter(None, (phrases.orphans(cause), seen)))
@@ -30,6 +34,11 @@ def evidence(cause: Cause) -> str:
 
 
 def remedy(cause: Cause) -> str:
+    if cause.row is Row.OUTSIDE:
+        return (
+            "no tensor holds it: look for what is made again and again on the device, such as "
+            "process groups, streams, CUDA graphs, compiled kernels or another library's arrays"
+        )
     if cause.layer:
         return "this layer leaks on its own: replace it, or change its library's version"
     if cause.pointer and cause.pointer.remedy:

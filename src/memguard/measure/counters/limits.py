@@ -12,13 +12,11 @@ from dataclasses import replace
 
 import psutil
 
-from memguard.measure.counters import nvml
 from memguard.measure.counters.cgroup import find_groups
 from memguard.measure.counters.process import OwnUse
 from memguard.records import HOST, Limit
 from memguard.records.observations import SHARED_MEMORY, Gauge
 from memguard.records.units import GIB
-from memguard.runtimes.base import DeviceCounters
 
 _LONGEST_REUSE = 10.0  # seconds
 _FASTEST_GROWTH = 2 * GIB  # per second, of the other processes under a limit
@@ -84,22 +82,6 @@ def _shared_memory() -> Iterator[Gauge]:
             total, _, free = shutil.disk_usage(SHARED_MEMORY)
             if total:  # 0 is unlimited
                 yield Gauge(SHARED_MEMORY, HOST, Limit(SHARED_MEMORY, total, total - free))
-
-
-def device_gauges(name: str, device: DeviceCounters) -> Iterator[Gauge]:
-    """The allocator's own allowance, and the card that it shares. Its cache counts as room."""
-    used = device.in_use + device.pinned
-    # A step may have used the pinned parts too, but it needed no more than is reserved.
-    below_peak = max(device.peak - used, min(device.peak - device.in_use, device.reserved - used))
-    limits = {}
-    if device.capacity:
-        limits[name] = Limit("device", device.capacity, used)
-    if device.uuid and (card := nvml.device_limit(device.uuid)):
-        others = max(0, card.used - device.reserved)
-        limits[f"{name} card"] = Limit("device", card.total, others + used)
-    elif not limits and (card := nvml.sole_device_limit()):
-        limits[name] = Limit("device", card.total, used)  # a pool has taken most of it already
-    return (Gauge(key, name, limit, device.peak, below_peak) for key, limit in limits.items())
 
 
 def tightest(gauges: list[Gauge]) -> Limit | None:

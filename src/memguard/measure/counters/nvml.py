@@ -6,6 +6,7 @@ CUDA, so a device is found by its UUID and never by a framework's index.
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -14,15 +15,7 @@ from memguard.records import Limit
 
 def device_limit(uuid: str) -> Limit | None:
     """The memory of the GPU or MIG instance with this UUID, if the driver knows it."""
-    return _limit(_handle(uuid))
-
-
-def sole_device_limit() -> Limit | None:
-    """For frameworks that give no UUID: the memory of the machine's GPU, if it has just one."""
-    return _limit(_sole_handle())
-
-
-def _limit(handle: Any) -> Limit | None:
+    handle = _handle(uuid)
     if handle is None:
         return None
     nvml = _nvml()
@@ -32,6 +25,23 @@ def _limit(handle: Any) -> Limit | None:
         return None
     # Unlike ``used``, this counts the driver's own reserve in every version of the call.
     return Limit("device", memory.total, memory.total - memory.free)
+
+
+def processes(uuid: str) -> dict[int, int]:
+    """Bytes by process id, as far as the driver says. On Windows it gives no sizes."""
+    handle, sizes = _handle(uuid), {}
+    for sort in ("Graphics", "Compute") if handle is not None else ():
+        with suppress(_nvml().NVMLError):
+            listed = getattr(_nvml(), f"nvmlDeviceGet{sort}RunningProcesses")(handle)
+            sizes.update({each.pid: each.usedGpuMemory for each in listed if each.usedGpuMemory})
+    return sizes
+
+
+def driver_version() -> str | None:
+    if (nvml := _nvml()) is not None:
+        with suppress(nvml.NVMLError):
+            return str(nvml.nvmlSystemGetDriverVersion())
+    return None
 
 
 @cache
@@ -46,17 +56,6 @@ def _handle(uuid: str) -> Any:
         except nvml.NVMLError:
             continue
     return None
-
-
-@cache
-def _sole_handle() -> Any:
-    nvml = _nvml()
-    if nvml is None:
-        return None
-    try:
-        return nvml.nvmlDeviceGetHandleByIndex(0) if nvml.nvmlDeviceGetCount() == 1 else None
-    except nvml.NVMLError:
-        return None
 
 
 @cache

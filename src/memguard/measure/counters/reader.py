@@ -11,8 +11,9 @@ from dataclasses import replace
 import psutil
 
 from memguard import runtimes
+from memguard.measure.counters.cards import Cards
 from memguard.measure.counters.heap import Heap, heap_is_counted
-from memguard.measure.counters.limits import HostLimits, device_gauges, tightest
+from memguard.measure.counters.limits import HostLimits, tightest
 from memguard.measure.counters.process import own_use
 from memguard.measure.counters.workers import WorkerMemory
 from memguard.records import HOST, Memory
@@ -46,6 +47,7 @@ class Counters:
         self._heard_of: set[str] = set()
         self._process = psutil.Process()
         self._limits = HostLimits(memory_limit)
+        self._cards = Cards()
         self._malloc = Heap()
         self._heap = self._resident_then = 0
         self._next_heap_read = self._heap_cost = self._last_heap_cost = 0.0
@@ -78,10 +80,13 @@ class Counters:
         if lost and self.on_unreadable:
             self._heard_of.update(lost)
             self.on_unreadable(lost)
-        for name, device in devices.items():
-            limits = list(device_gauges(name, device))
-            memory[name] = Memory(device.in_use, device.reserved, device.peak, tightest(limits))
+        cards = {}
+        for name, (card, limits) in self._cards.read(devices, thorough=thorough).items():
+            in_use, peak = devices[name].in_use, devices[name].peak
+            memory[name] = Memory(in_use, in_use + card.idle, peak, tightest(limits))
+            cards[name] = card
             gauges += limits
+        pinned = sum(runtime.pinned_memory().cached for runtime in runtimes.loaded())
         return Reading(
             time.time(),
             memory,
@@ -90,7 +95,9 @@ class Counters:
             shared=own.shared,
             ours=self._our_pages,
             gauges=tuple(gauges),
-            slack={HOST: self._malloc.free} | {name: each.pinned for name, each in devices.items()},
+            slack={HOST: self._malloc.free + pinned} | {n: card.split for n, card in cards.items()},
+            pinned_cache=pinned,
+            cards=cards,
         )
 
     @property
