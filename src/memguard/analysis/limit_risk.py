@@ -65,16 +65,15 @@ class LimitRisk:
             return
         for name, gauge in self._gauges.items():
             self._climbs[name].note(step, gauge.limit.used)
-            # Only a new record belongs to a recent step. What was let go since is no transient.
-            if name in before and gauge.peak != before[name].peak:
-                let_go = max(0, before[name].limit.used - gauge.limit.used)
-                self._transients[name].add(gauge.below_peak - let_go)
+            if name in before and (need := _need_shown(before[name], gauge)) is not None:
+                self._transients[name].add(need)
 
     def note_poll(self, rises: Mapping[str, int]) -> None:
         """How far one batch went, by device. An old record may hide that from the peak counters."""
         for name, gauge in self._gauges.items():
             if gauge.is_general and gauge.device in rises:
-                self._transients[name].add(rises[gauge.device])
+                rise = rises[gauge.device]
+                self._transients[name].add(gauge.cache.need_of(rise) if gauge.cache else rise)
 
     def end_epoch(self) -> None:
         for climb in self._climbs.values():
@@ -134,6 +133,16 @@ class LimitRisk:
         ):
             to_come = min(to_come, outlook.to_come[device])
         return room < reserve and to_come + leap + save * outlook.saves_at_the_end >= room
+
+
+def _need_shown(before: Gauge, now: Gauge) -> int | None:
+    """What a step between two readings has needed for a moment, if they tell."""
+    if now.peak != before.peak:  # what was let go since the record is no transient
+        return now.below_peak - max(0, before.limit.used - now.limit.used)
+    # A climb beside the allocator sets no record, and must leave it the blocks of its last one.
+    if now.cache and now.below_peak == before.below_peak and now.limit.used > before.limit.used:
+        return min(now.below_peak, now.cache.whole)
+    return None
 
 
 class _Matched:

@@ -36,7 +36,10 @@ def release_cache() -> None:
 
 def pinned_memory() -> PinnedMemory:
     """Nothing before torch 2.7, or before the program has started CUDA."""
-    stats: Any = getattr(torch.cuda, "host_memory_stats_as_nested_dict", dict)()
+    try:
+        stats = torch.cuda.host_memory_stats_as_nested_dict()
+    except (AttributeError, RuntimeError):
+        return PinnedMemory()
     # ``allocated_bytes`` meant the blocks in use at first, and later all of them.
     names = ("active", "allocated") if "active_bytes" in stats else ("allocated", "reserved")
     in_use, owned = (int(stats.get(f"{name}_bytes", {}).get("current", 0)) for name in names)
