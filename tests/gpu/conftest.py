@@ -25,7 +25,6 @@ class Card:
         """Makes the card run out at ``size`` bytes. A real one keeps its size, and is capped."""
         if self.simulated:
             simulated_cuda.set_capacity(size)
-            _forget_the_size()
         else:
             self.allow(size)
 
@@ -49,13 +48,6 @@ class Card:
         self._cuda.empty_cache()
         self._cuda.reset_peak_memory_stats(0)
         self._cuda.reset_accumulated_memory_stats(0)
-
-
-def _forget_the_size():
-    """memguard asks once, since a real card keeps its size."""
-    from memguard.runtimes.torch_devices import _identity
-
-    _identity.cache_clear()
 
 
 def _forget_last_failure():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from memguard import MemGuardWarning
+from memguard import MemGuardWarning, watch
 from memguard.records.units import GIB, MIB
 from tests.findings import the_finding
 from tests.lightning.tiny import L, Model, fit, loader, torch
@@ -53,6 +53,22 @@ def test_the_stop_counts_the_activations(leak):
     assert guard.report.outcome == "stopped"
     assert list(Path().glob("*.ckpt"))
     assert sum(tensor.nbytes for tensor in model.kept) > GIB
+
+
+@pytest.mark.parametrize("old_record", [0, 5 * GIB])
+@pytest.mark.parametrize("size", [4300 * MIB, 4900 * MIB])
+def test_the_stop_allows_for_segments_that_the_leak_splits(card, size, old_record):
+    on_device(old_record)
+    torch.cuda.empty_cache()
+    card.resize(size)
+    kept = []
+    with watch({}, on_limit="stop", save=lambda: None, log_dir=None) as guard:
+        for _ in guard.epochs(range(400)):
+            len([on_device(1000 * MIB) for _ in range(3)])
+            kept.append(on_device(12 * MIB))
+            guard.step()
+    assert guard.report.outcome == "stopped"
+    assert len(kept) * 12 > size / MIB - 4100
 
 
 def test_the_forecast_counts_the_activations():

@@ -70,11 +70,9 @@ def test_a_backend_that_the_program_has_not_started_is_left_alone(torch_with):
 
 
 @pytest.mark.parametrize("kind", ["cuda", "xpu"])
-def test_only_the_devices_in_use_are_read_and_each_is_identified_once(torch_with, kind):
+def test_only_the_devices_in_use_are_read(torch_with, kind):
     backend = Backend(started=True)
     runtime = torch_with(backend, kind)
-
-    runtime.devices()
 
     assert {n: each[:5] for n, each in runtime.devices().items()} == {
         f"{kind}:1": (10, 30, 20, 100, "ab-12")

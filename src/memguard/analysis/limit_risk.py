@@ -45,10 +45,11 @@ class Standing:
     gauge: Gauge
     transient: int
     gained: int  # since the first steps
+    spare: int = 0  # a new segment, which a step needs once a kept block splits one of its own
 
     @property
     def room(self) -> int:
-        return self.gauge.limit.headroom - self.transient
+        return self.gauge.limit.headroom - self.transient - self.spare
 
 
 class LimitRisk:
@@ -56,24 +57,26 @@ class LimitRisk:
 
     def __init__(self) -> None:
         self._climbs: dict[str, _Climb] = defaultdict(_Climb)
-        self._transients: dict[str, _Matched] = defaultdict(_Matched)
+        self._needs: dict[str, _Need] = defaultdict(_Need)
         self._gauges: dict[str, Gauge] = {}
+        self._step = 0
 
     def note(self, reading: Reading, step: int) -> None:
         before, self._gauges = self._gauges, {gauge.name: gauge for gauge in reading.gauges}
-        if step <= thresholds.SUSPICION:
-            return
+        steps, self._step = (self._step, step), step
         for name, gauge in self._gauges.items():
-            self._climbs[name].note(step, gauge.limit.used)
-            if name in before and (need := _need_shown(before[name], gauge)) is not None:
-                self._transients[name].add(need)
+            if step > thresholds.SUSPICION:
+                # What is kept splits a segment in one leap, and then fills it unseen.
+                split = gauge.cache.split if gauge.cache else 0
+                self._climbs[name].note(step, gauge.limit.used - split)
+            if name in before and gauge is not before[name]:
+                self._needs[name].note(before[name], gauge, steps)
 
     def note_poll(self, rises: Mapping[str, int]) -> None:
         """How far one batch went, by device. An old record may hide that from the peak counters."""
         for name, gauge in self._gauges.items():
             if gauge.is_general and gauge.device in rises:
-                rise = rises[gauge.device]
-                self._transients[name].add(gauge.cache.need_of(rise) if gauge.cache else rise)
+                self._needs[name].note_poll(gauge, rises[gauge.device])
 
     def end_epoch(self) -> None:
         for climb in self._climbs.values():
@@ -81,7 +84,7 @@ class LimitRisk:
 
     @property
     def transients(self) -> dict[str, int]:
-        return {name: self._transients[name].size for name in self._gauges}
+        return {standing.gauge.name: standing.transient for standing in self.standings()}
 
     @property
     def rises(self) -> int:
@@ -98,7 +101,7 @@ class LimitRisk:
 
     def standings(self) -> Iterator[Standing]:
         for name, gauge in self._gauges.items():
-            yield Standing(gauge, self._transients[name].size, self._climbs[name].gained)
+            yield self._needs[name].standing(gauge, self._climbs[name].gained)
 
     def danger(self, outlook: Outlook) -> Standing | None:
         """The limit that may come before the next chance to stop, with room left to save."""
@@ -135,14 +138,51 @@ class LimitRisk:
         return room < reserve and to_come + leap + save * outlook.saves_at_the_end >= room
 
 
-def _need_shown(before: Gauge, now: Gauge) -> int | None:
-    """What a step between two readings has needed for a moment, if they tell."""
-    if now.peak != before.peak:  # what was let go since the record is no transient
-        return now.below_peak - max(0, before.limit.used - now.limit.used)
-    # A climb beside the allocator sets no record, and must leave it the blocks of its last one.
-    if now.cache and now.below_peak == before.below_peak and now.limit.used > before.limit.used:
-        return min(now.below_peak, now.cache.whole)
-    return None
+class _Need:
+    """The room under one limit that a step takes for a moment, or cannot use."""
+
+    def __init__(self) -> None:
+        self._seen = _Matched()  # by records, by polls, and by a cache that had to grow
+        self._cached = _Matched()  # as far as a device's cache has the blocks for it
+        self._segment = 0  # the most that its allocator has taken from the card at a time
+        self._has_trials = False
+        self._warm_split = 0
+
+    def note(self, before: Gauge, now: Gauge, steps: tuple[int, int]) -> None:
+        rise, is_warm = now.limit.used - before.limit.used, steps[1] > thresholds.SUSPICION
+        # Only a new record belongs to a recent step. What was let go since is no transient.
+        if (is_record := now.peak != before.peak) and is_warm:
+            self._seen.add(now.below_peak + min(0, rise))
+        if now.cache is None or before.cache is None:
+            return
+        cached = min(now.below_peak, now.cache.whole)
+        taken = rise + now.cache.whole - before.cache.whole
+        # An old record hides a step, but the cache grows only if a step has outgrown it. A climb
+        # beside the allocator sets no record at all.
+        is_beside = rise > 0 and now.below_peak == before.below_peak
+        if not is_record and (taken > thresholds.SPARE or is_beside):
+            self._seen.add(cached)
+        if steps[0] <= thresholds.SUSPICION:
+            self._warm_split = now.cache.split
+        if steps[0]:  # the first step takes all of its segments at once
+            self._segment = max(self._segment, taken)
+            self._cached.add(cached)
+            self._has_trials |= now.cache.runs_trials
+
+    def note_poll(self, gauge: Gauge, rise: int) -> None:
+        self._seen.add(gauge.cache.need_of(rise) if gauge.cache else rise)
+
+    def standing(self, gauge: Gauge, gained: int) -> Standing:
+        # A trial's workspace leaves the cache at once.
+        need = (self._cached if self._has_trials else self._seen).size
+        if gauge.cache is None:
+            return Standing(gauge, need, gained)
+        # A climb is taken to spoil no more room than it has used.
+        most = min(need, max(0, gained, gained + gauge.cache.split - self._warm_split))
+        if gauge.cache.counts_splits:
+            return Standing(gauge, need, gained, min(most, self._segment))
+        # Any free stretch may be just too short for the step's largest block.
+        return Standing(gauge, need + min(most, need // thresholds.BLOCKS_PER_STEP), gained)
 
 
 class _Matched:

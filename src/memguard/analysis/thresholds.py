@@ -35,6 +35,7 @@ FIX_RESIDUE = 0.5  # of the former growth. Resident memory is too noisy for less
 # The limit
 SMALLEST_RISE = MIB  # below it, a new high is the allocator's noise
 SPARE = 16 * MIB  # for the stop itself
+BLOCKS_PER_STEP = 3  # at least. A step's largest block lives beside its result and its gradient
 NEXT_EPOCH = 1.25  # times the last one's gain. A restart inside an epoch changes the weights
 STATE_PER_PARAMETER = 2  # Adam's, assumed until there is a first step
 COPIES_PER_SAVE = 2  # a save serialises everything into a buffer that grows by copying

@@ -8,10 +8,9 @@ from enum import Enum, Flag, auto
 
 from memguard.records import HOST, Breakdown, FixResult, Limit, Memory, Phase
 from memguard.records.paths import Route
-from memguard.records.units import KIB, MIB
+from memguard.records.units import KIB
 
 SHARED_MEMORY = "/dev/shm"
-_EMPTIED = 64 * MIB  # a cache that the program empties after each step has a few segments at most
 Shapes = tuple[tuple[int, ...], ...]  # of the first few tensors in a batch
 
 
@@ -33,12 +32,10 @@ class Cache:
     whole: int = 0  # it can give these back, so they count as room
     split: int = 0  # they count as used, although a step's smaller blocks fit into them
     counts_splits: bool = True  # False: some of ``whole`` may be split
-    runs_trials: bool = False  # peaks may be a library's trials, which settle for less room
+    runs_trials: bool = False  # peaks may be a library's trials, and only this shows a step's need
 
     def need_of(self, rise: int) -> int:
         """The room taken by a step that raised bytes in use so far. Its blocks are still here."""
-        if self.runs_trials and self.whole > _EMPTIED:
-            return max(0, min(rise, self.whole))
         return max(0, rise - self.split, min(rise, self.whole))
 
 

@@ -140,7 +140,6 @@ def _mps_started() -> bool:
     return sys.platform == "darwin" and bool(torch.backends.mps.is_available())
 
 
-@cache
 def _identity(backend: Any, index: int) -> tuple[int | None, str | None]:
     if not hasattr(backend, "get_device_properties"):
         return None, None

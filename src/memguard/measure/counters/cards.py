@@ -9,7 +9,10 @@ from dataclasses import replace
 from memguard.measure.counters import nvml
 from memguard.records import Limit
 from memguard.records.observations import Cache, Card, Gauge
+from memguard.records.units import MIB
 from memguard.runtimes.base import DeviceCounters
+
+_EMPTIED = 64 * MIB  # a cache that the program empties after each step has a few segments at most
 
 
 class Cards:
@@ -37,7 +40,8 @@ def _account(name: str, device: DeviceCounters, driver: _Driver | None) -> tuple
     split = min(idle, device.split or 0)
     # No other request may use the pool of a CUDA graph. Its own tensors are counted twice here.
     private = min(idle - split, device.private)
-    cache = Cache(idle - split - private, split, device.split is not None, device.runs_trials)
+    whole = idle - split - private
+    cache = Cache(whole, split, device.split is not None, device.runs_trials and whole > _EMPTIED)
     used = device.in_use + split + private
     limits = {name: Limit("device", device.capacity, used)} if device.capacity else {}
     card = Card(idle, split, setting=device.setting)
