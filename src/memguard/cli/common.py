@@ -14,7 +14,7 @@ from memguard.reporting.log.folders import DEFAULT_ROOT
 SETTINGS_FILE = "settings.yaml"  # in the folder of each ``memguard run``
 
 OK = 0
-LEAK_FOUND = 1
+CHECK_FAILED = 1
 BAD_INPUT = 2
 
 

@@ -8,7 +8,7 @@ from memguard.records import Breakdown, Holder
 from memguard.records.observations import Census, Observation, Reading
 from memguard.reporting.holders import holders_of
 
-_HOLDERS = 20
+MOST_HOLDERS = 20
 
 
 class Overview:
@@ -23,7 +23,7 @@ class Overview:
         if walk and walk[1] is not self._census:
             self._census = walk[1]
             self.breakdown = _breakdown(walk[1], walk[0].reading)
-            self.holders = tuple(holders_of(walk[1].holdings)[:_HOLDERS])
+            self.holders = tuple(holders_of(walk[1].holdings)[:MOST_HOLDERS])
 
 
 def _breakdown(census: Census, reading: Reading) -> dict[str, Breakdown]:

@@ -1,0 +1,92 @@
+"""What a run needed on each device, in a form that a budget or another run can be held against."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from memguard.records import HOST, Breakdown, Phase
+from memguard.records.units import MIB, format_bytes
+from memguard.reporting import text, wording
+from memguard.reporting.report import Report
+
+Place = tuple[str, int]  # a kind of device, and which of those that a rank uses
+
+PASSING = "needed for a moment, or free for reuse"
+_HOLDERS_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Of the rank that needed most there."""
+
+    device: str
+    rank: int
+    peak: int
+    phase: Phase
+    parts: dict[str, int]  # by name: the latest breakdown, and what the peak had on top of it
+
+    @property
+    def name(self) -> str:
+        return self.device + (f" (rank {self.rank})" if self.rank else "")
+
+
+def footprints(report: Report, *, by_samples: bool = False) -> dict[Place, Footprint]:
+    """The host first. A job may get any card, so a device is known by its place in its rank.
+
+    ``by_samples`` leaves out the peaks between two samples, which a log of format 1 lacks.
+    """
+    highest: dict[int, dict[str, tuple[int, Phase]]] = defaultdict(dict)
+    for rank, device, size, phase in _levels(report, by_samples):
+        if size > highest[rank].get(device, (0,))[0]:
+            highest[rank][device] = size, phase
+    found: dict[Place, Footprint] = {}
+    for rank, devices in sorted(highest.items()):
+        kinds = []
+        for device in sorted(devices, key=lambda name: (name != HOST, len(name), name)):
+            kinds.append(kind := kind_of(device))
+            place, (size, phase) = (kind, kinds.count(kind) - 1), devices[device]
+            if place not in found or size > found[place].peak:
+                parts = _parts(_breakdown(report, device, rank), size)
+                found[place] = Footprint(device, rank, size, phase, parts)
+    return found
+
+
+def kind_of(device: str) -> str:
+    return device.partition(":")[0]
+
+
+def format_excess(report: Report, over: Footprint, budget: int) -> str:
+    title = (
+        f"{over.name} peaked at {format_bytes(over.peak)} {wording.WHEN[over.phase]}, "
+        f"{format_bytes(over.peak - budget)} above the budget of {format_bytes(budget)}"
+    )
+    kinds = ("", kind_of(over.device))
+    holders = [h for h in report.holders if kind_of(h.device) in kinds and h.bytes >= MIB]
+    parts = sorted(over.parts.items(), key=lambda part: -part[1])
+    rows = [("part", f"{format_bytes(size):>10}  {name}") for name, size in parts if size >= MIB]
+    return text.format_block(title, [*text.holder_rows(holders, _HOLDERS_SHOWN), *rows])
+
+
+def _levels(report: Report, by_samples: bool) -> Iterator[tuple[int, str, int, Phase]]:
+    """Resident on the host, and in use on any other device."""
+    for peak in () if by_samples else report.peaks:
+        yield peak.rank, peak.device, peak.bytes, peak.phase
+    for sample in report.samples:
+        for device, memory in sample.memory.items():
+            size = memory.resident if device == HOST else max(memory.in_use, memory.peak)
+            yield sample.rank, device, size, sample.phase
+
+
+def _breakdown(report: Report, device: str, rank: int) -> Breakdown | None:
+    return report.breakdown.get(f"{device} (rank {rank})") or report.breakdown.get(device)
+
+
+def _parts(breakdown: Breakdown | None, peak: int) -> dict[str, int]:
+    """What a step has freed may stay in the allocator's cache or not, so the two are one part."""
+    if breakdown is None:
+        return {}
+    parts = {label: getattr(breakdown, name) for name, label in wording.SHARES.items()}
+    del parts[wording.SHARES["allocator_cache"]]
+    return parts | {PASSING: max(0, peak - sum(parts.values()))}
