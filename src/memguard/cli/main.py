@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import NoReturn
 
-from memguard.cli import compare, init, report, run
+from memguard.cli import compare, doctor, init, report, run
 from memguard.cli.common import BAD_INPUT, CommandError
 from memguard.errors import MemGuardError
 from memguard.imports import own_imports
@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="memguard", description="Find and fix memory leaks in training runs.")
     parser.add_argument("--version", action="version", version=f"memguard {_version()}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (run, report, compare, init):
+    for module in (run, report, compare, doctor, init):
         name = module.__name__.rpartition(".")[2]
         summary = (module.__doc__ or "").strip()
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
