@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 import memguard
-from memguard.interpreter.deaths import Death, card_of, death_of
+from memguard.interpreter.memory_errors import failure_of
+from memguard.records.scene import Shortage
 from memguard.records.units import GIB
 from memguard.runtimes.base import DeviceCounters
 
@@ -27,28 +28,33 @@ def exhausted(message):
 @pytest.mark.parametrize(
     ("error", "death", "card"),
     [
-        (RuntimeError(NO_ENGINE), Death.AMBIGUOUS, None),
-        (RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR"), Death.AMBIGUOUS, None),
-        (from_tensorflow("NotFoundError", "No algorithm worked!"), Death.AMBIGUOUS, None),
-        (ValueError("RESOURCE_EXHAUSTED: Error allocating device buffer"), Death.DEVICE, None),
+        (RuntimeError(NO_ENGINE), Shortage.AMBIGUOUS, None),
+        (RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR"), Shortage.AMBIGUOUS, None),
+        (from_tensorflow("NotFoundError", "No algorithm worked!"), Shortage.AMBIGUOUS, None),
+        (ValueError("RESOURCE_EXHAUSTED: Error allocating device buffer"), Shortage.DEVICE, None),
         (ValueError("the reader is out of memory slots"), None, None),
-        (RuntimeError("CUDA out of memory. GPU 3 has a total capacity of 8 GiB"), Death.DEVICE, 3),
-        (OSError(errno.ENOMEM, "Cannot allocate memory"), Death.HOST, None),
-        (exhausted(f"{ON}GPU:1 by allocator GPU_1_bfc"), Death.DEVICE, 1),
-        (exhausted(f"{ON}GPU:0 by allocator gpu_host_bfc"), Death.HOST, None),
-        (exhausted(f"{ON}CPU:0 by allocator mklcpu"), Death.HOST, None),
+        (
+            RuntimeError("CUDA out of memory. GPU 3 has a total capacity of 8 GiB"),
+            Shortage.DEVICE,
+            3,
+        ),
+        (OSError(errno.ENOMEM, "Cannot allocate memory"), Shortage.HOST, None),
+        (exhausted(f"{ON}GPU:1 by allocator GPU_1_bfc"), Shortage.DEVICE, 1),
+        (exhausted(f"{ON}GPU:0 by allocator gpu_host_bfc"), Shortage.HOST, None),
+        (exhausted(f"{ON}CPU:0 by allocator mklcpu"), Shortage.HOST, None),
         (exhausted("ckpt.tmp; No space left on device"), None, None),
     ],
 )
 def test_what_an_error_says(error, death, card):
-    assert (death_of(error), card_of(error)) == (death, card)
+    failure, _ = failure_of(error) or (None, None)
+    assert (failure and failure.shortage, failure and failure.card) == (death, card)
 
 
 def test_tensorflows_real_error_on_the_host():
     tf = pytest.importorskip("tensorflow")
     with pytest.raises(tf.errors.ResourceExhaustedError) as caught, tf.device("CPU:0"):
         tf.ones([2**50])
-    assert death_of(caught.value) is Death.HOST
+    assert failure_of(caught.value)[0].shortage is Shortage.HOST
 
 
 def die(monkeypatch, error, *gibibytes):
@@ -60,7 +66,7 @@ def die(monkeypatch, error, *gibibytes):
         for _ in range(3):
             guard.step()
         raise error
-    return guard.report.outcome, " ".join(guard.report.remarks)
+    return guard.report.outcome, guard.report.death
 
 
 @pytest.mark.parametrize(("used", "outcome"), [(19, "out of memory"), (5, "failed")])
@@ -71,6 +77,5 @@ def test_an_ambiguous_error_counts_only_when_room_was_short(monkeypatch, used, o
 def test_the_figures_are_those_of_the_device_that_the_error_names(monkeypatch):
     _, on_card = die(monkeypatch, exhausted(f"{ON}GPU:1 by allocator GPU_1_bfc"), 19, 7)
     _, on_host = die(monkeypatch, exhausted(f"{ON}CPU:0 by allocator cpu"), 19, 7)
-    assert "7.0 GiB of 20.0 GiB (device)" in on_card
-    assert "out of memory" in on_host
-    assert "device" not in on_host
+    assert (on_card.device, on_card.limit.used) == ("gpu:1", 7 * GIB)
+    assert on_host.device == "cpu"

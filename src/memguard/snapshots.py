@@ -7,6 +7,7 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from memguard.analysis.holders import holders_of
 from memguard.interpreter import signals
 from memguard.interpreter.introspect import instance_dict
 from memguard.measure.counters.reader import Counters
@@ -18,7 +19,6 @@ from memguard.records.observations import Holding
 from memguard.records.paths import Route
 from memguard.records.units import counted, format_bytes
 from memguard.reporting import text
-from memguard.reporting.holders import holders_of
 
 _OBJECTS = 300_000  # about a second's walk, which the user has asked for
 _SHOWN = 10

@@ -97,7 +97,7 @@ def test_settings_reach_the_script_through_the_run_folder(tmp_path):
     overrides = {"fix": ["trim", "collect"], "log_dir": tmp_path / "out"}
     assert resolve_config(saved, {}) == resolve_config(tmp_path / "in.yaml", overrides)
     assert saved.parents[1] == tmp_path / "out"
-    assert done.stderr.startswith("memguard: nothing was guarded: no Lightning, Keras")
+    assert done.stderr.startswith("memguard: too short to judge growth")
 
 
 def test_set_gives_any_option(tmp_path):
@@ -111,13 +111,6 @@ def test_set_gives_any_option(tmp_path):
     for bad, words in [("patience", "KEY=VALUE"), ("patients=3", "patience")]:
         done = memguard_run(tmp_path, "--set", bad, "train.py")
         assert (done.returncode, words in done.stderr) == (2, True)
-
-
-def test_having_nothing_to_guard_is_said_while_the_script_runs(tmp_path):
-    write_script(tmp_path, "import sys, time; time.sleep(1); print('over', file=sys.stderr)")
-    impatient = "from memguard.cli import launcher, main; launcher._WAIT_FOR_A_FIT = 0; main.main()"
-    done = run(tmp_path, sys.executable, "-c", impatient, "run", "train.py")
-    assert "nothing is guarded yet" in done.stderr.partition("over\n")[0]
 
 
 def test_a_framework_that_cannot_be_guarded_still_imports(tmp_path):

@@ -1,5 +1,7 @@
 """Lightning fits on a CUDA device."""
 
+import re
+
 import pytest
 
 from memguard.records.units import MIB
@@ -68,7 +70,7 @@ def test_running_out_of_device_memory(capsys):
     with pytest.raises(torch.cuda.OutOfMemoryError):
         fit(Greedy(), MemGuard(), **ON_GPU)
     said = capsys.readouterr().err
-    assert "memguard: out of memory during validation" in said
+    assert re.search(r"memguard: out of memory .*\n  where .*during validation", said)
     assert "model.kept" in said
     assert "cuda:0" in said
 

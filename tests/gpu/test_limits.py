@@ -107,7 +107,7 @@ def test_a_save_that_clones_on_the_device_gets_its_room():
 
 @pytest.mark.parametrize(
     ("leak", "need", "cause"),
-    [(128 * MIB, 0, "kept memory"), (0, 7 * GIB, "one step that did not fit")],
+    [(128 * MIB, 0, "kept"), (0, 7 * GIB, "batch")],
 )
 def test_a_death_is_explained(leak, need, cause):
     class Dies(Hungry):
@@ -117,7 +117,7 @@ def test_a_death_is_explained(leak, need, cause):
     guard = MemGuard()
     with pytest.raises(torch.OutOfMemoryError):
         fit(Dies(0, leak), guard, max_epochs=100, **ON_GPU)
-    assert f"out of device memory; the cause was {cause}" in str(guard.report)
+    assert (guard.report.death.cause, guard.report.death.device) == (cause, "cuda:0")
 
 
 def assert_left_alone(model, **options):

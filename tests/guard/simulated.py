@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from types import MappingProxyType
 
 from memguard.analysis.requests import ReadSource, SearchHeap, WalkOwners
 from memguard.config import Config
@@ -52,6 +53,8 @@ def leaking_natively(size):
 class Run(Process):
     """``usage`` is what the source does with every holder, or by route with each."""
 
+    by_worker = MappingProxyType({})
+
     def __init__(self, *, limit=64 * GIB, usage=None, **options):
         super().__init__(limit)
         self._usage = usage or Usage("train.py:7")
@@ -66,7 +69,7 @@ class Run(Process):
             _Answering(WalkOwners, self._walk),
             _Answering(SearchHeap, self._search),
             _Answering(ReadSource, self._read_source),
-            Workers(history.timeline, self),
+            Workers(history.timeline, history.clues, self, history.rules),
         ]
 
     def fit(

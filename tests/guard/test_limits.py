@@ -4,8 +4,9 @@ import pytest
 
 from memguard.guard.fit import Fit
 from memguard.guard.monitor import Monitor
-from memguard.interpreter.deaths import Death, death_of
+from memguard.interpreter.memory_errors import failure_of
 from memguard.records.observations import Release, Restraint, Usage
+from memguard.records.scene import Shortage
 from memguard.records.units import GIB, MIB
 from tests.guard.simulated import Run
 from tests.simulated import BASE
@@ -45,43 +46,32 @@ def test_a_leak_in_another_process_under_the_limit_stops_this_one():
 
 
 @pytest.mark.parametrize(
-    ("leak", "cause"), [(90 * MIB, "kept memory, which grew by"), (0, "one step that did not fit")]
-)
-def test_a_death_is_put_down_to_what_was_kept_or_to_the_step(leak, cause, capsys):
-    def step(run):
-        run.add(leak)
-        if run.step == 10:
-            run.native += GIB  # alive in the traceback
-            raise MemoryError
-
-    run = Run(limit=BASE + GIB)
-    with pytest.raises(MemoryError) as caught:
-        run.fit(1, 100, step)
-    run.monitor.fail(caught.value)
-    assert cause in capsys.readouterr().err
-    assert any(cause in remark for remark in run.history.summary().remarks)
-
-
-@pytest.mark.parametrize(
     ("words", "death"),
     [
-        ("DataLoader worker (pid 7) is killed by signal: Killed. ", Death.WORKER),
-        ("DataLoader worker (pid 7) is killed by signal: Bus error. It is possible", Death.SHARED),
-        ("unable to write to file </torch_7_1_0>: No space left on device (28)", Death.SHARED),
-        ("unable to allocate shared memory(shm) for file </torch_7>: Success (0)", Death.SHARED),
-        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(h)`", Death.DEVICE),
-        ("cuDNN error: CUDNN_STATUS_ALLOC_FAILED", Death.DEVICE),
-        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", Death.DEVICE),
-        ("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes", Death.HOST),
+        ("DataLoader worker (pid 7) is killed by signal: Killed. ", Shortage.WORKER),
+        (
+            "DataLoader worker (pid 7) is killed by signal: Bus error. It is possible",
+            Shortage.SHARED,
+        ),
+        ("unable to write to file </torch_7_1_0>: No space left on device (28)", Shortage.SHARED),
+        ("unable to allocate shared memory(shm) for file </torch_7>: Success (0)", Shortage.SHARED),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(h)`", Shortage.DEVICE),
+        ("cuDNN error: CUDNN_STATUS_ALLOC_FAILED", Shortage.DEVICE),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", Shortage.DEVICE),
+        (
+            "DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes",
+            Shortage.HOST,
+        ),
         ("DataLoader worker (pid 7) is killed by signal: Segmentation fault. ", None),
         ("cuDNN error: CUDNN_STATUS_BAD_PARAM", None),
     ],
 )
 def test_errors_that_mean_memory_ran_out(words, death):
-    assert death_of(RuntimeError(words)) is death
+    error = RuntimeError(words)
     wrapper = RuntimeError("DataLoader worker (pid(s) 7) exited unexpectedly")
     wrapper.__cause__ = RuntimeError(words)
-    assert death_of(wrapper) is death
+    found = [failure_of(each) for each in (error, wrapper)]
+    assert [each and each[0].shortage for each in found] == [death, death]
 
 
 def test_a_leak_from_fit_to_fit_is_stopped_in_the_fit_that_would_not_end():

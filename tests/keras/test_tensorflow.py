@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -80,7 +81,9 @@ def test_out_of_memory_is_explained_though_keras_calls_no_hook(capsys):
         pytest.skip("this Keras has no plain step function to wrap")
     with pytest.raises(tf.errors.ResourceExhaustedError):
         model.fit(X, X, callbacks=[guard], verbose=0)
-    assert "memguard: out of memory during training" in capsys.readouterr().err
+    assert re.search(
+        r"memguard: out of memory .*\n  where .*during training", capsys.readouterr().err
+    )
     assert guard.report.outcome == "out of memory"
 
 

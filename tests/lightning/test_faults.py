@@ -1,6 +1,7 @@
 """Whatever goes wrong in memguard or around it, the user's run goes on as it would have."""
 
 import importlib
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -134,7 +135,7 @@ def test_out_of_memory_is_explained_and_the_users_error_passes_unchanged(capsys)
         fit(RunsOut(), MemGuard())
     assert (caught.value.__cause__, caught.value.__context__) == (None, None)
     said = capsys.readouterr().err
-    assert "memguard: out of memory during validation" in said
+    assert re.search(r"memguard: out of memory .*\n  where .*during validation", said)
     assert "7.0 MiB  model.kept" in said
     assert "optimizer state" in said
     assert memguard.load_report("memguard_logs").outcome == "out of memory"

@@ -82,4 +82,3 @@ def test_the_command_and_its_settings_outlast_the_folder(tmp_path, is_blocked):
     assert (done.returncode, done.stdout) == (0, "1\n"), done.stderr
     assert done.stderr.count("the log ") == 1
     assert "LeakWarning: memguard: holder-growth: kept" in done.stderr
-    assert "nothing was guarded" not in done.stderr

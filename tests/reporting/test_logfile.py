@@ -188,8 +188,8 @@ def test_an_unusable_folder_raises_oserror(tmp_path):
 
 
 def test_a_newer_format_is_refused(file):
-    edit_header(file, memguard_log=3)
-    with pytest.raises(LogError, match="log format 3, and this release reads up to 2"):
+    edit_header(file, memguard_log=4)
+    with pytest.raises(LogError, match="log format 4, and this release reads up to 3"):
         load_report(file)
 
 

@@ -4,9 +4,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from memguard.records import FixResult, Holder, Kind, Outcome, Phase, Status
-from memguard.records.units import MIB
-from memguard.reporting.text import format_closing, format_finding, format_out_of_memory
+from memguard.records import FixResult, Kind, Outcome, Status
+from memguard.reporting.text import format_closing, format_finding
 from tests.reporting.made_up import FORECAST, HOSTILE, SPILL, finding, summary
 
 
@@ -145,15 +144,4 @@ def test_a_stopped_run_closes_with_its_leaks_checkpoint_and_log():
         "  leak    validation-leak: model.val_outputs grows 4.0 MiB per epoch",
         "  note    saved last.ckpt",
         "  log     logs",
-    ]
-
-
-def test_out_of_memory_gives_phase_holders_and_breakdown():
-    dying = summary(phase=Phase.VALIDATION, rank=2, holders=(Holder("model.cache", 28 * MIB),))
-    assert format_out_of_memory(dying, "the cause").splitlines() == [
-        "memguard: out of memory during validation (rank 2)",
-        "  note    the cause",
-        "  holder    28.0 MiB  model.cache",
-        "  memory  cpu: 346.0 MiB "
-        "(baseline 300.0 MiB, parameters 18.0 MiB, other tensors 28.0 MiB)",
     ]

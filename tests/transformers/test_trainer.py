@@ -1,6 +1,7 @@
 """``memguard.transformers.MemGuard`` in the real Trainer."""
 
 import json
+import re
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -53,7 +54,7 @@ def test_a_healthy_run_is_quiet_and_has_the_same_weights():
 @pytest.mark.slow
 def test_a_death_is_explained():
     done = fine_tune({"rows": 120}, leaky="1")
-    assert "memguard: out of memory during training" in done.stderr
+    assert re.search(r"memguard: out of memory .*\n  where .*during training", done.stderr)
 
 
 def test_on_limit_stop_leaves_a_checkpoint():

@@ -12,31 +12,38 @@ from memguard.analysis.thresholds import SHORT_ROOM, SUSPICION, Rules
 from memguard.analysis.timeline import Levels
 from memguard.analysis.tracker import Entry
 from memguard.analysis.trend import Point, kept_highs
-from memguard.records import HOST, Gain, Status
-
-_PLACES = {
-    Row.HOLDER: "in other variables",
-    Row.GARBAGE: "in uncollected garbage",
-    Row.WORKERS: "in child processes",
-    Row.SPIKE: "in one batch",
-    Row.SLACK: "free but not given back",
-    Row.OUTSIDE: "on a device, outside its allocator",
-    Row.UNEXPLAINED: "unexplained",
-    Row.ORPHANS: "unexplained",
-}
+from memguard.records import HOST, Breakdown, Gain, Status
+from memguard.records.observations import Census, Reading
 
 
 def account_of(ledger: Ledger, entries: Sequence[Entry]) -> tuple[Gain, ...]:
     """Empty if it is under the floor. What is ignored, settled or within its bound is left out."""
     suspects = [e.cause for e in entries if e.status is Status.SUSPECTED and not e.ignored]
-    gains = [
-        Gain(f"{f'in {c.holder}' if c.holder else _PLACES[c.row]} (suspected)", round(c.trend.gain))
-        for c in suspects
-    ]
-    gains += (Gain(_PLACES[row], round(size)) for row, size in _beyond_findings(ledger, entries))
+    gains = [Gain(f"{cause.place} (suspected)", round(cause.trend.gain)) for cause in suspects]
+    gains += (Gain(row.value, round(size)) for row, size in _beyond_findings(ledger, entries))
     gains = sorted((g for g in gains if g.bytes >= ledger.rules.notable), key=lambda g: -g.bytes)
     is_clear = sum(gain.bytes for gain in gains) < SUSPICION * ledger.rules.substantial
     return () if is_clear else tuple(gains)
+
+
+def breakdown_of(census: Census, reading: Reading, workers: int = 0) -> dict[str, Breakdown]:
+    """Each device's rows at one walk. What is left over is the baseline."""
+    rows = {}
+    for device in reading.memory:
+        total, parts = reading.charged(device), census.breakdown.get(device, Breakdown())
+        sizes = vars(parts) | {"other_objects": max(0, census.totals.get(device, 0) - parts.total)}
+        if device == HOST:
+            sizes["other_tensors"] = max(0, parts.other_tensors - census.unwritten)
+        else:  # its cache counts against the card's other users
+            total = max(total, reading.memory[device].resident)
+        named = sum(sizes.values())
+        if named > total:  # estimates, or pages that were swapped out
+            sizes, named = {name: size * total // named for name, size in sizes.items()}, total
+        free = reading.slack.get(HOST, 0) if device == HOST else total - reading.allocated(device)
+        sizes["allocator_cache"] = min(free, total - named)
+        sizes["baseline"] = total - sum(sizes.values())
+        rows[device] = Breakdown(**sizes | {"workers": workers if device == HOST else 0})
+    return rows
 
 
 def _beyond_findings(ledger: Ledger, entries: Sequence[Entry]) -> Iterator[tuple[Row, float]]:

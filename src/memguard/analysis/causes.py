@@ -248,6 +248,8 @@ class Causes:
         """
         if growth.is_between_fits:
             return Phase.BETWEEN_FITS
+        if self._last.at.is_timed:
+            return Phase.OUTSIDE
         serials = {high.at.serial for high in growth.highs[-self._rules.patience - 1 :]}
         totals = [o.by_phase for o in self._ledger.series if o.at.serial in serials]
         mismatch = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum
 
 from memguard.analysis.timeline import Growth
 from memguard.records import HOST, Phase, paths
@@ -23,16 +23,16 @@ from memguard.records.paths import Route
 
 
 class Row(Enum):
-    """Where in the ledger the memory is."""
+    """Where in the ledger the memory is. The value completes "400 MiB"."""
 
-    HOLDER = auto()
-    GARBAGE = auto()
-    ORPHANS = auto()  # tensors that only native code refers to
-    WORKERS = auto()
-    SPIKE = auto()
-    UNEXPLAINED = auto()
-    SLACK = auto()  # the allocator's
-    OUTSIDE = auto()  # on a device, past the allocator
+    HOLDER = "in other variables"
+    GARBAGE = "in uncollected garbage"
+    ORPHANS = "in tensors that only native code holds"
+    WORKERS = "in child processes"
+    SPIKE = "in one batch"
+    UNEXPLAINED = "unexplained"
+    SLACK = "free but not given back"  # by the allocator's own account
+    OUTSIDE = "on a device, outside its allocator"
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,10 @@ class Cause:
         if not self.holdings:
             return self.layer or (self.pointer.holder if self.pointer else None)
         return paths.spell(self._shown_routes)
+
+    @property
+    def place(self) -> str:
+        return f"in {self.holder}" if self.holder else self.row.value
 
     @property
     def _shown_routes(self) -> list[Route]:

@@ -13,10 +13,11 @@ from memguard.records.units import format_bytes
 
 def finding_of(entry: Entry, rank: int = 0, fix_hints: tuple[str, ...] = ()) -> Finding:
     cause, kind, forecast = entry.cause, kinds.of(entry.cause), entry.forecast
-    unit, rate, bound = cause.trend.window.unit, cause.trend.rate, ""
+    unit, rate, bound = cause.trend.window.unit, cause.trend.rate * cause.trend.window.per_unit, ""
     if entry.per_epoch and cause.grows:
-        forecast = forecast and replace(forecast, left=forecast.left * rate / entry.per_epoch)
         unit, rate = "epoch", entry.per_epoch
+    if forecast and rate:
+        forecast = replace(forecast, left=forecast.left * cause.trend.rate / rate)
     if cause.bound and entry.status is not Status.SETTLED:
         size = cause.bound.size
         bound = cause.bound.words

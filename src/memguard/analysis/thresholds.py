@@ -49,6 +49,8 @@ ROOM_FOR_TRACE = 128 * MIB  # memray's tables, and the process that reads them
 
 # When to read and to walk
 TICK = 1.0  # seconds between readings inside a pass, while nothing calls for one sooner
+LOOKS_PER_SECOND = 10  # outside a fit, where no hook says when to look
+MINUTE = 60  # seconds: the most that a report's holders may be old, and longer than a step's rise
 SUDDEN_LEAK = 64 * MIB  # per step, which may begin after any calm
 FASTEST_WRITE = 8 * GIB  # per second: one process gets no fresh pages from the kernel faster
 RISE_PER_WALK = 1 / 8  # of the gain so far, so that walks get rarer as memory climbs

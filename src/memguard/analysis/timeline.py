@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from memguard.analysis.thresholds import KEPT, RECENT, SUSPICION
+from memguard.analysis.thresholds import KEPT, LOOKS_PER_SECOND, RECENT, SUSPICION
 from memguard.analysis.trend import Point, Trend, level_at, rising
 from memguard.records import Unit
 from memguard.records.observations import Census, Mark, Moment, Observation, Progress
@@ -26,6 +26,7 @@ class Window:
     ends_at: Callable[[Moment], bool]
     per_epoch: Callable[[Progress], int | None] = lambda _: None  # positions, where that is known
     is_in_pass: bool = False  # the data may run out before the next one
+    per_unit: int = 1  # positions
 
 
 FITS = Window("fit", lambda at: at.fit, lambda at: Mark.FIT in at.marks)
@@ -37,6 +38,7 @@ PAUSES = replace(STEPS, ends_at=lambda at: at.is_boundary, is_in_pass=False)  # 
 VALIDATION_STEPS = Window(
     "step", lambda at: at.step - at.trained, lambda at: at.validating, is_in_pass=True
 )
+SECONDS = replace(STEPS, unit="second", per_unit=LOOKS_PER_SECOND)
 
 
 @dataclass(frozen=True)
@@ -78,9 +80,11 @@ def growth_of(levels: Levels, floor: float, noise: float = 0) -> Growth:
             for at, level in (levels if window is FITS else in_fit)
             if window.ends_at(at) or (starts and Mark.START in at.marks)
         ]
-        least = max(floor, noise) if window.unit == "step" else floor
+        least = max(floor, noise) if window not in (EPOCHS, FITS) else floor
         return Growth(**vars(rising(points, least)), window=window)
 
+    if now.is_timed:
+        return growth_in(SECONDS)
     best = growth_in(EPOCHS)
     if Mark.FIT in now.marks:
         best = max(growth_in(FITS), best, key=lambda growth: growth.rises)
@@ -98,10 +102,11 @@ class Timeline:
         self.observations: list[Observation] = []
         self._most = max(KEPT, SUSPICION * patience)
         self._thin_at = KEPT
+        self._before = Moment(serial=-1)
 
     @property
     def now(self) -> Moment:
-        return self.observations[-1].at if self.observations else Moment(serial=-1)
+        return self.observations[-1].at if self.observations else self._before
 
     @property
     def latest_walk(self) -> tuple[Observation, Census] | None:
@@ -112,6 +117,10 @@ class Timeline:
         if len(self.observations) > self._thin_at:
             self.observations = self._thinned()
             self._thin_at = len(self.observations) + KEPT // 2
+
+    def forget(self) -> None:
+        """What follows is not to be compared with what came before. The counts run on."""
+        self._before, self.observations = self.now, []
 
     def amend(self, **fields: Any) -> None:
         """Add what a probe found to the latest observation."""

@@ -87,7 +87,8 @@ class Tracker:
             self._note_waste(cause, last.at)
         if last.census:
             self._note_leads(groups, verdicts)
-        self.is_undecided = early or any(_awaits_evidence(e, last.at) for e in self.entries)
+        awaits = early or any(_awaits_evidence(e, last.at) for e in self.entries)
+        self.is_undecided = awaits and not last.at.is_timed  # there, growth is no verdict's start
 
     def _note_leads(self, groups: Sequence[Group], verdicts: Sequence[Verdict]) -> None:
         """Those that have risen by a floor, or that may hide memory."""
@@ -101,6 +102,16 @@ class Tracker:
             if paths.overlap(routes, risen) or any(h.units and not h.sized for h in group)
             if not paths.overlap(routes, being_fixed)
         ]
+
+    def settle(self) -> None:
+        """A fit has taken over, so what grew outside it was set-up. Only large piles are noted."""
+        for entry in (each for each in self.entries if each.status is not Status.SETTLED):
+            is_a_pile = entry.cause.entry_rate > 0 and entry.cause.retained >= self._rules.large
+            if entry.cause.grows and (is_a_pile or entry.is_leak):
+                self._put(replace(entry, status=Status.SETTLED, forecast=None))
+            else:
+                del self._entries[entry.serial]
+        self.leads, self.is_undecided = [], False
 
     def note_round(self, serial: int, latest: Round | None) -> None:
         """None for a turn at which no fix had reason to run."""
@@ -155,6 +166,8 @@ class Tracker:
         is_level = waited >= TRUST * trend.span or (
             trend.window.is_in_pass and not progress.endless
         )
+        if now.is_timed:  # a pause to save or to wait is no end
+            is_level = waited >= max(TRUST * trend.span, trend.end.step - trend.start.step)
         is_comparable = trend.window.ends_at(now) or (trend.window.is_in_pass and now.is_boundary)
         has_settled = is_comparable and has_come_round and is_level
         if entry.confirmed_in:

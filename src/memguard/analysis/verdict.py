@@ -29,7 +29,10 @@ class Verdict:
         bound = self.cause.bound
         if not self._is_suspect():
             return None
-        if self._limit_comes_first():
+        if self.now.is_timed:  # loading data is growth too
+            is_near = self._room * thresholds.SHORT_ROOM < self.cause.trend.gain or self.is_urgent
+            is_proven = self.proof >= 1 and is_near and self.cause.to_come > self._room
+        elif self._limit_comes_first():
             is_proven = True
         elif bound and bound.size is not None:
             return Status.BOUNDED if self._bound_fits() else Status.SUSPECTED
@@ -42,6 +45,10 @@ class Verdict:
     def proof(self) -> float:
         """How much it has shown of the evidence for a leak. At 1 that is complete."""
         trend, rules = self.cause.trend, self.rules
+        if self.now.is_timed:  # the activations of one long step rise too, but in no container
+            lasted = (trend.end.step - trend.start.step) / thresholds.LOOKS_PER_SECOND
+            share = 1 if self.cause.entry_rate > 0 else lasted / thresholds.MINUTE
+            return min(trend.rises / rules.patience, share)
         if self._keeps_pace_in_the_next_pass() or self._is_kept_by_each_validation():
             return 1
         rounds = len({self._round(high.at) for high in trend.highs[1:]}) - (not trend.start.is_warm)
@@ -64,6 +71,8 @@ class Verdict:
         cause, trend = self.cause, self.cause.trend
         if cause.is_replaced:  # batches of any size come in rising order now and then
             return self.proof >= 1
+        if self.now.is_timed:
+            return trend.rises >= SUSPICION and trend.gain >= self.rules.substantial
         if trend.rises >= SUSPICION:
             return not self._is_slow() or trend.gain >= NOTABLE * trend.floor
         # One rise must do if there will be no second.

@@ -1,1 +1,1 @@
-"""Guarding a PyTorch loop that knows nothing of memguard. Used only below ``memguard run``."""
+"""Guarding a program that knows nothing of memguard. Used only below ``memguard run``."""

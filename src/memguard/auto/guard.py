@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import sys
 import threading
-import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -22,10 +21,9 @@ from memguard.interpreter.introspect import class_name
 from memguard.loop.adapter import LoopAdapter
 from memguard.loop.controls import LoopControls
 from memguard.loop.inferred import InferredMarks
-from memguard.measure.user_code import is_user_file, user_frames
+from memguard.measure.user_code import user_frames
 from memguard.measure.walk.roots import Subject
 from memguard.reporting import console, text
-from memguard.runtimes.base import Edge
 from memguard.runtimes.torch_optimizers import parameters_of
 
 _STOPPED = 1  # the exit status: the rest of the script has not run
@@ -36,7 +34,6 @@ class _FoundControls(LoopControls):
     def __init__(self) -> None:
         super().__init__(None, None, None, ())
         self.models: list[weakref.ref[Any]] = []
-        self.unwound: list[Edge] = []  # the variables of functions that an error has ended
         self._searches = 0
 
     def add(self, optimizer: object) -> None:
@@ -53,7 +50,7 @@ class _FoundControls(LoopControls):
         return self.models[0]() if self.models else None
 
     def subject(self) -> Subject:
-        return Subject(self.model(), super().subject().optimizers, machinery=self.unwound)
+        return Subject(self.model(), super().subject().optimizers)
 
     def save(self, monitor: Monitor | None) -> str | None:
         nn, optimizers = sys.modules["torch"].nn, self.subject().optimizers
@@ -113,7 +110,6 @@ class AutoGuard(LoopAdapter):
     def end_with_the_process(self, error: BaseException | None) -> None:
         monitor = self._monitor
         if error is not None:
-            self.controls.unwound = _variables_in(error)
             self._fail(error)
         elif monitor and self._is_in_function and monitor.has_findings:
             monitor.leave()  # its variables are gone, which would read as a leak that has ended
@@ -143,12 +139,3 @@ class AutoGuard(LoopAdapter):
         self.end()
         console.say(text.format_block("ending the program, since its loop cannot be left"))
         raise SystemExit(_STOPPED)
-
-
-def _variables_in(error: BaseException) -> list[Edge]:
-    return [
-        variable
-        for frame, _ in traceback.walk_tb(error.__traceback__)
-        if frame.f_code.co_flags & inspect.CO_OPTIMIZED and is_user_file(frame.f_code.co_filename)
-        for variable in frame.f_locals.items()
-    ]

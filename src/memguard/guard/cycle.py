@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from memguard.analysis.account import account_of
+from memguard.analysis.account import account_of, breakdown_of
 from memguard.analysis.assessment import assess
 from memguard.analysis.ledger import Ledger
 from memguard.analysis.requests import ReadWorkers, Request, WalkOwners
@@ -18,8 +18,8 @@ from memguard.guard.history import History
 from memguard.guard.limit_watch import LimitWatch
 from memguard.guard.notifier import Notifier
 from memguard.guard.position import Position
+from memguard.guard.post_mortem import PostMortem
 from memguard.guard.schedule import Need, Walks
-from memguard.interpreter.deaths import Death
 from memguard.records import Phase, Status
 from memguard.records.observations import Holding, Mark, Observation
 from memguard.records.paths import Route
@@ -30,6 +30,7 @@ _Standing = tuple[int, Status, int]
 class Cycle:
     def __init__(self, history: History, fit: Fit, position: Position, notifier: Notifier) -> None:
         self.limit = LimitWatch(history, fit, position, notifier)
+        self.post_mortem = PostMortem(history, fit, position)
         self.awaits_waste = False  # in this epoch
         self._history, self._fit, self._position, self._notifier = history, fit, position, notifier
         self._followed: Mapping[Route, Holding] = {}
@@ -53,10 +54,15 @@ class Cycle:
             self._walk_if_due()
             if self._may_have_news():
                 self._judge()
-        self._fix(self._changed_since(before), batch)
+        if not self._fit.is_timed:  # there, the program's objects are in use on another thread
+            self._fix(self._changed_since(before), batch)
         with history.faults.contain("reporting"):
             self._notifier.tell(news := self._changed_since(before))
-        self._write(has_news=bool(news))
+        foreseen = None
+        with history.faults.contain("the walk"), history.budget.doing(PostMortem):
+            foreseen = self.post_mortem.foresee(history.readings.latest)
+        history.if_killed = foreseen or history.if_killed
+        self._write(has_news=bool(news or foreseen))
         on_trial = any(is_on_trial(entry, history.rules) for entry in history.entries)
         history.budget.has_credit = history.tracker.is_undecided or on_trial
 
@@ -87,15 +93,27 @@ class Cycle:
         epoch = ledger.last.at.epoch + ledger.last.at.is_warm
         self.awaits_waste = awaits_waste(ledger, history.tracker.entries, epoch)
 
-    def observe_death(self, death: Death, card: int | None) -> str | None:
-        """Returns its cause, or None if an ambiguous error came with room to spare."""
-        self.read()
-        if death is Death.AMBIGUOUS and not self.limit.is_a_device_nearly_full:
-            return None
-        self._history.remark(cause := self.limit.explain(death, card))
-        self._enter_in_the_timeline(Mark.NONE)
-        self._grant([WalkOwners()])
-        return cause
+    def observe_death(self, error: BaseException, reserved: int) -> bool:
+        """Returns whether it is one. ``reserved`` is the room that was set aside for this."""
+        history = self._history
+        history.readings.take(thorough=True, insist=True)
+        if scene := self.post_mortem.explain(error, history.readings.latest, reserved):
+            self._followed = {}
+            self._enter_in_the_timeline(Mark.NONE)
+            history.timeline.amend(census=scene.census)
+            self._write(has_news=True)
+        return scene is not None
+
+    def draw_up_the_account(self) -> None:
+        history = self._history
+        ledger = Ledger(history.timeline.observations, history.rules)
+        history.gains = account_of(ledger, history.tracker.entries)
+
+    def record(self) -> None:
+        """Write the latest reading out now."""
+        if self._history.run_log.amend(self._history.readings.latest, is_news=True):
+            self._add_sample()
+        self._history.flush()
 
     def _enter_in_the_timeline(self, marks: Mark) -> None:
         history, readings = self._history, self._history.readings
@@ -112,6 +130,8 @@ class Cycle:
         need = max(need, walks.by_counters() if now.is_warm else Need.NONE)
         # Garbage and stale state are not followed, so only another walk can bear them out.
         if now.is_boundary and any(e.sightings and not e.is_leak for e in history.entries):
+            need = Need.NEEDED
+        if history.run_log.written and walks.is_the_last_old:
             need = Need.NEEDED
         is_due = need is Need.NEEDED or (need is Need.WELCOME and history.budget.has_plenty)
         if now.is_warm and (is_due or history.budget.allows(ReadWorkers)):
@@ -146,7 +166,7 @@ class Cycle:
             walks = [o.census for o in ledger.series if o.census][-2:]
             history.routes.follow(tracker.leads, walks, self._count)
         if ledger.last.census or Mark.FIT in ledger.last.at.marks:
-            history.gains = account_of(ledger, tracker.entries)
+            self.draw_up_the_account()
 
     def _grant(self, requests: Iterable[Request]) -> bool:
         """Returns whether the analysis has something new to go on."""
@@ -185,11 +205,14 @@ class Cycle:
     def _write(self, *, has_news: bool) -> None:
         history = self._history
         last = history.timeline.observations[-1]
-        is_notable = bool(last.at.marks or last.census)
+        is_notable = bool(last.at.marks or last.census or has_news)
         if history.run_log.amend(last.reading, is_news=is_notable):
             self._add_sample()
             is_notable = True
-        if is_notable or has_news or not history.run_log.written:
+        if last.census:
+            parts = breakdown_of(last.census, last.reading, last.reading.workers or 0)
+            history.run_log.note_breakdown(parts)
+        if is_notable or not history.run_log.written:
             history.flush()
 
     def _add_sample(self) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from memguard.interpreter import signals
+from memguard.interpreter import signals, turns
 from memguard.measure.user_code import is_user_class
 from memguard.records.redaction import redact
 from memguard.reporting import console
@@ -43,6 +44,8 @@ class Faults:
     def note(self, part: str, error: Exception, then: str = _GOES_ON) -> None:
         if is_the_programs(error):
             raise error
+        if isinstance(error, MemoryError) and threading.get_ident() in turns.own_threads:
+            return  # it looks again in a moment, and the program may well catch its own
         # The machine's refusals are no bugs of ours.
         if os.environ.get(STRICT) and not isinstance(error, OSError | MemoryError):
             raise error

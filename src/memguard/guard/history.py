@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from memguard.analysis.findings import finding_of
 from memguard.analysis.thresholds import Rules
@@ -19,12 +21,15 @@ from memguard.guard.probes.base import Probe
 from memguard.guard.probes.limits import Limits
 from memguard.guard.readings import Readings
 from memguard.guard.routes import Routes
+from memguard.measure import batches
+from memguard.measure.counters import reserve
 from memguard.measure.counters.reader import Counters
 from memguard.measure.walk.frame_locals import locals_readable
 from memguard.measure.walk.resolve import resolving
-from memguard.records import Finding, Gain, Outcome, Phase, Status, Summary
+from memguard.records import Death, Finding, Gain, Outcome, Phase, Status, Summary
 from memguard.records.observations import Clues
 from memguard.records.paths import Route
+from memguard.reporting.limits import peak_follows_batches
 from memguard.reporting.log.run_log import RunLog
 from memguard.reporting.metrics import metrics_of
 from memguard.reporting.overview import Overview
@@ -45,6 +50,8 @@ class Told:
 
 class History:
     """It holds plain records and weak references only, and all of it is bounded."""
+
+    _alive: ClassVar[weakref.WeakValueDictionary[int, History]] = weakref.WeakValueDictionary()
 
     def __init__(
         self,
@@ -75,11 +82,27 @@ class History:
         self.outcome = Outcome.RUNNING
         self.epochs = self.fits = 0  # that have ended, and that have begun
         self.resumed_at: float | None = None
+        self.seconds = 0.0  # that were watched outside any fit
+        self.death: Death | None = None
+        self.if_killed: Death | None = None
+        self._is_timed = fit.is_timed
+        self._peak_remarks: tuple[str, ...] = ()
         self._remarks: deque[str] = deque(maxlen=_MOST_REMARKS)
         self._overview = Overview()
         counters.on_unreadable = self._miss_devices
         if not locals_readable():
             self.remark("local variables cannot be read on this interpreter, so none is named")
+        reserve.set_aside(self.readings.latest.headroom)
+        History._alive[id(self)] = self
+
+    @classmethod
+    def alive(cls) -> list[History]:
+        """Of this process. Any thread may ask."""
+        return [history for each in cls._alive.valuerefs() if (history := each())]
+
+    @property
+    def workers_size(self) -> int:
+        return sum(worker.bytes for worker in self.clues.workers)
 
     def begin_fit(self) -> object:
         """Returns the token of its owner."""
@@ -89,6 +112,7 @@ class History:
         return self.owner
 
     def end_fit(self, outcome: Outcome) -> None:
+        self._note_peaks_of_batches()
         self.outcome, self.owner = outcome, None
         self.tell_probes(lambda probe: probe.end_fit())
         self.flush()
@@ -107,6 +131,16 @@ class History:
         """Something went unwatched, so the run gets no all-clear."""
         self.remark(words)
         self.told.has_warned = True
+
+    def _note_peaks_of_batches(self) -> None:
+        """Growth raises the peak in every batch, whatever its shape."""
+        grows = self.gains or any(entry.is_leak for entry in self.tracker.entries)
+        raisers = {} if grows or self._is_timed else batches.OF_THIS_PROCESS.raisers
+        self._peak_remarks = tuple(
+            peak_follows_batches(shape, device, self.readings.latest)
+            for device, (shape, rise) in raisers.items()
+            if rise >= self.rules.substantial
+        )
 
     def _miss_devices(self, reasons: dict[str, str]) -> None:
         names, why = ", ".join(reasons), ", ".join(sorted(set(reasons.values())))
@@ -136,31 +170,38 @@ class History:
 
     def summary(self) -> Summary:
         now, faults = self.timeline.now, self.faults.failed
-        self._overview.update(self.timeline.latest_walk)
+        self._overview.update(self.timeline.latest_walk, self.workers_size)
+        remarks = (*self._remarks, *self._peak_remarks, *sorted(self.readings.counters.remarks))
+        rounds = self.seconds if self._is_timed else max(self.epochs, self.fits, now.boundaries)
         return Summary(
             rank=self.rank,
             outcome=self.outcome,
             phase=self.readings.phase,
             fits=self.fits,
             epochs=self.epochs,
-            too_short=max(self.epochs, self.fits, now.boundaries) <= self.rules.patience,
+            too_short=rounds <= self.rules.patience,
             findings=tuple(map(self.finding, self.entries)),
             breakdown=self._overview.breakdown,
-            remarks=(*self._remarks, *sorted(self.readings.counters.remarks), *faults.values()),
+            remarks=(*remarks, *faults.values()),
             overhead_seconds=self.budget.seconds,
             warned=self.told.has_warned or self.faults.is_blinded or bool(self.resumed_at),
             resumed_at=self.resumed_at,
-            watched=now.epoch > 0 or self.fits > 1,
+            watched=now.epoch > 0 or self.fits > 1 or self._is_timed,
             holders=self._overview.holders,
             peaks=self.readings.peaks.peaks(between_fits=self.fits > 1),
             gains=self.gains,
             ranks=self.ranks,
+            seconds=round(self.seconds, 1) if self._is_timed else None,
+            walked_at=self._overview.time,
+            workers=self.clues.workers,
+            death=self.death,
+            if_killed=self.if_killed,
         )
 
     def flush(self) -> None:
         for observation in self.timeline.observations[-1:]:
             self.readings.peaks.note_batches(observation.batches)
         is_open = any(entry.status is not Status.BOUNDED for entry in self.entries)
-        eventful = is_open or bool(self.gains) or self.outcome is Outcome.OUT_OF_MEMORY
+        eventful = is_open or bool(self.gains) or bool(self.death or self.if_killed)
         with self.faults.contain("writing the log"):
             self.run_log.flush(self.summary, self.readings.latest, eventful=eventful)

@@ -1,4 +1,4 @@
-"""One fit against its limits: what to ask the model, and what a death comes down to."""
+"""One fit against its limits: what to ask the model of them."""
 
 from __future__ import annotations
 
@@ -7,15 +7,13 @@ from collections import Counter, defaultdict, deque
 from memguard.analysis.evidence import Row
 from memguard.analysis.limit_risk import Outlook
 from memguard.analysis.save_size import save_size
-from memguard.analysis.thresholds import LEEWAY, SUSPICION, explains
+from memguard.analysis.thresholds import SUSPICION
 from memguard.guard.fit import Fit
 from memguard.guard.history import History
 from memguard.guard.notifier import Notifier
 from memguard.guard.position import Position
-from memguard.interpreter.deaths import Death
-from memguard.records import HOST, Status
+from memguard.records import Status
 from memguard.records.observations import Mark, Reading
-from memguard.reporting.limits import cause_of_death
 
 
 class LimitWatch:
@@ -62,30 +60,6 @@ class LimitWatch:
         save = {} if is_saved else self._save_size()
         outlook = Outlook(self._validation.left, self._leaking(), save, saves_at_the_end=True)
         return self._history.limits.risk.danger(outlook) is not None
-
-    @property
-    def is_a_device_nearly_full(self) -> bool:
-        """Too full for the handles and workspaces that cuDNN and cuBLAS may need."""
-        limits = (g.limit for g in self._history.readings.latest.gauges if g.device != HOST)
-        return any(limit.headroom < LEEWAY * limit.total for limit in limits)
-
-    def explain(self, death: Death, card: int | None) -> str:
-        """From the readings between steps: a failed one's memory lives on in its traceback."""
-        standings = list(self._history.limits.risk.standings())
-        on_host = [s for s in standings if s.gauge.device == HOST]
-        concerned = [s for s in on_host if s.gauge.is_general != (death is Death.SHARED)]
-        if death in (Death.DEVICE, Death.AMBIGUOUS):
-            on_devices = [s for s in standings if s not in on_host]
-            named = [s for s in on_devices if s.gauge.device.endswith(f":{card}")]
-            if on_devices or card is not None or death is Death.AMBIGUOUS:
-                concerned = named or on_devices
-            else:  # XLA words a failure on the CPU as it does on a card
-                death = Death.HOST
-        last = min(concerned, key=lambda standing: standing.room, default=None)
-        is_kept = last and last.gained > 0 and explains(last.gained, last.gained + last.room)
-        if last is None or (death is Death.WORKER and not is_kept):
-            return cause_of_death(death, None, None)  # anyone may have killed it
-        return cause_of_death(death, last.gauge, last.gained if is_kept else None)
 
     def _outlook(self, whole_epoch: bool) -> Outlook:
         left, trained = self._position.progress().steps_left, self._position.training.done

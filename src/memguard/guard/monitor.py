@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Concatenate, ParamSpec
+from typing import ClassVar, Concatenate, ParamSpec
 
 from memguard.analysis.thresholds import INTO_A_PASS, RISE_PER_WALK, SUSPICION, TICK
 from memguard.guard.cycle import Cycle
@@ -17,13 +18,15 @@ from memguard.guard.fit import Fit, Halt
 from memguard.guard.history import History
 from memguard.guard.notifier import Notifier
 from memguard.guard.position import Batches, Position
+from memguard.guard.post_mortem import withdraw_deaths
 from memguard.guard.schedule import Due, Pace
 from memguard.interpreter import signals
-from memguard.interpreter.deaths import card_of, death_of
+from memguard.interpreter.memory_errors import failure_of
+from memguard.measure.batches import OF_THIS_PROCESS as BATCHES
+from memguard.measure.counters import reserve
 from memguard.measure.user_code import adopt
-from memguard.records import Outcome, Phase
-from memguard.records.observations import Mark
-from memguard.reporting import console, text
+from memguard.records import Death, Outcome, Phase
+from memguard.records.observations import Mark, Reading
 
 _Arguments = ParamSpec("_Arguments")
 _NEVER = math.inf
@@ -61,6 +64,9 @@ class Monitor:
     the protection of ``_event``, which would be most of its cost.
     """
 
+    begun = 0  # in this process
+    _known: ClassVar[weakref.WeakValueDictionary[int, Monitor]] = weakref.WeakValueDictionary()
+
     def __init__(self, history: History, fit: Fit) -> None:
         self.fit = fit
         self.position = Position(fit, history.timeline.now)
@@ -76,6 +82,22 @@ class Monitor:
         self._begin_due = self._end_due = self._due_at = _NEVER
         self._token = history.begin_fit()  # of two guards in one fit, the later does the work
         adopt(type(fit.subject().model))
+        withdraw_deaths()
+        BATCHES.forget()
+        reserve.set_aside(self.headroom)
+        Monitor.begun += 1
+        Monitor._known[Monitor.begun] = self
+
+    @classmethod
+    def running(cls) -> list[Monitor]:
+        """Oldest first. Any thread may ask."""
+        return [
+            monitor for each in cls._known.valuerefs() if (monitor := each()) and monitor._is_on
+        ]
+
+    @property
+    def phase(self) -> Phase:
+        return self._history.readings.phase
 
     @property
     def halt(self) -> Halt | None:
@@ -151,6 +173,8 @@ class Monitor:
     def begin_batch(self, index: int, batch: object = None) -> None:
         batches = self.position.batches
         batches.index, batches.is_running = index, True
+        if batch is not None:
+            BATCHES.note(batch, batches.phase)
         if index >= self._begin_due or self._clock() >= self._due_at:
             self._attend_to_batch(batch)
 
@@ -249,14 +273,22 @@ class Monitor:
         if not quietly:
             self._notifier.close()
 
-    @_event
     def fail(self, error: BaseException) -> None:
-        death = death_of(error)
-        if not (cause := death and self._cycle.observe_death(death, card_of(error))):
-            self._end(Outcome.FAILED)
-            return
-        self._end(Outcome.OUT_OF_MEMORY)
-        console.say(text.format_out_of_memory(self._history.summary(), cause))
+        self._fail(error, reserve.release())
+
+    def foresee(self, reading: Reading) -> Death | None:
+        """For another thread, which does not wait for a hook to end."""
+        if not self._lock.acquire(blocking=False):
+            return None
+        try:
+            return self._cycle.post_mortem.foresee(reading)
+        finally:
+            self._lock.release()
+
+    @_event
+    def _fail(self, error: BaseException, reserved: int) -> None:
+        is_a_death = bool(failure_of(error)) and self._cycle.observe_death(error, reserved)
+        self._end(Outcome.OUT_OF_MEMORY if is_a_death else Outcome.FAILED)
 
     @property
     def _is_on(self) -> bool:

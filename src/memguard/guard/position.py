@@ -93,6 +93,7 @@ class Position:
             validations=before.validations + self.validations,
             boundaries=self._boundaries,
             validating=self.batches is not self.main,
+            is_timed=self._fit.is_timed,
         )
 
     def progress(self) -> Progress:

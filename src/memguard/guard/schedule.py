@@ -126,6 +126,13 @@ class Walks:
         )
 
     @property
+    def is_the_last_old(self) -> bool:
+        """For a report on a running job. A reading may come some time after it is due."""
+        last = next((o for o in reversed(self.series) if o.census), self.series[-1])
+        age = self.series[-1].reading.time - last.reading.time
+        return age >= thresholds.KEEPS_PACE * thresholds.MINUTE
+
+    @property
     def may_have_made_garbage(self) -> bool:
         """Enough for a note, or a finished fit. Looking costs as much as the walk."""
         *earlier, now = self._levels(lambda reading: reading.in_use, self._walked_or_warm)

@@ -12,6 +12,9 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from memguard.interpreter import turns
+from memguard.measure import batches
+
 _Wrap = Callable[[Any], Callable[..., Any]]
 
 
@@ -79,7 +82,9 @@ def _install() -> None:
     _is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
     optimizers = sys.modules["torch.optim.optimizer"]
     # A thread that is running other hooks would raise as their table grows.
-    is_safe = _is_alone() or not getattr(optimizers, "_global_optimizer_post_hooks", None)
+    is_safe = turns.is_only_thread() or not getattr(
+        optimizers, "_global_optimizer_post_hooks", None
+    )
     register = getattr(optimizers, "register_optimizer_step_post_hook", None)
     if register and is_safe and _step_hook is None:
         _step_hook = register(_after_step)
@@ -93,13 +98,9 @@ def _uninstall() -> None:
     global _step_hook
     for owner, name in list(_patches):
         _unpatch(owner, name)
-    if _step_hook is not None and _is_alone():  # or it stays, and tells nobody
+    if _step_hook is not None and turns.is_only_thread():  # or it stays, and tells nobody
         _step_hook.remove()
         _step_hook = None
-
-
-def _is_alone() -> bool:
-    return len(sys._current_frames()) == 1
 
 
 def _patch(owner: type, name: str, wrap: _Wrap) -> None:
@@ -145,10 +146,12 @@ def _heard_next(original: Any) -> Callable[..., Any]:
             return original(self)
         _listener().drawing(self)
         try:
-            return original(self)
+            batch = original(self)
         except StopIteration:
             _listener().exhausted(self)
             raise
+        batches.OF_THIS_PROCESS.note(batch, ("loader", sys.modules["torch"].is_grad_enabled()))
+        return batch
 
     return __next__
 

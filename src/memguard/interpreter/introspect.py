@@ -17,6 +17,7 @@ _generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_vo
     ("PyObject_GenericGetDict", ctypes.pythonapi)
 )
 _TYPE_SLOTS = vars(type)
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, which only native code can set
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _flags: Callable[[type], int] = _TYPE_SLOTS["__flags__"].__get__
 
@@ -56,7 +57,9 @@ def is_static(cls: type) -> bool:
 def is_pure_python(cls: type) -> bool:
     """Whether a class and all its bases were written in Python, so attributes are all it holds."""
     return all(
-        not is_static(base) and type(class_dict(base).get("__new__")) is not type(len)
+        not is_static(base)
+        and not _flags(base) & _IMMUTABLE_TYPE
+        and type(class_dict(base).get("__new__")) is not type(len)
         for base in mro(cls)[:-1]
     )
 

@@ -88,7 +88,7 @@ def came_from_handler(error: BaseException) -> bool:
 def _standing_in(*, defers: bool) -> Iterator[None]:
     global _active
     outer = _active
-    if threading.current_thread() is not threading.main_thread() or (outer and outer.defers):
+    if threading.get_ident() != threading.main_thread().ident or (outer and outer.defers):
         yield
         return
     stand_in = outer or _StandIn()

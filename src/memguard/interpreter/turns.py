@@ -25,6 +25,8 @@ _FIRST = 0.25
 _MARGIN = 4  # times what the same task took before
 _ROUNDING = 0.5e-6  # the interpreter truncates the interval to microseconds
 
+own_threads: set[int] = set()  # memguard's, which touch nothing of the program's out of turn
+
 _lock = threading.RLock()
 _current: Turn | None = None
 _durations: dict[str, float] = {}
@@ -105,7 +107,7 @@ def note_skipped(what: str) -> None:
 
 def is_only_thread() -> bool:
     # ``sys._current_frames`` knows of more, but holds their frames, and their variables with them.
-    return len(sys._current_exceptions()) == 1
+    return sys._current_exceptions().keys() <= {threading.get_ident(), *own_threads}
 
 
 def others_can_wait() -> bool:

@@ -9,7 +9,7 @@ from typing import Literal
 
 HOST = "cpu"
 
-Unit = Literal["epoch", "fit", "step"]
+Unit = Literal["epoch", "fit", "step", "second"]
 
 
 class Label(str, Enum):
@@ -53,6 +53,18 @@ class Phase(Label):
     CHECKPOINT = "checkpoint"
     EPOCH_END = "epoch_end"
     BETWEEN_FITS = "between_fits"
+    OUTSIDE = "outside_fit"
+
+
+class DeathCause(Label):
+    """What did not fit."""
+
+    MODEL = "model"  # parameters, gradients and optimizer state
+    STEP = "step"  # an ordinary step's activations
+    BATCH = "batch"  # one that is larger than those before
+    KEPT = "kept"  # what piled up
+    COPY = "copy"  # a second copy of state
+    OTHERS = "others"  # workers, other ranks or other processes
 
 
 class Outcome(Label):
@@ -91,6 +103,25 @@ class Memory:
 
 
 @dataclass(frozen=True)
+class Breakdown:
+    """Where one device's memory is, in bytes. The parts add up to what a limit counts."""
+
+    baseline: int = 0  # unexplained: the interpreter, libraries, workspaces
+    parameters: int = 0
+    buffers: int = 0
+    gradients: int = 0
+    optimizer_state: int = 0
+    other_tensors: int = 0  # that variables hold
+    allocator_cache: int = 0  # what the allocator says is free, and has not given back
+    other_objects: int = 0  # that variables hold
+    workers: int = 0  # the private memory of child processes
+
+    @property
+    def total(self) -> int:
+        return sum(vars(self).values())
+
+
+@dataclass(frozen=True)
 class Sample:
     """The counters as one phase, or one slice of a long phase, ends."""
 
@@ -102,23 +133,17 @@ class Sample:
     step: int = 0
     workers: int | None = None  # private bytes of child processes, where they were read
     rank: int = 0
+    breakdown: Mapping[str, Breakdown] = field(default_factory=dict)  # where there was a walk
 
 
 @dataclass(frozen=True)
-class Breakdown:
-    """Where one device's memory is, in bytes."""
+class Worker:
+    """A child process, with the largest variable in it if it was looked into."""
 
-    baseline: int = 0  # in use by no known tensor: the interpreter, libraries, workspaces
-    parameters: int = 0
-    buffers: int = 0
-    gradients: int = 0
-    optimizer_state: int = 0
-    other_tensors: int = 0
-    allocator_cache: int = 0  # resident or reserved, and free for reuse
-
-    @property
-    def total(self) -> int:
-        return sum(vars(self).values())
+    pid: int
+    bytes: int  # private
+    holder: str | None = None
+    holder_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -197,10 +222,47 @@ class Finding:
 
 @dataclass(frozen=True)
 class Gain:
-    """A part of what the process has gained since warm-up, and nothing excuses."""
+    """One part of an account: of what the process has gained, or of what it held as it died."""
 
     place: str  # completes "400.0 MiB ...": "in outputs (suspected)", "unexplained"
     bytes: int
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One, or several that are alike and have the same holder."""
+
+    holder: str
+    shape: tuple[int, ...]
+    dtype: str
+    bytes: int  # of each
+    device: str = HOST
+    count: int = 1
+    is_saved: bool = False  # for backward, in the graph behind ``holder``
+
+
+@dataclass(frozen=True)
+class Death:
+    """Why a run ran out of memory, where, and what to change."""
+
+    cause: DeathCause
+    location: str | None = None  # "path:line" of the user's own statement
+    requested_bytes: int | None = None  # None where the error does not say, or there was none
+    help: list[str] = field(default_factory=list)
+
+    headline: str = ""
+    device: str = HOST
+    rank: int = 0
+    time: float = 0.0
+    function: str | None = None
+    module: str | None = None  # the layer in which the allocation failed
+    activity: str = ""  # "in the forward pass"
+    phase: Phase = Phase.OUTSIDE
+    limit: Limit | None = None
+    batch: str = ""  # its shape, beside the earlier ones'
+    holds: tuple[Gain, ...] = ()  # largest first
+    largest: tuple[Tensor, ...] = ()
+    is_certain: bool = True  # False: inferred from a kill, or from a vague error
 
 
 @dataclass(frozen=True)
@@ -224,3 +286,8 @@ class Summary:
     peaks: tuple[Peak, ...] = ()
     gains: tuple[Gain, ...] = ()  # largest first. With any, there is no all-clear
     ranks: int = 1  # in the run. It speaks only for its own
+    seconds: float | None = None  # that were watched, if it is of the program outside its fits
+    walked_at: float = 0.0  # when ``breakdown`` and ``holders`` were true
+    workers: tuple[Worker, ...] = ()  # largest first
+    death: Death | None = None
+    if_killed: Death | None = None  # as of the last look, since a kill leaves no time for one

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, Flag, auto
 
-from memguard.records import HOST, Breakdown, FixResult, Limit, Memory, Phase
+from memguard.records import HOST, Breakdown, FixResult, Limit, Memory, Phase, Worker
 from memguard.records.paths import Route
 from memguard.records.units import KIB
 
@@ -237,6 +237,7 @@ class Moment:
     validations: int = 0  # ended
     boundaries: int = 0  # times that training has paused for a validation, a save or an epoch's end
     validating: bool = False
+    is_timed: bool = False  # outside a fit, where a step is a tenth of a second
 
     @property
     def is_boundary(self) -> bool:
@@ -366,6 +367,7 @@ class Clues:
     layer: tuple[str | None, str] | None = None  # the one that leaks, and a note on the search
     in_workers: Pointer | None = None
     in_native_code: Pointer | None = None
+    workers: tuple[Worker, ...] = ()  # largest first
     can_search: bool = True  # False: there was no room for a heap walk
     transients: dict[str, int] = field(default_factory=dict)  # by gauge: a step's passing need
     batches: list[BatchPair] = field(default_factory=list)  # for the next observation

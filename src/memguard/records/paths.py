@@ -62,6 +62,14 @@ def spell(routes: Sequence[Route]) -> str:
     return _join(list(dict.fromkeys(_redacted(_as_typed(route)) for route in routes)))
 
 
+def plain(route: Route) -> str:
+    """For reading, and not for patterns: ``rows[*] (in load)`` for ``load.<locals>.rows[*]``."""
+    function, is_local, name = route[0].partition(LOCALS)
+    return (
+        f"{spell([(name, *route[1:])])} (in {spell([(function,)])})" if is_local else spell([route])
+    )
+
+
 def _redacted(route: Route) -> Route:
     return tuple(_redacted_step(step) for step in route)
 

@@ -28,6 +28,7 @@ class Survey:
     copied: int = 0  # pages that it shared with its parent, and no longer does
     grown: Variable | None = None  # the one that has gained most
     inherited: Variable | None = None  # the largest container of Python objects that it reads
+    largest: Variable | None = None  # only in the first answer
     cost: int = 0  # private memory that all surveys so far have taken
     failure: str = ""
 

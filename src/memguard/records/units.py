@@ -24,6 +24,10 @@ def format_duration(seconds: float) -> str:
     return f"{max(1, seconds):.0f} s"
 
 
+def format_shape(shape: tuple[int, ...]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
 def counted(number: int, noun: str) -> str:
     """``1 tensor``, ``1,200 tensors``, ``2 entries``."""
     if number == 1:

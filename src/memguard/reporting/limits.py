@@ -1,10 +1,9 @@
-"""Words for a limit that is near, and for one that was reached."""
+"""Words for a limit that is near."""
 
 from __future__ import annotations
 
-from memguard.interpreter.deaths import Death
-from memguard.records.observations import Gauge
-from memguard.records.units import format_bytes
+from memguard.records.observations import Gauge, Reading
+from memguard.records.units import format_bytes, format_shape
 
 
 def running_out(gauge: Gauge, transient: int) -> str:
@@ -18,20 +17,16 @@ def over_the_limit(gauge: Gauge) -> str:
     return f"{gauge.device} memory is already over its limit: {_usage(gauge)} is used"
 
 
-def cause_of_death(death: Death, gauge: Gauge | None, kept: int | None) -> str:
-    """``kept`` is the gain of what stays between steps, if that was the cause."""
-    if gauge is None:
-        return f"out of {death.value}"
-    if kept is not None:
-        cause = f"kept memory, which grew by {format_bytes(kept)} to {_usage(gauge)}"
-    elif death is Death.SHARED:
-        cause = f"the workers' batches: enlarge {gauge.limit.source}, or use fewer workers"
-    else:
-        cause = (
-            f"one step that did not fit, and not growth: only {_usage(gauge)} "
-            "was kept between steps"
-        )
-    return f"out of {death.value}; the cause was {cause}"
+def peak_follows_batches(shape: tuple[int, ...], device: str, reading: Reading) -> str:
+    words = f"the peak on {device} follows the batch's shape, and was set by {format_shape(shape)}"
+    gauges = [gauge for gauge in reading.gauges if gauge.device == device and gauge.is_general]
+    if not gauges:
+        return words
+    gauge = min(gauges, key=lambda each: each.limit.headroom - each.below_peak)
+    room, limit = max(0, gauge.limit.headroom - gauge.below_peak), gauge.limit
+    return (
+        f"{words}, which left {format_bytes(room)} of {format_bytes(limit.total)} ({limit.source})"
+    )
 
 
 def _usage(gauge: Gauge) -> str:

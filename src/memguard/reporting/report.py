@@ -10,7 +10,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from memguard.records import Breakdown, Finding, Holder, Outcome, Peak, Sample, Summary
+from memguard.records import (
+    Breakdown,
+    Death,
+    Finding,
+    Holder,
+    Outcome,
+    Peak,
+    Sample,
+    Summary,
+    Worker,
+)
 from memguard.reporting import text, wording
 from memguard.reporting.log.codec import encode
 from memguard.reporting.page.render import Content, render_fragment, render_page
@@ -41,6 +51,8 @@ class Report:
         log_dir: The run's log folder, if one was written.
         holders: The variables that hold most, leak or no leak, largest first.
         peaks: The most memory in each phase, on each device of each rank, highest first.
+        workers: The child processes of the first rank, largest first.
+        death: Why the run ran out of memory, where, and what to change. None if it did not.
     """
 
     findings: list[Finding] = field(default_factory=list)
@@ -53,6 +65,8 @@ class Report:
     log_dir: Path | None = None
     holders: list[Holder] = field(default_factory=list)
     peaks: list[Peak] = field(default_factory=list)
+    workers: list[Worker] = field(default_factory=list)
+    death: Death | None = None
     _summaries: tuple[Summary, ...] = ()
 
     @classmethod
@@ -68,18 +82,22 @@ class Report:
         overhead: dict[int, float] = {}
         for summary in by_rank:
             overhead[summary.rank] = overhead.get(summary.rank, 0) + summary.overhead_seconds
-        outcomes = (summary.outcome for summary in by_rank)
+        # That the program came to its end says less than how its fits did.
+        telling = [s for s in by_rank if s.seconds is None or s.outcome != Outcome.FINISHED]
+        outcomes, current = (s.outcome for s in telling or by_rank), _most_telling_walks(by_rank)
         return cls(
             findings=[finding for finding in findings if wording.is_leak(finding)],
             notes=[finding for finding in findings if not wording.is_leak(finding)],
-            breakdown=_merge_breakdowns(by_rank),
+            breakdown=_merge_breakdowns(current),
             samples=sorted(samples, key=lambda sample: sample.time),
             remarks=_merge_remarks(by_rank),
             outcome=min(outcomes, key=_GRAVEST_OUTCOME_FIRST.index, default=Outcome.RUNNING),
             overhead_seconds=max(overhead.values(), default=0.0),
             log_dir=log_dir,
-            holders=_merge_holders(by_rank),
+            holders=_merge_holders(current),
             peaks=_merge_peaks(by_rank),
+            workers=list(current[0].workers) if current else [],
+            death=_first_death(by_rank),
             _summaries=by_rank,
         )
 
@@ -93,18 +111,31 @@ class Report:
         """One page that works offline. Save it as UTF-8. Needs Jinja2 and plotly."""
         return render_page(self._content())
 
+    def closing_outside_fits(self) -> str | None:
+        """The launcher's last line, if there was no fit or the program grew beside them."""
+        own = [summary for summary in self._summaries if summary.seconds is not None]
+        fits = wording.of_fits(self._summaries)
+        has_news = any(s.gains or any(map(wording.is_leak, s.findings)) for s in own)
+        if self.death or not own or (fits and not has_news):
+            return None
+        if any(map(wording.is_leak, self.findings)) or not has_news:
+            return text.format_block(self._verdict())
+        rows = [row for note in self.notes[:1] for row in wording.details(note)[:1]]
+        return text.format_block(self._verdict(), rows + text.log_rows(self.log_dir))
+
     def __str__(self) -> str:
         facts = [
             *self._last_seen(),
             *text.breakdown_rows(self.breakdown),
             *text.largest_rows(self.holders),
+            *text.worker_rows(self.workers),
             *text.peak_rows(self.peaks),
             *self._footnotes(),
         ]
         blocks = [text.format_block(self._verdict(), facts)]
         for finding in (*self.findings, *self.notes):
             blocks.append(text.format_finding(finding, distributed=self._is_distributed()))
-        return "\n\n".join(blocks)
+        return "\n\n".join(blocks + ([text.format_death(self.death)] if self.death else []))
 
     def __repr__(self) -> str:
         return f"<memguard.Report: {self._verdict()}>"
@@ -128,6 +159,8 @@ class Report:
             peaks=self.peaks,
             samples=self.samples,
             summaries=self._summaries,
+            workers=self.workers,
+            death=self.death,
         )
 
     def _verdict(self) -> str:
@@ -174,6 +207,26 @@ def _merge_remarks(summaries: Sequence[Summary]) -> list[str]:
     return list(dict.fromkeys(remark for summary in current for remark in summary.remarks))
 
 
+def _most_telling_walks(summaries: Sequence[Summary]) -> list[Summary]:
+    """Each rank's latest. One outside the fits knows no model, so it yields in the end."""
+
+    def worth(summary: Summary) -> tuple[bool, bool, float]:
+        is_over = summary.seconds is not None and summary.outcome == Outcome.FINISHED
+        return bool(summary.breakdown or summary.holders), not is_over, summary.walked_at
+
+    best = {summary.rank: summary for summary in sorted(summaries, key=worth)}
+    return [best[rank] for rank in sorted(best)]
+
+
+def _first_death(summaries: Sequence[Summary]) -> Death | None:
+    """Other ranks die of the first one's error. Of a kill, the last look says most."""
+    found = [summary.death for summary in summaries if summary.death]
+    certain = [death for death in found if death.is_certain]
+    if certain:
+        return min(certain, key=lambda death: death.time)
+    return max(found, key=lambda death: (bool(death.holds), death.time), default=None)
+
+
 def _merge_breakdowns(summaries: Sequence[Summary]) -> dict[str, Breakdown]:
     return {
         device if summary.rank == summaries[0].rank else f"{device} (rank {summary.rank})": parts
@@ -183,9 +236,8 @@ def _merge_breakdowns(summaries: Sequence[Summary]) -> dict[str, Breakdown]:
 
 
 def _merge_holders(summaries: Sequence[Summary]) -> list[Holder]:
-    """Each rank's latest. A variable that several ranks have is given as on the one with most."""
-    latest = {summary.rank: summary.holders for summary in summaries if summary.holders}
-    every = (replace(holder, rank=rank) for rank, holders in latest.items() for holder in holders)
+    """A variable that several ranks have is given as on the one with most."""
+    every = (replace(holder, rank=each.rank) for each in summaries for holder in each.holders)
     merged: dict[object, Holder] = {}
     for holder in sorted(every, key=lambda holder: -holder.bytes):
         merged.setdefault((holder.path, holder.device.partition(":")[0]), holder)

@@ -8,6 +8,7 @@ from pathlib import Path
 from memguard.records import (
     HOST,
     Breakdown,
+    Death,
     Finding,
     Holder,
     Outcome,
@@ -15,9 +16,10 @@ from memguard.records import (
     Sample,
     Status,
     Summary,
+    Worker,
 )
 from memguard.records.units import MIB, format_bytes
-from memguard.reporting import wording
+from memguard.reporting import deaths, wording
 from memguard.reporting.wording import Row
 
 _LARGEST_SHOWN = 5
@@ -53,10 +55,8 @@ def format_closing(summary: Summary, log_dir: Path | None) -> str:
     return format_block(title, rows + log_rows(log_dir))
 
 
-def format_out_of_memory(summary: Summary, cause: str) -> str:
-    title = f"out of memory {wording.WHEN[summary.phase]}{_on_rank(summary)}"
-    rows = [*largest_rows(summary.holders), *breakdown_rows(summary.breakdown)]
-    return format_block(title, [("note", cause), *rows])
+def format_death(death: Death) -> str:
+    return format_block(deaths.title(death), deaths.rows(death))
 
 
 def last_seen_rows(summary: Summary, samples: Sequence[Sample]) -> list[Row]:
@@ -86,6 +86,16 @@ def holder_rows(holders: Sequence[Holder], most: int, label: str = "holder") -> 
 
 def largest_rows(holders: Sequence[Holder]) -> list[Row]:
     return holder_rows([h for h in holders[:_LARGEST_SHOWN] if h.bytes >= MIB], _LARGEST_SHOWN)
+
+
+def worker_rows(workers: Sequence[Worker]) -> list[Row]:
+    names = (
+        f"process {each.pid}"
+        + (f", with {format_bytes(each.holder_bytes)} in {each.holder}" if each.holder else "")
+        for each in workers
+    )
+    holders = [Holder(name, each.bytes) for name, each in zip(names, workers, strict=True)]
+    return holder_rows(holders, _LARGEST_SHOWN, "worker")
 
 
 def peak_rows(peaks: Iterable[Peak]) -> list[Row]:

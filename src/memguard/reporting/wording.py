@@ -37,16 +37,19 @@ WHEN = {
     Phase.CHECKPOINT: "while saving a checkpoint",
     Phase.EPOCH_END: "at the end of the epoch",
     Phase.BETWEEN_FITS: "between fits",
+    Phase.OUTSIDE: "outside any fit",
 }
 
 SHARES = {
-    "baseline": "baseline",
     "parameters": "parameters",
     "buffers": "buffers",
     "gradients": "gradients",
     "optimizer_state": "optimizer state",
     "other_tensors": "other tensors",
+    "other_objects": "other objects",
+    "workers": "workers",
     "allocator_cache": "allocator cache",
+    "baseline": "libraries and unexplained",
 }
 
 _NO_HOLDER = {
@@ -82,6 +85,15 @@ def short_path(path: str | os.PathLike[str]) -> str:
         return os.fspath(path).removeprefix(os.path.join(os.getcwd(), ""))
     except OSError:  # the working directory has been deleted
         return os.fspath(path)
+
+
+def with_short_paths(text: str) -> str:
+    """For advice that begins "at path:line, "."""
+    return f"at {short_path(text[3:])}" if text.startswith("at ") else text
+
+
+def line_of(location: str) -> str:
+    return _in_cell(location) or short_path(location)
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
@@ -178,9 +190,16 @@ def verdict(findings: Iterable[Finding], outcome: Outcome, summaries: Sequence[S
         return f"{found}{extent}{ending}"
     if (gainer := max(summaries, key=_gained)).gains:
         parts = ", ".join(f"{format_bytes(gain.bytes)} {gain.place}" for gain in gainer.gains)
-        extent = _extent(summaries) + (f" on rank {gainer.rank}" if gainer.ranks > 1 else "")
+        extent = _extent(summaries if gainer.seconds is None else [gainer]) + (
+            f" on rank {gainer.rank}" if gainer.ranks > 1 else ""
+        )
         return f"memory grew {format_bytes(_gained(gainer))}{extent}: {parts}{ending}"
     return f"{_no_leak(statuses, outcome, summaries)}{extent}{ending}"
+
+
+def of_fits(summaries: Sequence[Summary]) -> list[Summary]:
+    """Without those of the program around them."""
+    return [summary for summary in summaries if summary.seconds is None]
 
 
 def _gained(summary: Summary) -> int:
@@ -203,11 +222,14 @@ def _no_leak(statuses: list[Status], outcome: Outcome, summaries: Sequence[Summa
     is_doubtful = Status.SUSPECTED in statuses or is_warned or is_unwatched or outcome in DEATHS
     if is_doubtful:
         return "no leak confirmed"
-    is_too_short = all(summary.too_short for summary in summaries)
+    is_too_short = all(summary.too_short for summary in of_fits(summaries) or summaries)
     return "too short to judge growth" if is_too_short else "no leak found"
 
 
 def _extent(summaries: Sequence[Summary]) -> str:
+    if not of_fits(summaries):
+        return f" in {format_duration(max(summary.seconds or 0 for summary in summaries))}"
+    summaries = of_fits(summaries)
     # Ranks run the same epochs side by side, so one rank's count is the run's.
     first = [summary for summary in summaries if summary.rank == summaries[0].rank]
     restarts = sum(summary.resumed_at is not None for summary in first)
@@ -220,7 +242,7 @@ def _extent(summaries: Sequence[Summary]) -> str:
 
 
 def _where(finding: Finding) -> str:
-    line = finding.location and (_in_cell(finding.location) or short_path(finding.location))
+    line = finding.location and line_of(finding.location)
     function = finding.function and f"in {finding.function}"
     return ", ".join(filter(None, (line, function, WHEN[finding.phase])))
 
@@ -249,7 +271,10 @@ def _limit(forecast: Forecast, unit: str) -> str:
         with suppress(OverflowError, OSError, ValueError):  # a log may say any time
             moment = time.localtime(forecast.made_at + forecast.seconds)
             clock += time.strftime(", at %H:%M on %b %d", moment)
+    if unit == "second":
+        return f"{limit} is reached {clock}, if this goes on"
     order = f" (before the run ends{end})" if forecast.before_end else ""
+    clock += ", if the run lasts that long" * (forecast.before_end is None)
     return f"{limit} is reached {progress}{order}, {clock}"
 
 

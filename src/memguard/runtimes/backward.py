@@ -32,7 +32,7 @@ _seen_in_backward: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 def unless_in_backward(values: Iterable[Any]) -> list[Any] | None:
     """The lazy ``values``, which native functions alone must compute. None if that is not safe."""
     is_likely = bool(_seen_in_backward) and any(
-        thread.is_alive() and thread is not threading.current_thread()
+        thread.is_alive() and thread.ident != threading.get_ident()
         for thread in list(_seen_in_backward)
     )
     if not is_likely and turns.others_can_wait():

@@ -58,6 +58,7 @@ class Array(NamedTuple):
     # A quick way to the storages of thousands, or None where some need ``blocks``.
     storages: Callable[[list[Any]], Storages | None] | None = None
     is_lent: Callable[[Any], bool] | None = None  # its library did not allocate it: a file's, say
+    dtype: Callable[[Any], str] = lambda tensor: str(tensor.dtype.name)
 
 
 class Part(NamedTuple):

@@ -88,7 +88,15 @@ def _sample_objects(flat: Any, most: int) -> tuple[list[Edge], int]:
 
 
 _ARRAY = Reader(
-    array=Array(_blocks, _shape, overhead=144, visible=_nbytes, sharers=_sharers), members=_members
+    array=Array(
+        _blocks,
+        _shape,
+        overhead=144,
+        visible=_nbytes,
+        sharers=_sharers,
+        dtype=lambda array: str(_dtype(array).name),
+    ),
+    members=_members,
 )
 _FLAT = Reader(container=Container(len, _sample_objects))
 

@@ -141,6 +141,10 @@ def _visible(tensor: Any) -> int:
     return int(_BASE.numel(tensor) * _BASE.element_size(tensor))
 
 
+def _dtype(tensor: Any) -> str:
+    return str(_BASE.dtype.__get__(tensor)).removeprefix("torch.")
+
+
 def _sharers(tensor: Any) -> int:
     try:
         return max(1, int(torch._C._storage_Use_Count(_storage(tensor)._cdata)) - 1)
@@ -223,11 +227,27 @@ def _wrapper_shape(wrapper: Any) -> tuple[int, ...]:
 
 _PLAIN = Reader(
     array=Array(
-        _blocks, _shape, _OVERHEAD, _visible, _sharers, graph_of, _gradients, _storages, _is_lent
+        _blocks,
+        _shape,
+        _OVERHEAD,
+        _visible,
+        _sharers,
+        graph_of,
+        _gradients,
+        _storages,
+        _is_lent,
+        _dtype,
     ),
     members=_attachments,
 )
 # With a ``__torch_dispatch__``, even the size, layout and device may come from the user's code.
 _WRAPPER = Reader(
-    array=Array(_wrapper_blocks, _wrapper_shape, _OVERHEAD, graph=graph_of, gradients=_gradients)
+    array=Array(
+        _wrapper_blocks,
+        _wrapper_shape,
+        _OVERHEAD,
+        graph=graph_of,
+        gradients=_gradients,
+        dtype=_dtype,
+    )
 )

@@ -33,6 +33,8 @@ def remedy(cause: Cause) -> str:
         )
     if known := phrases.known_remedy(cause):
         return known
+    if cause.phase is Phase.OUTSIDE:
+        return "store value.detach(), or compute it under torch.no_grad()"
     if cause.phase is Phase.VALIDATION:
         return "run validation under torch.no_grad(), or store value.detach() or value.item()"
     return "store value.detach(), or value.item() for a number"

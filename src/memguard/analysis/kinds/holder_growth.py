@@ -18,9 +18,10 @@ def evidence(cause: Cause) -> str:
 
 
 def remedy(cause: Cause) -> str:
-    when = {"epoch": "at the end of each epoch", "fit": "after each fit", "step": "now and then"}
+    when = {"epoch": "at the end of each epoch", "fit": "after each fit"}
     has_epochs = (
         cause.trend.window.unit == "step"
         and cause.trend.highs[-1].at.epoch > cause.trend.start.epoch
     )
-    return phrases.holder_remedy(cause, when["epoch" if has_epochs else cause.trend.window.unit])
+    unit = "epoch" if has_epochs else cause.trend.window.unit
+    return phrases.holder_remedy(cause, when.get(unit, "now and then"))

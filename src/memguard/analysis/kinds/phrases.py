@@ -9,6 +9,7 @@ from memguard.records.units import counted
 FRESH_PROCESS = "run each fit in a process of its own"
 PERSISTENT_TAPE = "a persistent tape keeps all that it records: make a new one for each step"
 CYCLE = "itertools.cycle keeps every item: use `while True: yield from loader` in its place"
+STREAM = "do not hold it all at once: load each item as it is needed, or write it out as it is made"
 
 _FOR_CLASS = {
     "tensorflow.GradientTape": PERSISTENT_TAPE,
@@ -17,6 +18,14 @@ _FOR_CLASS = {
         "each round of pruning keeps its own mask: call prune.remove(module, name) after a round"
     ),
     "torch._KinetoProfile": "the profiler keeps all that it records: stop it after a few steps",
+}
+# By the class of the library's object whose attribute the holder is.
+FOR_OWNER = {
+    "EvalLoopContainer": (
+        "the Trainer keeps every logit for compute_metrics: pass preprocess_logits_for_metrics "
+        "to keep only what that needs, such as logits.argmax(-1), or set batch_eval_metrics=True"
+    ),
+    "_PredictionLoop": "pass return_predictions=False, and write each batch out as it comes",
 }
 
 
@@ -50,8 +59,9 @@ def with_duration(what: str, cause: Cause) -> str:
         return what
     highs = cause.trend.highs
     length = max(1, highs[-1].position - highs[0].position)
-    if cause.trend.window.unit != "step":
+    if not cause.trend.window.is_in_pass and cause.trend.window.unit != "step":
         length = round(cause.trend.rises * cause.trend.span)
+    length = max(1, round(length / cause.trend.window.per_unit))
     duration = f"rising for {counted(length, cause.trend.window.unit)}"
     return f"{what}, {duration}" if what else f"and {duration}"
 
@@ -76,7 +86,13 @@ def is_backlog(cause: Cause) -> bool:
 
 def known_remedy(cause: Cause) -> str | None:
     """For a library's object that is known to keep what it is given."""
-    return next((words for cls, words in _FOR_CLASS.items() if cls in cause.usage.classes), None)
+    known = (words for cls, words in _FOR_CLASS.items() if cls in cause.usage.classes)
+    return next(known, FOR_OWNER.get(cause.largest.owner) if cause.holdings else None)
+
+
+def view_remedy(*, is_array: bool) -> str:
+    copy, noun = ("copy", "array") if is_array else ("clone", "tensor")
+    return f"store a .{copy}() of the slice: a view keeps its whole {noun} alive"
 
 
 def holder_remedy(cause: Cause, when: str) -> str:
@@ -105,10 +121,11 @@ def holder_remedy(cause: Cause, when: str) -> str:
     if cause.holdings[0].metric:
         return f"call the metric's reset() {when}, or log the metric object itself"
     if any(holding.views for holding in cause.holdings):
-        copy, noun = "copy" if cause.usage.has_only_arrays else "clone", tensor_noun(cause)
-        return f"store a .{copy}() of the slice: a view keeps its whole {noun} alive"
+        return view_remedy(is_array=cause.usage.has_only_arrays)
     if passes_through(cause, paths.DEFAULT):
         return "a default argument is made once and shared by all calls; default to None"
+    if cause.grows and cause.trend.end.is_timed:
+        return STREAM
     if not cause.total("entries"):
         return f"keep a bounded part of it, or reset it {when}"
     nouns = (noun for noun in ("list", "dict", "deque", "set") if noun in type_name.lower())

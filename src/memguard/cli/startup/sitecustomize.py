@@ -1,7 +1,7 @@
 """Python imports this as it starts, in every process below ``memguard run``.
 
-It waits for the program to import a framework, and imports memguard only then: the process may
-be an unrelated tool, or another interpreter that lacks memguard.
+The launched program, its ranks and scripts are watched from here on. In any other process it
+waits for a framework: that may be an unrelated tool, or an interpreter without memguard.
 """
 
 from __future__ import annotations
@@ -66,6 +66,29 @@ def _say_unguarded(name: str, error: Exception) -> None:
     print(f"memguard: cannot guard {name} in this process: {error!r}", file=sys.stderr)
 
 
+def _watch_from_the_start() -> None:
+    script = sys.argv[0] if sys.argv else ""
+    is_launched = os.environ.get("MEMGUARD_LAUNCHER") == str(os.getppid())
+    is_installed = "-packages" in script or os.path.dirname(script) == os.path.dirname(
+        sys.executable
+    )
+    is_a_script = script.endswith(".py") and not is_installed
+    if not (is_launched or is_a_script or (script == "-m" and "TORCHELASTIC_RUN_ID" in os.environ)):
+        return
+    # The script's folder is not on the path yet, and memguard must know which names it will take.
+    folder = os.path.dirname(os.path.realpath(script)) if os.path.isfile(script) else os.getcwd()
+    try:
+        importlib.import_module("memguard")
+        sys.path.insert(0, folder)
+        try:
+            importlib.import_module("memguard.auto.watcher").watch_the_program()
+        finally:
+            sys.path.remove(folder)
+    except Exception as error:
+        if is_launched:  # any other may be an interpreter without memguard
+            _say_unguarded("the program", error)
+
+
 def _step_aside() -> None:
     """Leave ``sys.path`` as the program expects it, and run the file that this one hides."""
     here = os.path.dirname(os.path.abspath(__file__))
@@ -83,3 +106,4 @@ def _step_aside() -> None:
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _FrameworkFinder())
     _step_aside()
+    _watch_from_the_start()

@@ -133,5 +133,5 @@ def _other_threads_wait() -> bool:
     return all(
         (namespace.get("__name__"), function) in _WAITING_PLACES
         for namespace, function in places
-        if namespace is not globals()
+        if not str(namespace.get("__name__")).startswith("memguard.")
     )

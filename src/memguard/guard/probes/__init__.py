@@ -35,7 +35,7 @@ def standard_probes(
     return [
         owners,
         HeapWalks(timeline, clues, counters, owners),
-        Workers(timeline, counters),
+        Workers(timeline, clues, counters, rules),
         SourceReader(clues),
         Spikes(clues, counters, budget, rules),
         *([Layers(clues)] if config.inspect_layers else []),

@@ -37,6 +37,12 @@ def device_counters(failures: dict[str, str] | None = None) -> dict[str, DeviceC
     return {n: c for runtime in runtimes.loaded() for n, c in runtime.devices(failures).items()}
 
 
+def high_water_marks() -> dict[str, int]:
+    """The most that each device has ever had in use, and the host resident."""
+    marks = {name: device.peak for name, device in device_counters().items()}
+    return marks | {HOST: own_use(psutil.Process()).peak}
+
+
 class Counters:
     """Reads the counters of this process."""
 
@@ -140,6 +146,11 @@ class Counters:
         if private is None:
             return abandoned or None
         return private - self._workers_copied - sum(self._workers.ours.values()) + abandoned
+
+    @property
+    def by_worker(self) -> dict[int, int]:
+        """Private bytes by pid, as of ``read_workers``."""
+        return self._workers.private
 
     def read_abandoned(self) -> int:
         """The part of ``read_workers`` that ended workers have left in shared memory."""

@@ -25,6 +25,7 @@ class WorkerMemory:
         self._remarks = remarks
         self._inherited: dict[int | None, int] = {}  # by pid: what is resident and not private
         self._next_read = 0.0
+        self.private: dict[int, int] = {}  # by pid, as last read
         self.ours: dict[int | None, int] = {}  # by pid: what looking inside it has taken
         self._ever: deque[int | None] = deque(maxlen=_MOST_REMEMBERED)
         self._least_shared = math.inf
@@ -43,7 +44,7 @@ class WorkerMemory:
     def read(self) -> int | None:
         """Exactly, which takes ten milliseconds for each. None if there are none."""
         started = time.monotonic()
-        private = {pid: self._private(pid) for pid in _children()}
+        private = self.private = {pid: self._private(pid) for pid in _children() if pid}
         self._inherited = {pid: anonymous_rss_of(pid) - size for pid, size in private.items()}
         self._next_read = time.monotonic() + _REST * (time.monotonic() - started)
         self.ours = {pid: size for pid, size in self.ours.items() if pid in private}

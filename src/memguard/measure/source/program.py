@@ -112,14 +112,26 @@ def _read(path: str) -> str:
             linecache.cache.pop(path, None)
 
 
+def parse_file(path: str) -> ast.Module | None:
+    return _tree(_read(path))
+
+
+def _tree(text: str) -> ast.Module | None:
+    # The filters are the whole process's, so no other thread may run under these.
+    with turns.take_turn("parse"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the user saw any SyntaxWarning on import
+        try:
+            return ast.parse(text)
+        except (SyntaxError, ValueError, RecursionError):
+            return None
+
+
 def _parse(path: str, order: int, text: str) -> File | None:
+    if (tree := _tree(text)) is None:
+        return None
     try:
-        # The filters are the whole process's, so no other thread may run under these.
-        with turns.take_turn("parse"), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the user saw any SyntaxWarning on import
-            tree = ast.parse(text)
         names = Names(tree)
         writes, handoffs = list(find_writes(names)), list(find_handoffs(names))
-    except (SyntaxError, ValueError, RecursionError):
+    except (ValueError, RecursionError):
         return None
     return File(path, order, names, Phases(names), writes, handoffs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 
 from memguard.measure.walk.catalogue import Catalogue
@@ -12,7 +13,8 @@ from memguard.measure.walk.model_parts import model_parts
 from memguard.measure.walk.roots import Roots, Subject
 from memguard.measure.walk.walker import Walk
 from memguard.records import Breakdown
-from memguard.records.observations import Census
+from memguard.records.observations import Census, Holding
+from memguard.records.paths import Route
 
 _OBJECTS = 30_000  # for each tier of roots
 _HOLDINGS = 600
@@ -52,28 +54,33 @@ def _take(
     # The scan goes first: the walk's own objects would only add to its work.
     scan = make_scan() if make_scan else None
     walk = _walk_owners(subject, thread, catalogue)
-    kept, totals = walk.fold(_HOLDINGS)
-    known = previous.holdings if previous else {}
-    kept = [known[h.route] if known.get(h.route) == h else h for h in kept]
-    breakdown, parts = _breakdown(walk), {}
+    census = census_of(walk, previous.holdings if previous else {})
+    parts = {}
     if previous and previous.model == model:
-        has_grown = _parameters(breakdown) > _parameters(previous.breakdown)
-        has_changed = _parameters(breakdown) != _parameters(previous.breakdown)
+        now, before = _parameters(census.breakdown), _parameters(previous.breakdown)
         parts = dict(previous.model_parts)
-        if has_grown or (has_changed and parts):
+        if now > before or (now != before and parts):
             parts = model_parts(subject.model, walk.live, catalogue)
-    return Census(
-        holdings={holding.route: holding for holding in kept},
-        totals=dict(totals),
-        breakdown=breakdown,
-        objects=walk.objects,
+    return replace(
+        census,
         garbage=scan.garbage(walk.counted) if scan else None,
-        unwritten=sum(holding.unwritten for holding in kept if len(holding.route) == 1),
         stranded=sum(model not in walk.seen for model in earlier_models),
-        state_dicts=walk.state_dicts,
         skipped=tuple(sorted(catalogue.turn.skipped)),
         model=model,
         model_parts=parts,
+    )
+
+
+def census_of(walk: Walk, known: Mapping[Route, Holding]) -> Census:
+    """Ends the walk. Holdings that equal ``known`` ones share their memory."""
+    kept, totals = walk.fold(_HOLDINGS)
+    return Census(
+        holdings={h.route: known[h.route] if known.get(h.route) == h else h for h in kept},
+        totals=dict(totals),
+        breakdown=_breakdown(walk),
+        objects=walk.objects,
+        unwritten=sum(holding.unwritten for holding in kept if len(holding.route) == 1),
+        state_dicts=walk.state_dicts,
     )
 
 

@@ -37,7 +37,8 @@ class LiveState:
         self.trained_shapes: set[tuple[int, ...]] = set()
         self.names: dict[str, Role] = {}  # the last part of each state dict key
         self._catalogue = catalogue
-        self._credit_all(subject.model, Role.PARAMETER)
+        for model in (subject.model, *subject.companions):
+            self._credit_all(model, Role.PARAMETER)
         for optimizer in subject.optimizers:
             self._credit_all(optimizer, Role.OPTIMIZER)
 

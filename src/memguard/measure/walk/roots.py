@@ -36,6 +36,8 @@ class Subject:
     callbacks: Sequence[object] = ()
     data: Sequence[Edge] = ()
     machinery: Sequence[Edge] = ()  # the framework's own objects, such as the Trainer
+    companions: Sequence[object] = ()  # further models that are in use
+    frames: Sequence[FrameType] = ()  # of one call, outermost first, which an error may have ended
 
 
 class Roots:
@@ -47,9 +49,13 @@ class Roots:
         self.feeders = {name for name, _ in subject.data}
         # Outermost first, since a caller's name for an object is the one that lasts. Then those of
         # other threads, such as one that prefetches batches or writes results.
-        self._frames = user_code.user_frames(thread)
+        own = [f for f in subject.frames if user_code.is_user_file(f.f_code.co_filename)]
+        self._frames = own[::-1] or user_code.user_frames(thread)
         others = [user_code.user_frames(each) for each in _other_threads(thread)]
         self.frames = [frame for stack in (self._frames, *others) for frame in reversed(stack)]
+        called = subject.frames[subject.frames.index(own[0]) :] if own else subject.frames
+        in_libraries = [frame for frame in called if frame not in own]
+        self.homes: dict[str, int] = {}  # the id of each local variable's frame
         self._namespaces = self._find_namespaces()
         primary: list[Edge] = [
             ("model", subject.model),
@@ -60,13 +66,15 @@ class Roots:
         module_level = list(self._globals())
         taken = {name for name, _ in (*primary, *module_level, *subject.machinery)}
         compiled = [edge for runtime in catalogue.runtimes for edge in runtime.compiled()]
-        variables = [*module_level, *self._locals(taken), *_last_error()]
+        variables = [*module_level, *self._locals(self.frames, taken), *_last_error()]
         self.tiers = [
             primary,
             [edge for edge in variables if not _SECOND_NAME.fullmatch(edge[0])],
             [*subject.machinery, *compiled],
             [edge for edge in variables if _SECOND_NAME.fullmatch(edge[0])],
         ]
+        self.tiers += (list(self._locals([frame], None)) for frame in in_libraries)
+        self.frames += in_libraries
         # These keep their own name, also where an earlier tier leads to them.
         classes = [edge for edge in module_level if is_a(edge[1], type)]
         self.reserved = [*primary, *classes, *subject.machinery]
@@ -112,13 +120,15 @@ class Roots:
             for name, value in _variables(namespace, _is_the_programs):
                 yield prefix + name, value
 
-    def _locals(self, taken: set[str]) -> Iterator[Edge]:
-        for frame in self.frames:
+    def _locals(self, frames: Sequence[FrameType], taken: set[str] | None) -> Iterator[Edge]:
+        """With the function's name where theirs is ``taken``, which a library's always is."""
+        for frame in frames:
             for name, value in _frame_variables(frame).items():
                 function = frame.f_code.co_name
-                label = f"{function}{LOCALS}{name}" if name in taken else name
-                taken.add(label)
-                self.scopes[label] = function
+                label = f"{function}{LOCALS}{name}" if taken is None or name in taken else name
+                if taken is not None:
+                    taken.add(label)
+                self.scopes[label], self.homes[label] = function, id(frame)
                 if frame.f_code.co_flags & inspect.CO_GENERATOR:
                     self.feeders.add(label)
                 yield label, value

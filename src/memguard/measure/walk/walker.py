@@ -16,6 +16,7 @@ from typing import Any
 
 from memguard.measure.walk.catalogue import Catalogue, Layout
 from memguard.measure.walk.containers import DICT
+from memguard.measure.walk.largest import Largest
 from memguard.measure.walk.live import LiveState
 from memguard.measure.walk.live_layers import LiveLayers
 from memguard.measure.walk.owners import Owners
@@ -60,6 +61,7 @@ class Walk:
         self.live = live
         self.feeders: Container[str] = ()  # the roots that hand out data to train on
         self.deadline = math.inf  # in the thread's processor time
+        self.largest: Largest | None = None
         self.has_sampled = self._was_cut = False
         self._catalogue = catalogue
         self._most_seen = 0
@@ -330,6 +332,8 @@ class Walk:
         tally.host += array.overhead * weight
         if size := self._charge(tally, tensor, array, weight, peers):
             tally.tensor_size += size
+            if self.largest:
+                self.largest.note(tally.route, tensor, array, weight, is_saved=False)
             tally.lent += size if array.is_lent and array.is_lent(tensor) else 0
             tally.visible += array.visible(tensor) * weight if array.visible else size
             if (shape := array.shape(tensor)) in self.live.shapes:
@@ -383,8 +387,11 @@ class Walk:
             tally.units += graph.age(thorough=thorough)
         tally.sized = tally.sized and whole
         for obj in held:
-            if array := self._catalogue.of(obj).reader.array:
-                tally.graph_size += self._charge(tally, obj, array, weight, peers)
+            array = self._catalogue.of(obj).reader.array
+            if array and (saved := self._charge(tally, obj, array, weight, peers)):
+                tally.graph_size += saved
+                if self.largest:
+                    self.largest.note(tally.route, obj, array, weight, is_saved=True)
 
     def _note_state_dict(self, tally: Tally, mapping: object) -> None:
         blocks = replaced_blocks(mapping, self.live, self._catalogue)

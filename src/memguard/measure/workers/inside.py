@@ -62,6 +62,7 @@ def _survey(least_gain: int) -> Survey:
     survey, baseline = Survey(), _baselines.get(os.getpid())
     if baseline is None:
         baseline = _baselines[os.getpid()] = _Baseline(_holdings(), private, resident)
+        survey = Survey(largest=_largest(baseline.holdings))
     else:
         allocated = resident - baseline.resident
         survey = Survey(allocated, max(0, private - baseline.private - max(0, allocated)))
@@ -102,6 +103,14 @@ def _subject() -> Subject:
 
 def _holdings() -> Mapping[Route, Holding]:
     return take_census(_subject(), threading.get_ident()).holdings
+
+
+def _largest(holdings: Mapping[Route, Holding]) -> Variable | None:
+    """Against nothing, what has gained most is the largest."""
+    found = _most_grown({}, holdings)
+    if found is None:
+        return None
+    return Variable(paths.spell([found.route]).removeprefix(_SPAWNED_MAIN), found.size)
 
 
 def _with_variables(

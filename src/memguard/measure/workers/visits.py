@@ -54,7 +54,7 @@ class Worker:
 class Visit:
     """One question, and the file in which its answer will appear."""
 
-    def __init__(self, worker: Worker, least_gain: int) -> None:
+    def __init__(self, worker: Worker, least_gain: int = sys.maxsize) -> None:
         descriptor, self._path = tempfile.mkstemp(prefix="memguard-worker-")
         os.close(descriptor)
         weakref.finalize(self, _remove, self._path, os.getpid())
@@ -69,7 +69,7 @@ class Visit:
                 fields = json.load(file)
         except (OSError, ValueError):
             return None
-        for name in ("grown", "inherited"):
+        for name in ("grown", "inherited", "largest"):
             fields[name] = fields[name] and Variable(**fields[name])
         return Survey(**fields)
 
@@ -80,8 +80,8 @@ def _remove(path: str, owner: int) -> None:
             os.remove(path)
 
 
-def loader_workers() -> list[Worker]:
-    """The largest worker of each running torch loader. Its siblings run the same code."""
+def loader_workers(*, whole_teams: bool = False) -> list[Worker]:
+    """Of each running torch loader, the largest: its siblings run the same code."""
     loaders = instance_dict(sys.modules.get("torch.utils.data.dataloader"))
     loop = instance_dict(sys.modules.get("torch.utils.data._utils.worker")).get("_worker_loop")
     cls = loaders.get("_MultiProcessingDataLoaderIter")
@@ -91,6 +91,8 @@ def loader_workers() -> list[Worker]:
         # A ``for`` statement's iterator has no name. And unlike a list of all objects, this search
         # writes to none of them, so it copies no page in a forked worker.
         teams = [_workers_of(obj) for obj in gc.get_referrers(cls) if type(obj) is cls]
+    if whole_teams:
+        return [worker for team in teams for worker in team]
     return [max(team, key=lambda worker: anonymous_rss_of(worker.pid)) for team in teams if team]
 
 

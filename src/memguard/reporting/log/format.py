@@ -12,7 +12,7 @@ import psutil
 
 from memguard.records import HOST, Summary
 
-VERSION = 2  # it adds values that a reader of 1 refuses: "bounded" and "restarted"
+VERSION = 3  # each adds values that older readers refuse: here "outside_fit" and "second"
 VERSION_KEY = "memguard_log"
 SUFFIX = ".jsonl"
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from memguard.errors import LogError
 from memguard.records import Outcome, Sample, Summary
+from memguard.reporting.deaths import of_a_kill
 from memguard.reporting.log.codec import decode, parse
 from memguard.reporting.log.format import (
     SUFFIX,
@@ -48,7 +49,7 @@ def read_run(
 def has_living_author(folder: Path) -> bool:
     """Whether a process of this host that wrote there is still running."""
     try:
-        return any(each.is_local and not each.is_gone() for each in map(_author, _logs_in(folder)))
+        return any(each.is_local and not each.is_gone() for each in map(_author, logs_in(folder)))
     except (LogError, OSError):
         return False
 
@@ -64,16 +65,16 @@ def _find_files(path: Path) -> list[Path]:
             return [path]
         if not path.exists():
             raise LogError(f"no log at {path}: no such file or folder")
-        if files := _logs_in(path):
+        if files := logs_in(path):
             return files
-        if runs := [files for folder in path.iterdir() if (files := _logs_in(folder))]:
+        if runs := [files for folder in path.iterdir() if (files := logs_in(folder))]:
             return max(runs, key=lambda files: (files[-1].stat().st_mtime_ns, files[-1]))
     except OSError as error:
         raise LogError(f"cannot read {path}: {error.strerror}") from None
     raise LogError(f"no memguard log in {path}")
 
 
-def _logs_in(folder: Path) -> list[Path]:
+def logs_in(folder: Path) -> list[Path]:
     """Oldest first. An empty file is a name that its writer has claimed and not yet filled."""
     files = [f for f in folder.glob(f"rank*-pid*{SUFFIX}") if f.is_file() and f.stat().st_size]
     return sorted(files, key=lambda file: (file.stat().st_mtime_ns, file))
@@ -113,7 +114,7 @@ def _read_file(path: Path) -> tuple[Summary, list[Sample]]:
         except _DAMAGE as error:
             raise LogError(f"{path} is damaged at or before line {number}: {error}") from None
     if gone and summary.outcome == Outcome.RUNNING:
-        summary = replace(summary, outcome=Outcome.KILLED)
+        summary = replace(summary, outcome=Outcome.KILLED, death=of_a_kill(summary, samples))
     return summary, samples
 
 

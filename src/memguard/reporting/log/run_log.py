@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from memguard.config import Config
 from memguard.errors import LogError
-from memguard.records import Phase, Sample, Summary
+from memguard.records import Breakdown, Phase, Sample, Summary
 from memguard.records.observations import Reading
 from memguard.reporting.log import losses
 from memguard.reporting.log.child_reports import ChildReports
@@ -50,6 +50,10 @@ class RunLog:
         self._pending = Sample(
             reading.time, phase, reading.memory, fit, epoch, step, rank=self._rank
         )
+
+    def note_breakdown(self, breakdown: Mapping[str, Breakdown]) -> None:
+        """Of the last sample."""
+        self._pending = self._pending and replace(self._pending, breakdown=breakdown)
 
     def amend(self, reading: Reading, *, is_news: bool) -> bool:
         """Complete the last sample from its observation. Returns whether this one wants its own."""

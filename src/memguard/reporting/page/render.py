@@ -13,6 +13,7 @@ from typing import Any
 from memguard.imports import own_imports
 from memguard.records import (
     Breakdown,
+    Death,
     Finding,
     Holder,
     Outcome,
@@ -20,9 +21,10 @@ from memguard.records import (
     Sample,
     Status,
     Summary,
+    Worker,
     units,
 )
-from memguard.reporting import wording
+from memguard.reporting import deaths, text, wording
 from memguard.reporting.page import curve, source, timeline
 
 
@@ -40,6 +42,8 @@ class Content:
     peaks: Sequence[Peak]
     samples: Sequence[Sample]
     summaries: Sequence[Summary]
+    workers: Sequence[Worker]
+    death: Death | None
 
     @property
     def tone(self) -> str:
@@ -51,7 +55,7 @@ class Content:
 
 def render_page(content: Content) -> str:
     """A whole document that loads nothing, and lets no script run but its own two."""
-    panels = timeline.panels(content.samples, content.summaries)
+    panels = timeline.panels(content.samples, content.summaries, content.death)
     with own_imports:
         plotly = _require("plotly.offline")
         scripts = [plotly.get_plotlyjs(), _asset("charts.js")] if panels else []
@@ -75,7 +79,9 @@ def _fill(template: str, content: Content, **values: object) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(bytes=units.format_bytes, duration=units.format_duration)
-    environment.globals.update(wording=wording, curve=curve.curve, excerpt=source.excerpt)
+    environment.globals.update(
+        wording=wording, deaths=deaths, text=text, curve=curve.curve, excerpt=source.excerpt
+    )
     with own_imports:
         return str(environment.get_template(template).render(content=content, **values))
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from memguard.records import HOST, Finding, Forecast, Sample, Status, Summary
+from memguard.records import HOST, Death, Finding, Forecast, Sample, Status, Summary
 from memguard.reporting.series import SampleSeries
-from memguard.reporting.wording import is_leak
+from memguard.reporting.wording import SHARES, is_leak
 
 _POINTS_PER_PAGE = 30_000
 _POINTS_PER_PANEL = range(100, 2001)
@@ -16,7 +16,9 @@ _POINTS_PER_PANEL = range(100, 2001)
 Panel = dict[str, Any]
 
 
-def panels(samples: Sequence[Sample], summaries: Sequence[Summary]) -> list[Panel]:
+def panels(
+    samples: Sequence[Sample], summaries: Sequence[Summary], death: Death | None = None
+) -> list[Panel]:
     """Those with a leak come first. Times are seconds since the run's first sample."""
     places: dict[tuple[int, str], list[Sample]] = {}
     for sample in samples:
@@ -32,8 +34,12 @@ def panels(samples: Sequence[Sample], summaries: Sequence[Summary]) -> list[Pane
         thinned = list(SampleSeries(own, capacity=capacity))
         panel = _panel(device, thinned, findings, samples[0].time)
         resumes = (s.resumed_at for s in summaries if s.rank == rank and s.resumed_at)
-        drawn.append(panel | {"restarts": [at - samples[0].time for at in resumes]})
-    return sorted(drawn, key=lambda panel: not panel["leaks"])
+        panel["restarts"] = [at - samples[0].time for at in resumes]
+        has_died = death is not None and (death.rank, death.device) == (rank, device)
+        panel["death"] = own[-1].time - samples[0].time if has_died else None
+        panel["account"] = _account(device, own, samples[0].time)
+        drawn.append(panel)
+    return sorted(drawn, key=lambda panel: (panel["death"] is None, not panel["leaks"]))
 
 
 def _panel(device: str, samples: list[Sample], findings: list[Finding], start: float) -> Panel:
@@ -55,6 +61,16 @@ def _panel(device: str, samples: list[Sample], findings: list[Finding], start: f
         "limit": vars(limits[-1]) if limits else None,
         "forecast": _nearest_forecast(findings, start),
     }
+
+
+def _account(device: str, samples: list[Sample], start: float) -> dict[str, Any]:
+    """The breakdown at each walk, for stacking."""
+    walks = [(s.time - start, vars(s.breakdown[device])) for s in samples if device in s.breakdown]
+    rows = (
+        {"key": key, "name": name, "sizes": [parts[key] for _, parts in walks]}
+        for key, name in (list(SHARES.items())[-1], *list(SHARES.items())[:-1])
+    )
+    return {"time": [round(at, 3) for at, _ in walks], "rows": [r for r in rows if any(r["sizes"])]}
 
 
 def _moment(sample: Sample, several_fits: bool) -> str:

@@ -5,7 +5,7 @@ const root = document.querySelector(".memguard");
 const colour = (name) => getComputedStyle(root).getPropertyValue(`--${name}`).trim();
 const highest = (values) => values.reduce((a, b) => Math.max(a, b ?? 0), 0);
 const OPTIONS = { displayModeBar: false, showTips: false, responsive: true };
-const PHASE_COLOURS = { train: "teal", validation: "unsure", epoch_end: "grey", between_fits: "grey" };
+const PHASE_COLOURS = { train: "teal", validation: "unsure", epoch_end: "grey", between_fits: "grey", outside_fit: "blue" };
 
 // Plotly reads a subset of HTML in its labels.
 const asText = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
@@ -105,6 +105,27 @@ function drawHistory(element, panel) {
   panel.restarts.forEach((time) => {
     markMoment(frame, "restart", x.of(time), colour("good"), { left: time > end / 2, height: 0.2 });
   });
+  markDeath(frame, panel, x);
+  Plotly.react(element, traces, frame, OPTIONS);
+}
+
+function markDeath(frame, { death }, x) {
+  if (death !== null) markMoment(frame, "out of memory", x.of(death), colour("bad"), { left: true, height: 0.5 });
+}
+
+function drawAccount(element, panel) {
+  const { time, rows } = panel.account;
+  const end = highest(panel.time);
+  const x = timeScale(end);
+  const y = sizeScale(highest(rows.flatMap((row) => row.sizes)));
+  const traces = rows.map(({ key, name, sizes }) => {
+    element.className = `mg-account mg-${key}`;
+    const tone = getComputedStyle(element).getPropertyValue("--tone").trim();
+    return { name, x: time.map(x.of), y: sizes.map(y.of), stackgroup: "all", mode: "none", fillcolor: tone };
+  });
+  const frame = { ...layout(x, y), hovermode: "x unified" };
+  frame.xaxis.range = [x.of(-0.01 * end), x.of(1.01 * end || 1)];
+  markDeath(frame, panel, x);
   Plotly.react(element, traces, frame, OPTIONS);
 }
 
@@ -133,6 +154,7 @@ const drawn = new Set();
 function draw(figure) {
   const panel = panels[figures.indexOf(figure)];
   drawHistory(figure.querySelector(".mg-history"), panel);
+  if (panel.account.time.length > 1) drawAccount(figure.querySelector(".mg-account"), panel);
   if (panel.forecast) drawForecast(figure.querySelector(".mg-forecast"), panel.forecast);
   drawn.add(figure);
 }

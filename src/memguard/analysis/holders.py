@@ -14,16 +14,23 @@ SMALLEST_HOLDER = 64 * KIB
 _SMALLEST_IN_A_MODEL = MIB
 _WEIGHTS = ("Parameter", "Variable")
 
+Part = tuple[Holding, int]  # a holder, and the bytes that are its alone
+
 
 def holders_of(
     holdings: Mapping[Route, Holding], less: Mapping[Route, Holding] | None = None
 ) -> list[Holder]:
     """Largest first. With ``less``, by how much each exceeds what the same route holds there."""
     sizes = Counter[tuple[str, str]]()  # several hidden names have one spelling
-    for holder in _Tree(holdings, less or {}).holders():
-        sizes[holder.path, holder.device] += holder.bytes
+    for holding, size in _Tree(holdings, less or {}).parts():
+        sizes[spell([holding.route]), holding.device] += size
     found = (Holder(path, size, device) for (path, device), size in sizes.items())
     return sorted(found, key=lambda holder: (-holder.bytes, holder.path))
+
+
+def parts_of(holdings: Mapping[Route, Holding]) -> list[Part]:
+    """Largest first."""
+    return sorted(_Tree(holdings, {}).parts(), key=lambda part: -part[1])
 
 
 class _Tree:
@@ -36,11 +43,11 @@ class _Tree:
             above = (route[:n] for n in range(len(route) - 1, 0, -1) if route[:n] in holdings)
             self._below[next(above, ())].append(holding)
 
-    def holders(self) -> Iterator[Holder]:
+    def parts(self) -> Iterator[Part]:
         for top in self._below[()]:
             yield from self._divide(top, in_model=False)
 
-    def _divide(self, holding: Holding, *, in_model: bool) -> list[Holder]:
+    def _divide(self, holding: Holding, *, in_model: bool) -> list[Part]:
         """What is not listed under a longer name is left for the route above."""
         below = self._below[holding.route]
         is_model = holding.models > sum(each.models for each in below)
@@ -53,8 +60,8 @@ class _Tree:
             for part in self._divide(each, in_model=in_model or is_model)
         ]
         before = self._less.get(holding.route)
-        rest = holding.size - (before.size if before else 0) - sum(part.bytes for part in parts)
+        rest = holding.size - (before.size if before else 0) - sum(size for _, size in parts)
         is_item = holding.route[-1] == ANY_ITEM
         if is_layer or is_item or rest < (_SMALLEST_IN_A_MODEL if in_model else SMALLEST_HOLDER):
             return parts
-        return [*parts, Holder(spell([holding.route]), rest, holding.device)]
+        return [*parts, (holding, rest)]

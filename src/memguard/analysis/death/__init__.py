@@ -1,0 +1,1 @@
+"""A death by memory: the ledger at that moment, the row that did not fit, and what to change."""

@@ -1,0 +1,277 @@
+"""A death in words: what did not fit, and what to change, from this run's figures."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import islice, zip_longest
+
+from memguard.analysis import kinds
+from memguard.analysis.death.cause import cause_of, copied, excess_of_the_batch, room_for_the_model
+from memguard.analysis.death.rows import Rows
+from memguard.analysis.holders import Part
+from memguard.analysis.kinds import phrases
+from memguard.analysis.thresholds import LEEWAY, RECENT, TRUST, explains
+from memguard.records import HOST, Death, DeathCause, Gain, Phase, paths
+from memguard.records.observations import Usage
+from memguard.records.scene import Activity, Shortage
+from memguard.records.units import MIB, format_shape
+from memguard.records.units import format_bytes as size
+
+_NO_GRAD = "if nothing calls backward() on it, run this under torch.no_grad()"
+
+
+def death_of(rows: Rows, phase: Phase = Phase.TRAIN, rank: int = 0) -> Death:
+    scene, gauge, cause = rows.scene, rows.gauge, cause_of(rows)
+    headline, *help_ = _ADVICE[cause](rows)
+    if rows.failure.shortage is Shortage.WORKER:
+        headline = f"a loader worker was killed; {headline}"
+    if 0 < rows.requested <= rows.card.split:
+        headline = f"the cache is fragmented, and so {headline}"
+        help_.insert(0, _against_fragmentation(rows))
+    is_beside_a_step = cause in (DeathCause.KEPT, DeathCause.OTHERS) and not rows.growth
+    if (
+        is_beside_a_step
+        and rows.batch
+        and explains(rows.step + rows.requested, rows.free + rows.step)
+    ):
+        help_.append(f"or {_smaller_batch(rows)}")
+    tensors = [each for each in scene.tensors if each.device == rows.device]
+    return Death(
+        cause=cause,
+        location=scene.statement.location,
+        requested_bytes=rows.failure.requested,
+        help=help_,
+        headline=headline,
+        device=rows.device,
+        rank=rank,
+        time=rows.reading.time,
+        function=scene.statement.function,
+        module=scene.module,
+        activity=scene.activity.value,
+        phase=phase,
+        limit=gauge.limit if gauge else None,
+        batch=_batch_in_words(rows) if cause in (DeathCause.STEP, DeathCause.BATCH) else "",
+        holds=tuple(Gain(place, each) for place, each in rows.in_words() if each >= MIB),
+        largest=tuple(each for each in tensors[:TRUST] if each.bytes * each.count >= MIB),
+        is_certain=rows.failure.shortage not in (Shortage.WORKER, Shortage.AMBIGUOUS),
+    )
+
+
+def _batch_in_words(rows: Rows) -> str:
+    history = rows.past.batches
+    if not rows.batch or rows.batch != history.latest:
+        return format_shape(rows.batch) if rows.batch else ""
+    words = f"{history.name} {format_shape(rows.batch)}".strip()
+    if rows.earlier_batch:
+        words += f"; the largest of {history.earlier:,} before was {format_shape(history.largest)}"
+    return words
+
+
+def _against_fragmentation(rows: Rows) -> str:
+    words = f"{size(rows.card.split)} is free, but only in pieces between other tensors"
+    return f"{words}: set {rows.card.setting}" if rows.card.setting else words
+
+
+def _model(rows: Rows) -> Iterator[str]:
+    parts, training, room = rows.tensors, rows.scene.training, room_for_the_model(rows)
+    weights, needs = parts.parameters + parts.buffers, rows.model_needs
+    if rows.scene.activity is Activity.BUILDING or needs <= weights:
+        yield "the model's weights do not fit"
+        yield f"there is room for {size(room)}, and no batch size helps"
+        yield "build or load it in half precision, quantise it, or spread it over more devices"
+        return
+    gradients, state = (
+        max(parts.gradients, training.trained),
+        max(parts.optimizer_state, training.state),
+    )
+    yield "the model, its gradients and the optimizer's state do not fit"
+    yield (
+        f"they need {size(needs)} in all ({size(weights)}, {size(gradients)} and {size(state)} for "
+        f"{training.optimizer or 'the optimizer'}), and there is room for {size(room)} with a "
+        "step's own tensors; no batch size helps"
+    )
+    usable = (1 - LEEWAY) * room - rows.requested
+    if needs <= room and rows.scene.activity is Activity.UPDATE and rows.device != HOST:
+        yield "the update copies all gradients at once: pass fused=True to the optimizer"
+    if state and needs - state <= usable:
+        yield f"an optimizer with no such state (plain SGD, Adafactor) needs {size(needs - state)}"
+    if (share := (usable - weights) / (needs - weights)) > 0:
+        yield f"or freeze all but {min(share, 1 - LEEWAY):.0%} of the parameters"
+    yield f"or shard it over {max(2, math.ceil(needs / max(1, usable)))} devices, with FSDP or ZeRO"
+
+
+def _step(rows: Rows) -> Iterator[str]:
+    scene, saved = rows.scene, rows.saved_for_backward
+    if scene.activity is Activity.OTHER and not (
+        saved or scene.training.trained or rows.past.steps
+    ):
+        yield "one statement needs more than there is"
+        pieces = max(2, math.ceil(rows.step_needs / max(1, rows.room_for_a_step)))
+        yield f"work in {pieces:,} or more pieces, or in a smaller type, and keep only the results"
+        return
+    yield "one step's activations do not fit"
+    is_much_saved = explains(saved, rows.step + rows.requested)
+    is_inference = scene.is_evaluating or not scene.training.trained
+    if saved and is_inference and scene.activity is not Activity.BACKWARD:
+        yield _NO_GRAD
+    yield _smaller_batch(rows) + ", and accumulate gradients" * (
+        not is_inference and rows.batch[:1] != (1,)
+    )
+    if is_much_saved and not is_inference:
+        yield f"or checkpoint the model's blocks, to recompute most of the {size(saved)} saved"
+
+
+def _smaller_batch(rows: Rows) -> str:
+    if not rows.batch or rows.batch[0] <= 1:
+        return "shorten or shrink the input" if rows.batch else "halve the batch size until it fits"
+    fits = 2 ** max(0, math.floor(math.log2(rows.batch[0] * _share_that_fits(rows))))
+    return f"lower the batch size from {rows.batch[0]:,} to {fits:,}"
+
+
+def _batch(rows: Rows) -> Iterator[str]:
+    batch, largest = rows.batch, rows.past.batches.largest
+    if not excess_of_the_batch(rows):
+        yield f"this step needs more than any of the {rows.past.steps:,} before"
+        yield "look for an input that is larger than the others: cap its size, or split it"
+        yield from islice(_step(rows), 1, None)
+        return
+    yield "this batch is larger than any before"
+    longer = [
+        n for n, (now, then) in enumerate(zip_longest(batch, largest, fillvalue=0)) if now > then
+    ]
+    is_square = any(_goes_with_the_square(rows.requested, batch[n]) for n in longer)
+    scale = _share_that_fits(rows) ** (1 / max(1 + is_square, len(longer)))
+    fits = tuple(int(each * scale) if n in longer else each for n, each in enumerate(batch))
+    shape = format_shape(max(fits, largest, key=math.prod))
+    if longer == [0]:
+        yield f"split it into batches like the others; about {shape} would fit"
+    else:
+        yield f"truncate or resize the samples, or batch them by size; about {shape} would fit"
+
+
+def _goes_with_the_square(requested: int, length: int) -> bool:
+    """As attention's scores do. Round lengths divide any size."""
+    return requested > 0 and length // (length & -length) > RECENT and not requested % length**2
+
+
+def _share_that_fits(rows: Rows) -> float:
+    """Of this batch, if its cost is in proportion. One that is steeper leaves more room."""
+    share = max(1, rows.room_for_a_step) / max(1, rows.step_needs)
+    return min(share, 1 / 2) if rows.requested else 1 / 2
+
+
+def _kept(rows: Rows) -> Iterator[str]:
+    unnamed, largest = rows.unnamed_entry, max(rows.kept, key=lambda p: p[1], default=None)
+    part = next((each for each in rows.kept if largest and explains(each[1], largest[1])), None)
+    if unnamed and not (part and part[1] > unnamed.cause.retained):
+        cause = unnamed.cause
+        place = "with no holder" if cause.is_native else cause.place
+        yield f"{size(cause.retained)} piled up {place}"
+        yield _at(cause.usage.location) + kinds.of(cause).remedy(cause)
+    elif part and explains(part[1], rows.growth):
+        yield from _kept_by(part, rows)
+    else:
+        yield f"{size(rows.growth)} piled up between steps, and no variable of yours holds it"
+        yield 'look for a library\'s cache to clear, or go on past it with on_limit="restart"'
+
+
+def _kept_by(part: Part, rows: Rows) -> Iterator[str]:
+    (holding, held), entry = part, rows.entry_for(part[0])
+    name, usage = _name(part), rows.scene.usages.get(holding.route, Usage())
+    yield f"{name} holds {size(held)}" + ", which piled up" * rows.has_piled_up(holding)
+    at = _at((entry.cause.usage.location if entry else None) or usage.location)
+    if known := phrases.FOR_OWNER.get(holding.owner):
+        yield known
+    elif explains(holding.graph_size, held):
+        yield f"{at}{name} keeps autograd graphs: store value.detach(), or value.item()"
+        if rows.scene.is_evaluating or not rows.scene.training.trained:
+            yield _NO_GRAD
+    elif entry and not (entry.cause.trend.end.is_timed and rows.device != HOST):
+        yield at + kinds.of(entry.cause).remedy(entry.cause)
+    elif holding.views:
+        yield at + phrases.view_remedy(is_array=usage.has_only_arrays)
+    elif rows.device != HOST:
+        yield f"{at}keep {name} on the host with .cpu(), and move only what a step uses"
+    else:
+        yield at + phrases.STREAM
+
+
+def _copy(rows: Rows) -> Iterator[str]:
+    activity, elsewhere = rows.scene.activity, rows.device != HOST
+    if original := copied(rows):
+        name = _name(original)
+        yield f"there is no room for a second copy of {name} ({size(original[1])})"
+        if original[0].entries:
+            yield f"allocate the result once and fill it as you go, in place of {name}"
+        else:
+            yield f"change {name} in place or a piece at a time, or make it in its final type"
+        return
+    copies = [part for part in rows.copies if part[0].route[0].isidentifier()]
+    if activity is Activity.COPYING:
+        yield "there is no room for a second copy of the state"
+        host = ", or copy each tensor with .to('cpu')" if elsewhere else ""
+        yield f"write it to disk in place of copying it, as with torch.save(state, path){host}"
+    elif activity is Activity.LOADING:
+        yield "there is no room for what is being loaded"
+        where = 'map_location="cpu"' if elsewhere else "mmap=True"
+        yield f'read it in pieces, or use torch.load(path, {where}) or np.load(mmap_mode="r")'
+    elif activity is Activity.SAVING:
+        yield "there is no room for the copy that saving makes"
+        yield "write straight to a file, not to a buffer, and save large parts one at a time"
+    else:
+        yield f"{_name(rows.copies[0])} holds a second copy of the model's state"
+        copies = rows.copies
+    for root, held in _by_variable(copies)[:TRUST]:
+        if held >= LEEWAY * rows.tensors.parameters:
+            yield f"del {root} once it has been used, to free {size(held)}; or keep it on disk"
+
+
+def _by_variable(parts: list[Part]) -> list[tuple[str, int]]:
+    sizes: dict[str, int] = {}
+    for holding, held in parts:
+        name = paths.plain(paths.variable(holding.route))
+        sizes[name] = sizes.get(name, 0) + held
+    return list(sizes.items())
+
+
+def _others(rows: Rows) -> Iterator[str]:
+    if rows.failure.shortage is Shortage.SHARED:
+        yield "the workers' batches do not fit in shared memory"
+        yield "enlarge /dev/shm (docker run --shm-size), or lower num_workers or prefetch_factor"
+    elif rows.failure.shortage is Shortage.WORKER or explains(rows.workers, rows.others):
+        yield f"child processes hold {size(rows.workers)}" if rows.workers else "it took too much"
+        for worker in rows.past.workers[:1]:
+            if worker.holder and explains(worker.holder_bytes, worker.bytes):
+                yield (
+                    f"each keeps its own {worker.holder} ({size(worker.holder_bytes)}): make that "
+                    "once, as an array, before they start, or map it from a file"
+                )
+        yield "use fewer workers, or none (num_workers=0)"
+    else:
+        yield f"other processes hold {size(rows.others)}"
+        for pid, held in rows.card.others[:TRUST]:
+            yield f"process {pid} holds {size(held)}"
+        if rows.device == HOST:
+            yield "end them, run fewer ranks on this machine, or ask for a higher limit"
+        else:
+            yield "end them or use another card; if they are ranks, give each its own device"
+
+
+def _name(part: Part) -> str:
+    return paths.plain(part[0].route)
+
+
+def _at(location: str | None) -> str:
+    return f"at {location}, " if location else ""
+
+
+# The headline first, and then each line of help.
+_ADVICE: dict[DeathCause, Callable[[Rows], Iterator[str]]] = {
+    DeathCause.MODEL: _model,
+    DeathCause.STEP: _step,
+    DeathCause.BATCH: _batch,
+    DeathCause.KEPT: _kept,
+    DeathCause.COPY: _copy,
+    DeathCause.OTHERS: _others,
+}

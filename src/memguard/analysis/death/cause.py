@@ -1,0 +1,98 @@
+"""Which row did not fit."""
+
+from __future__ import annotations
+
+import math
+
+from memguard.analysis.death.rows import Rows, gauge_of, size_of
+from memguard.analysis.holders import Part
+from memguard.analysis.thresholds import KEEPS_PACE, LEEWAY, SUSPICION, TRUST, explains
+from memguard.records import DeathCause, paths
+from memguard.records.observations import Reading
+from memguard.records.scene import Activity, Failure, Shortage
+
+_IN_A_STEP = (Activity.FORWARD, Activity.BACKWARD, Activity.STEP)
+_MAKING_A_COPY = (Activity.COPYING, Activity.LOADING, Activity.SAVING)
+
+
+def is_a_death(failure: Failure, reading: Reading) -> bool:
+    """cuDNN and cuBLAS fail vaguely on a card that is too full for their workspaces."""
+    gauge = gauge_of(failure, reading)
+    is_full = gauge is not None and gauge.limit.headroom < LEEWAY * gauge.limit.total
+    return is_full or failure.shortage is not Shortage.AMBIGUOUS
+
+
+def cause_of(rows: Rows) -> DeathCause:
+    activity, shortage, room = rows.scene.activity, rows.failure.shortage, room_for_the_model(rows)
+    has_grown = explains(rows.growth, room)
+    if shortage in (Shortage.SHARED, Shortage.WORKER):
+        return DeathCause.KEPT if has_grown else DeathCause.OTHERS
+    is_building_alone = activity is Activity.BUILDING and not explains(_movable(rows), room)
+    if is_building_alone or (rows.gauge and rows.model_needs > room):
+        return DeathCause.MODEL
+    if copied(rows) or (activity in _MAKING_A_COPY and not has_grown):
+        return DeathCause.COPY
+    return _what_is_new(rows) or _what_is_largest(rows)
+
+
+def room_for_the_model(rows: Rows) -> int:
+    """If nothing else were kept."""
+    return rows.free + rows.model + rows.step + _movable(rows)
+
+
+def excess_of_the_batch(rows: Rows) -> float:
+    """The share of it that lies beyond the largest before it."""
+    if not rows.earlier_batch:
+        return 0
+    return max(0, 1 - math.prod(rows.earlier_batch) / max(1, math.prod(rows.batch)))
+
+
+def copied(rows: Rows) -> Part | None:
+    """A large holder that the failed statement reads, and has asked for as much again."""
+    if rows.scene.activity is not Activity.OTHER:
+        return None
+    for holding, size in rows.kept:
+        is_read = not rows.scene.statement.reads.isdisjoint(paths.names(holding.route)[-1:])
+        is_alike = KEEPS_PACE * size <= rows.requested <= TRUST * size
+        is_large = explains(size + rows.requested, room_for_the_model(rows) + rows.hidden)
+        if is_read and is_alike and is_large and not rows.is_being_extended(holding):
+            return holding, size
+    return None
+
+
+def _movable(rows: Rows) -> int:
+    return max(rows.growth, size_of(rows.kept)) + size_of(rows.copies) + rows.others
+
+
+def _what_is_new(rows: Rows) -> DeathCause | None:
+    """Where earlier steps fitted, what this one had to share its room with."""
+    if rows.past.steps < SUSPICION:
+        return None
+    sizes = {
+        DeathCause.KEPT: rows.growth,
+        DeathCause.COPY: size_of(rows.copies),
+        DeathCause.BATCH: rows.step_needs * excess_of_the_batch(rows),
+    }
+    cause = max(sizes, key=sizes.__getitem__)
+    is_much = sizes[cause] > LEEWAY * (rows.step + rows.free)
+    if is_much and explains(sizes[cause], rows.wanted - rows.free):
+        return cause
+    if explains(rows.others, room_for_the_model(rows) + rows.unexplained):
+        return DeathCause.OTHERS
+    is_in_a_step = rows.scene.activity in _IN_A_STEP and rows.card.split < rows.requested
+    may_be_larger = is_in_a_step and not rows.earlier_batch and rows.past.steps > TRUST
+    return DeathCause.BATCH if may_be_larger else None
+
+
+def _what_is_largest(rows: Rows) -> DeathCause:
+    is_extending = any(rows.is_being_extended(holding) for holding, _ in rows.kept)
+    is_the_steps = rows.scene.activity is not Activity.UPDATE and not is_extending
+    in_native_code = max(0, rows.hidden - rows.growth)  # as TensorFlow's tape keeps
+    sizes = {
+        DeathCause.STEP: rows.step + (rows.wanted + in_native_code) * is_the_steps,
+        DeathCause.KEPT: max(rows.growth, size_of(rows.kept)),
+        DeathCause.COPY: size_of(rows.copies),
+        DeathCause.OTHERS: rows.others,
+        DeathCause.MODEL: LEEWAY * rows.model_needs,  # no other row is worth changing
+    }
+    return max(sizes, key=sizes.__getitem__)

@@ -1,0 +1,47 @@
+"""What the launcher says once the program has ended, for all its processes together."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from memguard.errors import LogError
+from memguard.records import Outcome
+from memguard.reporting.console import say
+from memguard.reporting.log.endings import note_ending, note_peak
+from memguard.reporting.log.reader import load_report
+from memguard.reporting.text import format_block
+
+_KILLED = (-9, 128 + 9)  # by SIGKILL, directly or as a launcher passes it on
+
+
+def close(status: int, folder: Path, *, has_restarted: bool, was_told_to_end: bool) -> None:
+    with suppress(LogError, OSError):
+        if status in _KILLED:
+            note_peak(folder, _peak_of_children())
+        elif status == 0 or was_told_to_end:
+            note_ending(folder, Outcome.FAILED if status else Outcome.FINISHED)
+    try:
+        report = load_report(folder)
+    except LogError:
+        report = None
+    if status in _KILLED and not (report and report.death):
+        say(format_block("the program was killed (SIGKILL), with no sign that memory ran out"))
+    if report is None:
+        return
+    has_news = bool(report.findings or report.notes or report.death)
+    if has_restarted or status in _KILLED or (report.outcome == Outcome.KILLED and has_news):
+        say(str(report))
+    elif closing := report.closing_outside_fits():
+        say(closing)
+
+
+def _peak_of_children() -> int:
+    """The kernel's own figure, which a kill does not cut short."""
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

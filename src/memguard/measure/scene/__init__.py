@@ -1,0 +1,1 @@
+"""Looking at a program that has run out of memory, or is about to."""

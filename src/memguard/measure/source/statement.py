@@ -1,0 +1,70 @@
+"""What a frame's source says around its current line."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection
+
+from memguard.measure.source.program import parse_file
+
+_EXITS = ("exit", "_exit", "abort")
+
+
+def names_at(path: str, line: int) -> tuple[frozenset[str], frozenset[str]]:
+    """The variables and attributes that the statement reads, and those that it binds."""
+    statements = [node for node in _around(path, line) if isinstance(node, ast.stmt)]
+    if not statements:
+        return frozenset(), frozenset()
+    own = (part for part in ast.iter_child_nodes(statements[-1]) if not isinstance(part, ast.stmt))
+    nodes = [n for part in own for n in ast.walk(part) if isinstance(n, ast.Name | ast.Attribute)]
+    return (
+        frozenset(_name(node) for node in nodes if isinstance(node.ctx, ast.Load)),
+        frozenset(_name(node) for node in nodes if isinstance(node.ctx, ast.Store)),
+    )
+
+
+def may_go_on(path: str, line: int, error: Collection[str], *, only_to_retry: bool) -> bool:
+    """Whether a handler around the line may catch an error of these classes, and not end in it."""
+    is_in_loop = False
+    for node in _around(path, line):
+        if isinstance(node, ast.FunctionDef | ast.For | ast.While):
+            is_in_loop = not isinstance(node, ast.FunctionDef)
+        elif isinstance(node, ast.Try) and line <= (node.body[-1].end_lineno or 0):
+            handler = next((each for each in node.handlers if _catches(each, error)), None)
+            if handler and not _ends(handler.body[-1]) and (is_in_loop or not only_to_retry):
+                return True
+            if handler and is_in_loop and _may_leave_early(handler):
+                return True
+    return False
+
+
+def _around(path: str, line: int) -> list[ast.AST]:
+    """The nodes that span the line, outermost first."""
+    found: list[ast.AST] = []
+    node: ast.AST | None = parse_file(path)
+    while node is not None:
+        found.append(node)
+        below = (
+            n for n in ast.iter_child_nodes(node) if isinstance(n, ast.stmt | ast.ExceptHandler)
+        )
+        node = next((n for n in below if n.lineno <= line <= (n.end_lineno or 0)), None)
+    return found
+
+
+def _name(node: ast.AST) -> str:
+    return str(getattr(node, "id", None) or getattr(node, "attr", ""))
+
+
+def _catches(handler: ast.ExceptHandler, error: Collection[str]) -> bool:
+    return handler.type is None or any(_name(node) in error for node in ast.walk(handler.type))
+
+
+def _ends(statement: ast.stmt) -> bool:
+    call = statement.value if isinstance(statement, ast.Expr) else None
+    is_exit = isinstance(call, ast.Call) and _name(call.func) in _EXITS
+    return is_exit or isinstance(statement, ast.Raise)
+
+
+def _may_leave_early(handler: ast.ExceptHandler) -> bool:
+    """As in ``if "out of memory" in str(error): continue``, before a ``raise``."""
+    return any(isinstance(node, ast.Continue | ast.Break) for node in ast.walk(handler))

@@ -1,0 +1,67 @@
+"""Words for a death by memory, and the verdict on a process that was killed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from memguard.analysis.thresholds import LEEWAY, SUSPICION
+from memguard.records import HOST, Death, DeathCause, Phase, Sample, Summary, Tensor
+from memguard.records.units import format_bytes, format_shape
+from memguard.reporting import wording
+from memguard.reporting.wording import Row
+
+
+def title(death: Death) -> str:
+    seems = "" if death.is_certain else ", it seems"
+    rank = f" (rank {death.rank})" if death.rank else ""
+    return f"out of memory on {death.device}{rank}{seems}: {death.headline}"
+
+
+def rows(death: Death) -> list[Row]:
+    line = death.location and wording.line_of(death.location)
+    inside = (name and f"in {name}" for name in (death.function, death.module))
+    when = "" if death.phase == Phase.OUTSIDE else wording.WHEN[death.phase]
+    found = [
+        ("where", ", ".join(filter(None, (line, *inside, death.activity, when)))),
+        ("asked" if death.requested_bytes else "limit", _room(death)),
+        ("batch", death.batch),
+        ("holds", ", ".join(f"{format_bytes(part.bytes)} {part.place}" for part in death.holds)),
+        *(("largest", _tensor(each)) for each in death.largest),
+        *(("help", wording.with_short_paths(advice)) for advice in death.help),
+    ]
+    return [row for row in found if row[1]]
+
+
+def of_a_kill(summary: Summary, samples: Sequence[Sample]) -> Death | None:
+    """Anyone may kill a process, so it is a death only if the limit was within reach."""
+    limits = [s.memory[HOST].limit for s in samples[-SUSPICION:] if HOST in s.memory]
+    if not limits or (last := limits[-1]) is None:
+        return None
+    rise = last.used - (limits[0] or last).used
+    if last.headroom > max(LEEWAY * last.total, rise):
+        return None
+    return summary.if_killed or Death(
+        DeathCause.STEP,
+        help=["look for one large allocation: a long batch, a load, or a copy of the state"],
+        headline="memory rose to the limit between two looks",
+        rank=summary.rank,
+        phase=summary.phase,
+        time=samples[-1].time,
+        limit=last,
+        is_certain=False,
+    )
+
+
+def _room(death: Death) -> str:
+    asked = format_bytes(death.requested_bytes) if death.requested_bytes else ""
+    if (limit := death.limit) is None:
+        return asked
+    free = f"{format_bytes(limit.headroom)} free of {format_bytes(limit.total)} ({limit.source})"
+    return f"{asked}, with {free}" if asked else free
+
+
+def _tensor(tensor: Tensor) -> str:
+    times = f"{tensor.count:,} x " if tensor.count > 1 else ""
+    holder = f"saved behind {tensor.holder}" if tensor.is_saved else tensor.holder
+    size = format_bytes(tensor.bytes * tensor.count)
+    return f"{holder}: {times}{format_shape(tensor.shape)} {tensor.dtype}, {size}"
