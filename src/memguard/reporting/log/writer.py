@@ -9,6 +9,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+from memguard.durable import drafted
 from memguard.records import Sample, Summary
 from memguard.records.units import MIB
 from memguard.reporting.log.codec import encode
@@ -76,13 +77,8 @@ class LogWriter:
         self._absolute_folder.mkdir(parents=True, exist_ok=True)
         path = self._claim_path()
         header = encode({VERSION_KEY: VERSION, "rank": self._rank, **vars(self._author)})
-        draft = path.with_suffix(".tmp")
-        try:
+        with drafted(path, syncs=False) as draft:
             draft.write_bytes(f"{header}\n".encode() + _lines(self._samples, vars(summary)))
-            draft.replace(path)
-        finally:
-            with suppress(OSError):
-                draft.unlink()
         self._appended = 0
 
     def _claim_path(self) -> Path:
