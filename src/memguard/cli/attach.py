@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from memguard.interpreter import signals
+from memguard.records.redaction import redact
 from memguard.reporting.console import say
 from memguard.reporting.text import format_block
 
@@ -104,7 +105,7 @@ def _announce(what: str) -> None:
 
 
 def _complain(error: Exception) -> None:
-    say(format_block(f"this fit runs unguarded: {error!r}"))
+    say(format_block(f"this fit runs unguarded: {redact(repr(error))}"))
 
 
 def _with_guard(callbacks: Any, model: Any, keras: ModuleType) -> Any:
