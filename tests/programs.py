@@ -33,14 +33,14 @@ def run_python(*arguments, preload=(), late=None, **variables):
         return _run_forked(arguments, preload, variables, late or {})
     return subprocess.run(
         [sys.executable, *arguments],
-        env=_environment(variables | (late or {})),
+        env=environment(variables | (late or {})),
         capture_output=True,
         text=True,
         timeout=_SECONDS,
     )
 
 
-def _environment(variables):
+def environment(variables):
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return {**os.environ, "PYTHONPATH": path, **variables}
 
@@ -52,7 +52,7 @@ def _run_forked(arguments, preload, variables, late):
         job = {
             "arguments": arguments,
             "folder": os.getcwd(),
-            "variables": _environment(variables | late),
+            "variables": environment(variables | late),
             "outputs": [stdout.name, stderr.name],
             "seconds": _SECONDS,
         }
@@ -66,7 +66,7 @@ def _server(preload, **variables):
     """It ends as its input closes, with this process."""
     command = [sys.executable, Path(__file__).with_name("preloaded.py"), *preload]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    return subprocess.Popen(command, env=_environment(variables), text=True, **pipes)
+    return subprocess.Popen(command, env=environment(variables), text=True, **pipes)
 
 
 def first_only(first, *others):

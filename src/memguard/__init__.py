@@ -7,6 +7,7 @@ plain loop in ``memguard.watch``. ``memguard.snapshot`` says who holds memory no
 from __future__ import annotations
 
 import importlib
+import os
 
 from memguard import imports
 
@@ -16,9 +17,11 @@ from memguard.errors import (  # noqa: E402
     ConfigError,
     LeakError,
     LeakWarning,
+    LimitError,
     LogError,
     MemGuardError,
     MemGuardWarning,
+    RestartError,
 )
 
 TYPE_CHECKING = False  # not ``typing``'s, since this module's own imports are not protected
@@ -37,10 +40,12 @@ __all__ = [
     "Finding",
     "LeakError",
     "LeakWarning",
+    "LimitError",
     "LogError",
     "MemGuardError",
     "MemGuardWarning",
     "Report",
+    "RestartError",
     "load_report",
     "profile_step",
     "snapshot",
@@ -57,6 +62,10 @@ _HOMES = {
     "snapshot": "snapshots",
     "watch": "loop",
 }
+
+# A process that resumes a run must not destroy its files, and the set-up comes before any guard.
+if os.path.exists(os.path.join(os.environ.get("MEMGUARD_RUN_DIR") or os.devnull, "restart.json")):
+    importlib.import_module("memguard.integrations.restart.files").watch()
 
 if not TYPE_CHECKING:
 

@@ -29,6 +29,14 @@ class LeakError(MemGuardError):
         self.findings = tuple(findings)
 
 
+class LimitError(MemGuardError):
+    """A fit has no room, and an earlier one in this process was already stopped for that."""
+
+
+class RestartError(MemGuardError):
+    """Under ``on_limit="restart"``, the run cannot go on as the same run. Its state is kept."""
+
+
 class LeakWarning(UserWarning):
     """A leak was confirmed."""
 

@@ -116,6 +116,8 @@ def test_a_save_is_sized_where_it_puts_its_copy():
     assert +save_size(census, Saving(), has_stepped=True) == {"cpu": 60}
     assert save_size(census, Saving(clones=True), has_stepped=True) == {"cpu": 60, "cuda:0": 30}
     assert +save_size(census, Saving(shards=8), has_stepped=True) == {"cpu": 480}
+    by_units = Saving(copies=0, pieces={"cuda:0": 7})
+    assert +save_size(census, by_units, has_stepped=True) == {"cuda:0": 7}
 
 
 def test_optimizer_state_is_assumed_only_before_the_first_step():

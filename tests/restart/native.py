@@ -9,16 +9,15 @@ import sys
 import psutil
 
 JOB = json.loads(sys.argv[1])
-_calls = 0
+_calls = ctypes.c_int()  # a restart would put a plain number back, and the limit be set only once
 
 
 def leak():
     """4 MiB a call, with room for about 60. Only the environment may differ between two runs."""
-    global _calls
-    _calls += 1
+    _calls.value += 1
     if not os.environ.get("LEAKY"):
         return
-    if _calls == 2:
+    if _calls.value == 2:
         most = psutil.Process().memory_info().data + JOB.get("room", 280) * 2**20
         resource.setrlimit(resource.RLIMIT_DATA, (most, resource.RLIM_INFINITY))
     malloc = ctypes.CDLL(None).malloc

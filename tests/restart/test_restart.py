@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -9,14 +10,16 @@ import pytest
 
 import memguard
 from memguard.reporting.log import folders
-from tests.programs import KERAS, TORCH, first_only, result_of, run_python
+from tests.programs import KERAS, ROOT, TORCH, first_only, result_of, run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
 
 LIGHTNING, KERAS_RUN, LOOP = (
     Path(__file__).with_name(f"{name}_run.py") for name in ("lightning", "keras", "loop")
 )
-SAME, DIFFERENT = "the weights should not differ", "the weights may differ"
+PERSISTENT = {"num_workers": 1, "persistent_workers": True}
+RELEASE = "6b643fe"  # 0.2.0
+SAME = "it ends with the same weights"
 
 
 @pytest.fixture(autouse=True)
@@ -54,8 +57,12 @@ def unbroken(script, job, **options):
         {"trainer": {"max_epochs": -1, "max_steps": 85, "accumulate_grad_batches": 1}},
         {"generator": True, "data": {"num_workers": 1}},
         {"trainer": {"val_check_interval": 0.5, "accumulate_grad_batches": 3}, "batches": 20},
+        {"batches": 70, "trainer": {"max_epochs": 2}, "noisy": {}},
+        {"batches": 45, "trainer": {"max_epochs": 3}, "noisy": PERSISTENT},
+        {"stream": True, "trainer": {"max_epochs": 1}},
+        {"finder": True},
     ),
-    ids=["plain", "max_steps", "own generator and a worker", "accumulation"],
+    ids=["plain", "max_steps", "worker", "accumulation", "long", "persistent", "stream", "finder"],
 )
 def test_lightning_ends_with_the_same_weights_early_stop_and_best_checkpoint(job):
     job = {"guard": True, **job}
@@ -64,23 +71,10 @@ def test_lightning_ends_with_the_same_weights_early_stop_and_best_checkpoint(job
     assert SAME in done.stderr
     assert "no leak found" not in done.stderr
     assert not list(Path("run").glob("restart*"))
+    assert not Path("crashed").exists()
     report = memguard.load_report("run")
     assert ([f.kind for f in report.findings], report.outcome) == (["native-growth"], "finished")
     assert re.match(r"memguard: 1 leak confirmed in \d+ epochs, with \d restart", str(report))
-
-
-@pytest.mark.slow
-def test_lightning_restarts_inside_an_epoch_that_does_not_fit_and_says_so():
-    done = to_the_end(LIGHTNING, {"guard": True, "batches": 90, "trainer": {"max_epochs": 1}})
-    assert result(done)[1] == 90
-    assert f"{DIFFERENT} from an unbroken run's: it restarted in the middle" in done.stderr
-
-
-@pytest.mark.slow
-def test_a_stream_that_would_begin_again_for_ever_ends_in_a_stop():
-    done = once(LIGHTNING, {"guard": True, "stream": True, "trainer": {"max_epochs": 1}})
-    assert done.returncode == 0
-    assert "not restarting: the epoch's stream" in done.stderr
 
 
 @pytest.mark.slow
@@ -122,27 +116,32 @@ def test_keras_ends_with_the_same_weights_history_and_log(backend):
 
 
 @pytest.mark.slow
-def test_a_loop_ends_with_the_same_weights_and_one_report():
-    assert result(to_the_end(LOOP, {})) == [unbroken(LOOP, {})[0], "finished", 1]
-
-
-@pytest.mark.slow
-def test_a_scheduler_that_was_not_given_is_owned_up_to():
-    assert "scheduler was not given" in to_the_end(LOOP, {"state": 0}).stderr
+def test_a_loop_with_unlisted_state_ends_with_the_same_weights_and_one_report():
+    job = {"state": 0, "thaws": True}
+    assert result(to_the_end(LOOP, job)) == [unbroken(LOOP, job)[0], "finished", 1]
 
 
 def test_an_epoch_that_would_be_repeated_for_ever_ends_in_a_stop():
     done = once(LOOP, {"batches": 200})
     assert result(done)[1] == "stopped"
     assert "not restarting: no epoch has ended" in done.stderr
+    (checkpoint,) = Path("run").glob("memguard-*.pt")
+    assert "last_epoch" in pytest.importorskip("torch").load(checkpoint)["state"][0]
 
 
 @pytest.mark.slow
-def test_a_kill_during_the_save_leaves_the_previous_state_whole():
-    statuses = [once(LOOP, {}, KILLED_IN_SAVE="1").returncode for _ in range(2)]
-    assert statuses == [75, -9]
-    done = to_the_end(LOOP, {})
-    assert result(done)[0] == unbroken(LOOP, {})[0]
+@pytest.mark.parametrize("script", [LOOP, KERAS_RUN], ids=["loop", "keras"])
+def test_a_point_that_the_last_release_left_is_resumed(script):
+    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE, "src"], capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the repository's history")
+    subprocess.run(["tar", "x"], input=archive.stdout, check=True)
+    release = {"PYTHONPATH": f"{Path('src').absolute()}:{ROOT}", "MEMGUARD_RUN_DIR": "run"}
+    assert run_python(script, "{}", LEAKY="1", **release).returncode == 75
+    done = once(script, {}, leaky="")
+    assert "restart 1 resumed" in done.stderr
+    assert "0.2.0 saved none of the program's own state" in done.stderr
+    assert result(done)[0] == unbroken(script, {})[0]
 
 
 @pytest.mark.slow

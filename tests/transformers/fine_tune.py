@@ -20,7 +20,12 @@ def keep(hook):
 class Hooks(transformers.TrainerCallback):
     def on_step_end(self, *_, **__):
         keep("step")
-        leak()
+        if not JOB.get("leaks_in_evaluation"):
+            leak()
+
+    def on_prediction_step(self, *_, **__):
+        if JOB.get("leaks_in_evaluation"):
+            leak()
 
     def on_save(self, *_, **__):
         keep("save")
@@ -35,7 +40,12 @@ class Hooks(transformers.TrainerCallback):
 
 def compute_metrics(_):
     keep("evaluation")
-    return {}
+    return {"score": -abs(trainer.state.epoch - 2)}
+
+
+def mask(rows):
+    x = torch.stack([row["input_ids"] for row in rows])
+    return {"input_ids": x * (torch.rand(x.shape) > 0.2), "labels": x}
 
 
 transformers.set_seed(0)
@@ -48,11 +58,15 @@ trainer = transformers.Trainer(
     model,
     transformers.TrainingArguments("out", **options),
     train_dataset=rows,
-    eval_dataset={"a": rows[:2], "b": rows[:2]} if JOB.get("two_sets") else rows[:2],
+    eval_dataset={"a": rows[:2], "b": rows[:2]}
+    if JOB.get("two_sets")
+    else rows[: JOB.get("held_out", 2)],
+    data_collator=mask if JOB.get("masks") else None,
     compute_metrics=compute_metrics,
     callbacks=[Hooks()],
 )
 trainer.add_callback(MemGuard(log_dir="run", **JOB.get("guard", {})))
 trainer.train()
 weights = sum(parameter.double().sum().item() for parameter in model.parameters())
-sys.stdout.write(json.dumps([weights, trainer.state.global_step, logged]) + "\n")
+best = trainer.state.best_model_checkpoint
+sys.stdout.write(json.dumps([weights, trainer.state.global_step, logged, best]) + "\n")

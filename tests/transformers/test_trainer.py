@@ -18,6 +18,8 @@ pytestmark = [
 
 SCRIPT = Path(__file__).with_name("fine_tune.py")
 OFTEN = {"eval_strategy": "steps", "eval_steps": 3, "save_strategy": "steps", "save_steps": 4}
+BEST = {"eval_strategy": "epoch", "save_strategy": "best", "metric_for_best_model": "score"}
+BEST |= {"load_best_model_at_end": True}
 
 
 def fine_tune(job, leaky="", folder="run"):
@@ -65,10 +67,21 @@ def test_on_limit_stop_leaves_a_checkpoint():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rows", "epochs"), [(100, 1), (10, 10)])
-def test_a_restart_ends_with_the_same_weights(rows, epochs):
-    job = {"rows": rows, "arguments": {"num_train_epochs": epochs}}
-    job["guard"] = {"on_limit": "restart"}
+def test_a_run_that_would_die_in_an_evaluation_is_saved_first():
+    job = {"rows": 120, "held_out": 120, "leaks_in_evaluation": True, "guard": {"on_limit": "stop"}}
+    job["arguments"] = {"eval_strategy": "steps", "eval_steps": 5, "per_device_eval_batch_size": 1}
+    assert result(fine_tune(job, leaky="1"))[1] == 5
+    assert list(Path("out").glob("memguard-*/checkpoint-5/trainer_state.json"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "job",
+    [{"rows": 100, "masks": True}, {"rows": 10, "arguments": {"num_train_epochs": 10, **BEST}}],
+    ids=["inside an epoch", "with a best checkpoint"],
+)
+def test_a_restart_ends_with_the_same_weights(job):
+    job = {**job, "guard": {"on_limit": "restart"}}
     done = fine_tune(job, leaky="1")
     assert done.returncode == 75, done.stderr[-3000:]
     for _ in range(3):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from memguard.analysis import thresholds
 from memguard.records import HOST
@@ -16,13 +17,15 @@ class Saving:
 
     shards: int = 1  # how many ranks' state this process gathers
     clones: bool = False  # it first copies each tensor where it is, to write in the background
+    copies: int = thresholds.COPIES_PER_SAVE  # of all that it writes, on the host at one time
+    pieces: Mapping[str, int] = field(default_factory=dict)  # by device: one tensor, or one unit
 
 
 def save_size(census: Census, saving: Saving, *, has_stepped: bool) -> Counter[str]:
-    sizes: Counter[str] = Counter()
+    sizes = Counter(saving.pieces)
     for device, parts in census.breakdown.items():
         to_come = 0 if has_stepped else thresholds.STATE_PER_PARAMETER * parts.parameters
         state = parts.parameters + parts.buffers + (parts.optimizer_state or to_come)
-        sizes[HOST] += thresholds.COPIES_PER_SAVE * state * saving.shards
+        sizes[HOST] += saving.copies * state * saving.shards
         sizes[device] += state * saving.clones
     return sizes

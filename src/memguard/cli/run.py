@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import sys
 import time
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from memguard.cli.launcher import launch
 from memguard.config import resolve_config
 from memguard.config.resolve import variables_for
 from memguard.config.values import unquoted
+from memguard.durable import drafted
 from memguard.integrations.restart.point import LAUNCHER
 from memguard.reporting.console import say
 from memguard.reporting.log import losses
@@ -79,7 +81,14 @@ def execute(arguments: argparse.Namespace) -> int:
         say(format_block(losses.refusal(folder, error)))
         environment[losses.FOLDER_STATE] = losses.REFUSED
     command = [sys.executable, *flags, *program]
-    return launch(command, environment, folder, enabled=config.enabled)
+    replays = config.enabled and (config.on_limit == "restart" or _asks_for_restarts(program[0]))
+    return launch(command, environment, folder, enabled=config.enabled, replays=replays)
+
+
+def _asks_for_restarts(script: str) -> bool:
+    """A guard that the script makes itself comes too late to have the set-up replayed."""
+    source = Path(script).read_bytes() if os.path.isfile(script) else b""
+    return bool(re.search(rb"on_limit\W+restart", source))
 
 
 def _check_program(program: list[str]) -> None:
@@ -106,10 +115,5 @@ def _settings(assignments: list[str]) -> dict[str, object]:
 
 
 def _save(options: dict[str, object], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{os.urandom(4).hex()}")  # the tasks of a Slurm step all write it
-    try:
+    with drafted(path) as draft:  # the tasks of a Slurm step all write it
         draft.write_text(yaml.safe_dump(options, sort_keys=False), encoding="utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

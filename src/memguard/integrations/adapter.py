@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from memguard.analysis.thresholds import BATCHES_BETWEEN_AGREEMENTS
-from memguard.errors import LeakError
+from memguard.errors import LeakError, LimitError, RestartError
+from memguard.guard.faults import Faults
 from memguard.guard.fit import Fit, Halt
 from memguard.guard.monitor import Monitor
 from memguard.integrations.metrics_feed import MetricsFeed
 from memguard.integrations.options import Configured
-from memguard.integrations.restart.point import EXIT_STATUS
-from memguard.integrations.restart.restarter import Restarter, Resumable
+from memguard.integrations.restart.point import DECLINED, EXIT_STATUS
+from memguard.integrations.restart.restarter import Restarter, Resumable, SaveError
 from memguard.records import Outcome
 
 _AGREEING = "agreeing with the other ranks"
+_UNSAVED = "the run stops unsaved"
+
+_stopped_at_the_limit: set[object] = set()  # in which process, and which test
 
 
 class Controls(Protocol):
@@ -54,15 +59,13 @@ class Adapter(Configured):
 
     def _prepare_restart(self, rank: int = 0, ranks: int = 1) -> Restarter | None:
         is_on = self.config.enabled and self.config.on_limit == "restart"
-        self._restarter = Restarter(rank, ranks) if is_on else None
+        self._restarter = Restarter(rank, ranks, self.config.drop) if is_on else None
         return self._restarter
 
     def _begin_fit(self, describe: Callable[[], Fit], *, training: bool = True) -> None:
         self._has_stopped = self._has_saved = False
         self._may_halt, self._trains = self._session.may_halt, training
         self._monitor = self._session.begin(describe)
-        if self._restarter and training:
-            self._restarter.announce(self._monitor)
 
     def _new_feed(self) -> MetricsFeed | None:
         """For a fit that has just begun, if it trains and its scalars are wanted."""
@@ -70,11 +73,13 @@ class Adapter(Configured):
         return MetricsFeed(self._monitor) if self._monitor and is_fed else None
 
     def _end_fit(self, controls: Controls) -> None:
+        finished = self._restarter if self._trains and not self._has_stopped else None
         try:
+            self._remark(finished.likeness() if finished else None)
             if self._monitor:
                 self._monitor.end_fit(Outcome.STOPPED if self._has_stopped else Outcome.FINISHED)
-            if self._restarter and self._trains and not self._has_stopped:
-                self._restarter.finish()
+            if finished:
+                finished.finish()
             self._raise_if_asked(controls)
         finally:
             self._let_go()
@@ -91,73 +96,119 @@ class Adapter(Configured):
     def _is_time_to_agree(self, batch: int, controls: Controls) -> bool:
         return self._may_halt and (controls.ranks == 1 or batch % BATCHES_BETWEEN_AGREEMENTS == 0)
 
-    def _obey(self, controls: Controls) -> bool:
+    def _obey(self, controls: Controls, *, in_validation: bool = False) -> bool:
         """Carry out a halt, if any rank wants one. Returns whether the fit is to end."""
         if (halt := self._agreed_halt(controls)) is None:
             return False
         if halt.save and not self._has_saved:
-            self._has_saved = True
-            if not halt.message:
+            if self._restarter and not halt.message:
+                if in_validation:
+                    self._refuse(controls, "a fit cannot be taken up inside a validation")
                 self._restart(controls, between_epochs=False)
             self._save(controls)
         _raise_for(halt)
+        if halt.save and not self._has_stopped:
+            self._raise_if_stopped_before()
         self._has_stopped = True
         controls.stop(at_once=halt.save)
         return True
+
+    def _raise_if_stopped_before(self) -> None:
+        """Or a search would go on to score trials that took a step or two."""
+        program = os.getpid(), os.environ.get("PYTEST_CURRENT_TEST")
+        if program in _stopped_at_the_limit:
+            self._abandon()
+            raise LimitError(
+                "memguard: this fit has no room to finish, and an earlier one was already "
+                "stopped at the limit"
+            )
+        _stopped_at_the_limit.add(program)
 
     def _obey_in_validation(self, controls: Controls) -> bool:
         """Returns whether the pass must end here. Ranks may differ in batches, so cannot agree."""
         monitor = self._monitor
         if not (monitor and monitor.halt and monitor.halt.save and controls.ranks == 1):
             return False
-        # A restart waits for the end of the epoch if it can.
+        # A restart waits for the end of the pass if it can.
         if not self._restarter or monitor.must_cut_validation(is_saved=False):
-            self._obey(controls)
+            self._obey(controls, in_validation=True)
         if must_cut := self._has_saved and monitor.must_cut_validation(is_saved=True):
             monitor.remark("the last validation was cut short, so its metrics are partial")
         return must_cut
 
-    def _wants_restart_now(self, controls: Controls) -> bool:
-        """Asked by every rank as an epoch ends: whether the next one would not fit."""
+    def _wants_restart(self, controls: Controls, *, between_epochs: bool) -> bool:
+        """Asked by every rank at once. As an epoch ends: whether the next one would not fit."""
         if self._restarter is None or self._has_stopped:
             return False
-        if self._monitor and not self._obstacle(controls, controls.resumable(between_epochs=True)):
+        if between_epochs and self._monitor and not self._obstacle(controls, between_epochs=True):
             self._monitor.look_ahead()
         halt = self._agreed_halt(controls)
         return halt is not None and halt.save and not halt.message
 
     def _restart_if_wanted(self, controls: Controls) -> None:
-        if self._wants_restart_now(controls):
+        if self._wants_restart(controls, between_epochs=True):
             self._restart(controls, between_epochs=True)
 
+    def _may_restart(self, controls: Controls, *, between_epochs: bool) -> bool:
+        obstacle = self._obstacle(controls, between_epochs=between_epochs)
+        if is_hindered := _on_any_rank(controls, obstacle is not None):
+            self._decline(controls, obstacle or "another rank cannot")
+        return not is_hindered
+
+    def _decline(self, controls: Controls, reason: str) -> None:
+        """A stop follows. A run that has been restarted is refused."""
+        if self._restarter and self._restarter.point:
+            self._refuse(controls, reason)
+        self._restarter = None
+        self._remark(f"{DECLINED}: {reason}")
+
     def _restart(self, controls: Controls, *, between_epochs: bool) -> None:
-        """End the process. If it cannot be done, say why and return, so that a stop follows."""
-        restarter, monitor, saved = self._restarter, self._monitor, None
-        if restarter is None:
+        """End the process, or raise. Returns only if a stop is to follow."""
+        restarter, monitor = self._restarter, self._monitor
+        if restarter is None or not self._may_restart(controls, between_epochs=between_epochs):
             return
+        self._before_restart()
         resumable = controls.resumable(between_epochs=between_epochs)
-        obstacle = self._obstacle(controls, resumable)
-        if _on_any_rank(controls, obstacle is not None):
-            self._restarter = None
-            self._remark(f"stopping and not restarting: {obstacle or 'another rank cannot'}")
+        try:
+            self._remark(restarter.save(resumable, monitor, partial(_on_any_rank, controls)))
+        except RestartError as refusal:
+            self._refuse(controls, str(refusal))
+        except SaveError as failure:
+            then = "trying to stop with a checkpoint"
+            self._faults.note("saving for a restart", failure.args[0], then)
+            self._decline(controls, "the save failed")
             return
-        with self._saving(controls, "saving for a restart", "trying to stop with a checkpoint"):
-            vote = partial(_on_any_rank, controls)
-            saved = restarter.save(resumable, monitor, vote, may_fail=controls.save_may_fail())
-        if saved is None:
-            self._restarter = None
-            return
-        self._remark(saved)
         if monitor:
             monitor.end_fit(Outcome.RESTARTED)
+        self._before_exit()
         _on_any_rank(controls, False)  # a launcher kills all ranks once the first has gone
         self._let_go()
         raise SystemExit(EXIT_STATUS)
 
-    def _obstacle(self, controls: Controls, resumable: Resumable) -> str | None:
-        if self._restarter and self._restarter.ranks != controls.ranks:
+    def _before_restart(self) -> None:
+        """The fit is about to be saved for a restart."""
+
+    def _before_exit(self) -> None:
+        """The fit is saved for a restart, and the framework is about to see ``SystemExit``."""
+
+    def _refuse(self, controls: Controls, reason: str) -> NoReturn:
+        """The rest of the script would take a model that is half trained for the result."""
+        self._remark(f"{DECLINED}: {reason}")
+        self._save(controls)
+        self._abandon()
+        words = f"memguard: memory is running out, and the run cannot restart: {reason}"
+        raise RestartError(words) from None
+
+    def _abandon(self) -> None:
+        if monitor := self._let_go():
+            monitor.end_fit(Outcome.STOPPED)
+
+    def _obstacle(self, controls: Controls, *, between_epochs: bool) -> str | None:
+        assert self._restarter
+        restarter, resumable = self._restarter, controls.resumable(between_epochs=between_epochs)
+        if restarter.ranks != controls.ranks:
             return "the ranks were joined or parted after the watch began"
-        return (self._restarter and self._restarter.obstacle()) or resumable.obstacle()
+        return restarter.obstacle() or resumable.obstacle() or restarter.futility(resumable)
 
     def _raise_if_asked(self, controls: Controls) -> None:
         if self.config.on_leak == "raise" and (halt := self._agreed_halt(controls)):
@@ -174,14 +225,14 @@ class Adapter(Configured):
         return None
 
     def _save(self, controls: Controls) -> None:
-        with self._saving(controls, "saving the checkpoint", "the run stops unsaved"):
+        self._has_saved = True
+        saving = self._faults.contain("saving the checkpoint", may_block=True, then=_UNSAVED)
+        with saving if controls.save_may_fail() else nullcontext():
             self._remark(controls.save(self._monitor))
 
-    def _saving(self, controls: Controls, part: str, then: str) -> AbstractContextManager[None]:
-        if not controls.save_may_fail():
-            return nullcontext()
-        faults = self._monitor.faults if self._monitor else self._session.faults
-        return faults.contain(part, may_block=True, then=then)
+    @property
+    def _faults(self) -> Faults:
+        return self._monitor.faults if self._monitor else self._session.faults
 
     def _remark(self, words: str | None) -> None:
         if words and self._monitor:

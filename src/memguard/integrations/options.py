@@ -9,6 +9,7 @@ from typing import Any
 from memguard.config import Config, resolve_config
 from memguard.errors import ConfigError
 from memguard.guard.session import Session
+from memguard.integrations.restart import files
 from memguard.records import Finding
 from memguard.reporting.report import Report
 
@@ -95,6 +96,8 @@ class Configured:
         super().__init__()
         self._session = Session(resolve_config(config, overrides | misspelt))
         self._session.on_finding = on_finding
+        if self.config.enabled and self.config.on_limit == "restart":
+            files.watch()
 
     @property
     def config(self) -> Config:

@@ -41,7 +41,7 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
     async_safe = True  # or Keras would wait for each step's logs, for every callback
     _supports_tf_logs = True  # the same, in tf_keras
     _training = _endless = False
-    _epoch = 0
+    _epoch = _origin = 0
     _feed: MetricsFeed | None = None
     _batch_metrics: dict[str, float] | None = None  # once this epoch has proved long
     _first_epoch: int | None = None
@@ -70,13 +70,14 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         self._begin(training=True)
         self._feed = self._new_feed()
         if self._restarter and self._restarter.point:
-            resume.skip_to(self.model, self._restarter.point.epoch)
+            given = call.variables(("fit",)).get("initial_epoch")
+            resume.skip_to(self.model, self._restarter.point.epoch, unless=given)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch, self._batch_metrics = epoch, None
         if self._first_epoch is None:
             self._first_epoch = epoch
-            self._halting(self._resume, always=True)
+            self._halting(self._begin_or_resume, always=True)
         elif self._restarter:
             self._halting(self._restart_if_wanted, always=True)
         if self._monitor:
@@ -148,19 +149,26 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
 
     @property
     def _controls(self) -> ModelControls:
-        return ModelControls(self.model, self._epoch, self._first_epoch or 0)
+        return ModelControls(self.model, self._epoch, self._first_epoch or 0, self._origin)
 
     def _find_restart(self) -> None:
         """As early as can be, but ``fit`` gives no parameters to a list that it did not build."""
         if self.config.on_limit == "restart" and self._restarter is None:
-            given = call.variables(("fit",))
-            if given and (restarter := self._prepare_restart()) and restarter.find_point():
-                resume.keep_csv_logs(given.get("callbacks"))
+            restarter = self._prepare_restart() if call.variables(("fit",)) else None
+            if restarter:
+                restarter.find_point()
 
-    def _resume(self, _controls: Controls) -> None:
-        if self._restarter and self._restarter.point:
-            resume.skip_to(self.model, None)  # or every later fit would begin there
-            resume.resume(self.model, call.variables(), self._restarter)
+    def _begin_or_resume(self, _controls: Controls) -> None:
+        restarter, self._origin = self._restarter, self._epoch
+        if restarter is None or not hasattr(self.model, "_initial_epoch"):
+            return
+        fit = self._controls.resumable(between_epochs=True)
+        if restarter.point:
+            resume.forget_the_skip(self.model)  # or every later fit would begin there
+        if restoration := restarter.begin(fit):
+            resume.resume(fit, restarter, restoration)
+            self._origin = restoration.extras.origin or 0
+        restarter.announce(self._monitor)
 
     def _begin(self, *, training: bool) -> None:
         self._training, params = training, self.params or {}

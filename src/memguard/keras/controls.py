@@ -13,8 +13,8 @@ from memguard.keras.resume import ResumableModel
 class ModelControls:
     ranks = 1  # with more, nothing asks for a halt
 
-    def __init__(self, model: Any, epoch: int = 0, first_epoch: int = 0) -> None:
-        self._model, self._epoch, self._first_epoch = model, epoch, first_epoch
+    def __init__(self, model: Any, epoch: int, first_epoch: int, origin: int) -> None:
+        self._model, self._epoch, self._starts = model, epoch, (first_epoch, origin)
 
     def on_any_rank(self, flag: bool) -> bool:
         return flag
@@ -23,7 +23,7 @@ class ModelControls:
         assert monitor is not None
         path = save_keras_model(self._model, checkpoint_stem(monitor))
         loader = "load_model" if path.suffix == ".keras" else "load_weights"
-        return f"resume with {loader}({str(path)!r}) and fit(..., initial_epoch={monitor.epoch})"
+        return f"resume with {loader}({str(path)!r}) and fit(..., initial_epoch={self._epoch})"
 
     def save_may_fail(self) -> bool:
         return True
@@ -36,7 +36,7 @@ class ModelControls:
 
     def resumable(self, *, between_epochs: bool) -> ResumableModel:
         found = variables(("fit",))
-        return ResumableModel(self._model, found, self._epoch, self._first_epoch, between_epochs)
+        return ResumableModel(self._model, found, self._epoch, *self._starts, between_epochs)
 
 
 def _spare_backup(callback: Any) -> None:

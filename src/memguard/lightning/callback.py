@@ -7,10 +7,11 @@ from typing import Any
 
 from memguard.integrations.adapter import Adapter
 from memguard.integrations.metrics_feed import MetricsFeed
+from memguard.integrations.restart import files
 from memguard.lightning import internals
 from memguard.lightning import trainer as trainers
 from memguard.lightning.packages import Callback
-from memguard.lightning.resume import resume
+from memguard.lightning.resume import EpochStart, ResumableTrainer, resume
 from memguard.records import Phase
 
 
@@ -27,7 +28,7 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
     clean-up and the checkpoint callbacks.
     """
 
-    _in_epoch = _has_trained = False
+    _in_epoch = _has_trained = _is_first_pass = False
     _controls: Any = None  # those of the fit that is under way
     _feed: MetricsFeed | None = None
     _evaluated = 0  # batches, counted over all the loaders of one pass
@@ -38,11 +39,14 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if trainers.is_fitting(trainer) and self is _last_guard(trainer):
             restarter = self._prepare_restart(trainer.global_rank, trainer.world_size)
-            if restarter and restarter.find_point(trainer.strategy.broadcast):
-                resume(trainer, restarter)
+            if restarter:
+                restarter.find_point(trainer.strategy.broadcast)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._begin(trainer)
+        if self._restarter and internals.can_restart(trainer):
+            internals.before_next_epoch(trainer, partial(self._begin_or_resume, trainer))
+        else:
+            self._begin(trainer)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._in_epoch = True
@@ -50,6 +54,8 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
             batches = trainers.count_batches(trainer.num_training_batches)
             endless = trainers.is_endless(trainer)
             self._monitor.begin_epoch(trainer.current_epoch, batches, endless=endless)
+        if self._restarter:
+            internals.before_next_pass(trainer, partial(self._note_epoch_start, trainer))
         if trainer.world_size == 1:
             self._raise_if_asked(self._controls)
 
@@ -70,7 +76,7 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
             self._log_metrics(trainer)
         # Stopping as an epoch starts would run the epoch-end hooks over no batch at all.
         if self._may_halt and self._is_time_to_agree(batch_idx, self._controls):
-            can_wait = self._restarter is not None and trainer.is_last_batch
+            can_wait = self._restarter and (trainer.is_last_batch or self._plans_restart(trainer))
             if not can_wait:
                 self._obey(self._controls)
 
@@ -78,12 +84,12 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         if self._monitor:
             self._monitor.enter(Phase.EPOCH_END)
             self._log_metrics(trainer)
-        if self._wants_restart_now(self._controls):
+        if self._wants_restart(self._controls, between_epochs=True):
             restart = partial(self._restart, self._controls, between_epochs=True)
             internals.before_next_epoch(trainer, restart)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        internals.cancel_before_next_epoch(trainer)
+        internals.cancel_waiting(trainer)
         try:
             self._end()
         finally:
@@ -145,7 +151,7 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         return {}
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        internals.cancel_before_next_epoch(trainer)
+        internals.cancel_waiting(trainer)
         self._fail(exception)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -156,6 +162,47 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         self._controls = trainers.TrainerControls(trainer)
         self._begin_fit(lambda: trainers.describe(trainer), training=trainers.is_fitting(trainer))
         self._feed = self._new_feed()
+
+    def _begin_or_resume(self, trainer: Any) -> bool:
+        """Returns whether the fit is to go on inside an epoch, whose start is not repeated."""
+        restarter, resumable = self._restarter, ResumableTrainer(trainer, between_epochs=True)
+        assert restarter
+        files.journal.made += internals.numbered_folders(trainer)
+        restoration = restarter.begin(resumable)
+        epoch_start = restoration and restoration.extras.epoch_start
+
+        def go_on() -> None:
+            if restoration:
+                resume(trainer, restarter, restoration)
+            self._begin(trainer)
+            self._controls.epoch_start = epoch_start
+            self._is_first_pass = restoration is None
+            restarter.announce(self._monitor)
+
+        if epoch_start:
+            internals.before_next_batch(trainer, go_on)
+        else:
+            go_on()
+        return bool(restoration and not restoration.extras.between_epochs)
+
+    def _note_epoch_start(self, trainer: Any) -> None:
+        is_first, self._is_first_pass, self._controls.epoch_start = self._is_first_pass, False, None
+        if not internals.is_inside_an_epoch(trainer):
+            with self._faults.contain("noting how the epoch starts"):
+                self._controls.epoch_start = EpochStart.now(trainer, is_first=is_first)
+
+    def _plans_restart(self, trainer: Any) -> bool:
+        """It comes before the next batch, when this one's validation and logging are done."""
+        controls = self._controls
+        if not self._wants_restart(controls, between_epochs=False):
+            return False
+        if not self._may_restart(controls, between_epochs=False):
+            return False
+        internals.before_next_batch(trainer, partial(self._restart, controls, between_epochs=False))
+        return True
+
+    def _before_exit(self) -> None:
+        self._controls.leave_without_alarm()
 
     def _log_metrics(self, trainer: Any) -> None:
         if self._feed:

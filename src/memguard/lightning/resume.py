@@ -1,21 +1,44 @@
-"""Lightning's side of a restart: its own checkpoint, and what that leaves out."""
+"""Lightning's side of a restart: its own checkpoint, and what that leaves out.
+
+A new process starts its fit as the first one did, with any tuner, sanity check and ``ckpt_path``.
+Only then, just before it would train, is it moved on to the restart point.
+"""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
 
+from memguard.errors import RestartError
+from memguard.integrations.checkpoints import structure_of
+from memguard.integrations.restart import workers
+from memguard.integrations.restart.inventory import Scope, by_class
+from memguard.integrations.restart.loaders import Ahead, Draws, find_place, samplers_of
+from memguard.integrations.restart.program import Restoration
 from memguard.integrations.restart.restarter import Restarter
 from memguard.lightning import internals
 
 _CHECKPOINT = "trainer.ckpt"
-_KNOWN_SAMPLERS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric")
+_SETTINGS = "max_epochs max_steps min_epochs min_steps precision gradient_clip_val".split()  # noqa: SIM905
+
+
+@dataclass(frozen=True)
+class EpochStart:
+    """What the order of an epoch's batches follows from."""
+
+    draws: Draws
+    is_first: bool  # its iterator was made as the fit was set up
+
+    @classmethod
+    def now(cls, trainer: Any, *, is_first: bool) -> EpochStart:
+        for loader in () if is_first else _loaders(trainer):
+            workers.note(loader)
+        return cls(Draws.of(_loaders(trainer)), is_first)
 
 
 @dataclass(frozen=True)
@@ -23,106 +46,132 @@ class _Extras:
     between_epochs: bool
     generators: list[torch.Tensor]
     checkpoint_folders: list[str | None]
+    epoch_start: EpochStart | None = None
 
 
 @dataclass(frozen=True)
 class ResumableTrainer:
     trainer: Any
-    first_step: int
-    first_epoch: int
     between_epochs: bool
+    epoch_start: EpochStart | None = None
 
     @property
-    def epoch(self) -> int:
-        return int(self.trainer.current_epoch)
+    def progress(self) -> tuple[int, int]:
+        return int(self.trainer.current_epoch), int(self.trainer.global_step)
+
+    def scope(self) -> Scope:
+        trainer, model = self.trainer, self.trainer.lightning_module
+        parts = internals.changing_parts(trainer)
+        roots = {"model": model, **by_class(trainer.callbacks), "datamodule": trainer.datamodule}
+        if not trainer.reload_dataloaders_every_n_epochs:
+            roots |= {
+                name: getattr(trainer, name) for name in ("train_dataloader", "val_dataloaders")
+            }
+        roots |= {name: part for name, (part, _) in parts.items()}
+        saved = [*model.parameters(), *trainer.optimizers]
+        under_way = [] if self.between_epochs else _loaders(trainer)
+        return Scope(roots, saved, list(parts.values()), under_way=under_way)
+
+    def settings(self) -> dict[str, object]:
+        settings = {name: str(getattr(self.trainer, name)) for name in _SETTINGS}
+        if not self.trainer.reload_dataloaders_every_n_epochs:
+            settings["number of batches"] = self.trainer.num_training_batches
+        return {**structure_of(self.trainer.lightning_module), **settings}
 
     def obstacle(self) -> str | None:
-        if not internals.can_restart(self.trainer):
-            return "this version of Lightning cannot be made to resume"
-        if self.trainer.global_step <= self.first_step:
-            return "the run has taken no step since it began or resumed"
-        if not self.between_epochs and self.epoch <= self.first_epoch and self._never_ends():
-            return "the epoch's stream does not fit, and would begin again each time"
+        is_able = internals.can_restart(self.trainer)
+        return None if is_able else "this version of Lightning cannot be made to resume"
+
+    def difference(self) -> str | None:
+        every = self.trainer.reload_dataloaders_every_n_epochs
+        if every and not (self.between_epochs and self.progress[0] % every == 0):
+            return "its loaders were made in training, and would be made anew"
+        if not (self.between_epochs or self.epoch_start):
+            return "this epoch was itself taken up in the middle, from your checkpoint"
         return None
 
-    def _never_ends(self) -> bool:
-        trainer = self.trainer
-        has_position = all(
-            hasattr(each, "state_dict") for each in _loaders(trainer.train_dataloader)
-        )
-        is_counted = trainer.max_steps >= 0 or math.isfinite(trainer.num_training_batches)
-        return not (has_position or is_counted)
+    def read_ahead(self) -> Ahead | None:
+        if self.between_epochs:
+            return None
+        drawn, rest = internals.batches_to_come(self.trainer)
+        return Ahead(drawn, list(islice(rest, 1)))
 
     def doubts(self) -> list[str]:
-        training = list(_loaders(self.trainer.train_dataloader))
-        loaders = [*training, *_loaders(self.trainer.val_dataloaders)]
-        doubts = {
-            "it restarted in the middle of an epoch": not self.between_epochs,
-            "the loaders are made anew in training": self.trainer.reload_dataloaders_every_n_epochs,
-            "persistent workers have random states of their own": any(
-                getattr(loader, "persistent_workers", False) for loader in loaders
-            ),
-            "the order of the data may have a state that cannot be saved": not all(
-                map(_has_a_known_order, training)
-            ),
-        }
-        return [words for words, holds in doubts.items() if holds]
+        return []
 
     def save(self, folder: Path) -> object:
         trainer = self.trainer
+        for logger in trainer.loggers:
+            logger.save()
         trainer.save_checkpoint(folder / _CHECKPOINT)
-        trainer.strategy.checkpoint_io.teardown()  # waits for one that writes in the background
-        internals.release_local_ranks(trainer)
+        internals.wait_for_the_save(trainer)
         return _Extras(
             self.between_epochs,
             [generator.get_state() for generator in _generators(trainer)],
             [getattr(callback, "dirpath", None) for callback in trainer.checkpoint_callbacks],
+            None if self.between_epochs else self.epoch_start,
         )
 
 
-def resume(trainer: Any, restarter: Restarter) -> None:
-    """Called as the fit is set up, before the checkpoint callbacks are."""
-    extras, restore_random_states = restarter.load()
-    internals.load_instead(trainer, str(restarter.folder / _CHECKPOINT))
-    # In a logger's new folder they would forget their best checkpoints.
-    for callback, folder in zip(
-        trainer.checkpoint_callbacks, extras.checkpoint_folders, strict=False
-    ):
-        if getattr(callback, "dirpath", folder) is None:
-            callback.dirpath = folder
-
-    def go_on() -> None:
-        if extras.between_epochs:
-            internals.forget_the_resume(trainer)
-        restore_random_states()
+def resume(trainer: Any, restarter: Restarter, restoration: Restoration) -> None:
+    """Called as the first epoch would begin, or its first batch if the point is inside one."""
+    extras, start = restoration.extras, restoration.extras.epoch_start
+    with restarter.refusing():
+        first = start.draws.streams["torch"] if start and start.is_first else None
+        if first is not None and not torch.equal(first, torch.get_rng_state()):
+            raise RestartError("the set-up drew other random numbers, which order the first epoch")
+        internals.rewind_count_of_batches(trainer)
+        restoration.put_back()
+        # In another folder they would forget their best checkpoints.
+        for each, folder in zip(
+            trainer.checkpoint_callbacks, extras.checkpoint_folders, strict=False
+        ):
+            if folder is not None:
+                each.dirpath = folder
+        is_exact = extras.between_epochs or start is not None  # 0.2.0 saved inside a batch
+        internals.restore(trainer, str(restarter.folder / _CHECKPOINT), as_if_unbroken=is_exact)
         for generator, state in zip(_generators(trainer), extras.generators, strict=False):
             generator.set_state(state)
+        if start:
+            _find_the_batch(trainer, start, restoration)
+    restoration.restore_random_states()
 
-    internals.before_next_epoch(trainer, go_on)
+
+def _find_the_batch(trainer: Any, start: EpochStart, restoration: Restoration) -> None:
+    loaders, has_begun = _loaders(trainer), start.is_first
+    if all(hasattr(loader, "load_state_dict") for loader in loaders):
+        internals.begin_pass(trainer)
+        internals.skip_batches_done(trainer, by_reading=False)
+        restoration.put_back()
+        return
+
+    def read() -> tuple[list[Any], Iterator[Any]]:
+        nonlocal has_begun
+        if not has_begun:
+            internals.begin_pass(trainer)
+            if start.is_first:
+                start.draws.restore(loaders)
+        has_begun = False
+        internals.skip_batches_done(trainer, by_reading=True)
+        return internals.batches_to_come(trainer)
+
+    find_place(loaders, start.draws, restoration.ahead, read, restoration.restore_all)
+    internals.batches_to_come(trainer)[0][:] = restoration.ahead.drawn
 
 
-def _loaders(nest: object) -> Iterator[Any]:
+def _loaders(trainer: Any) -> list[Any]:
+    return list(_flat(trainer.train_dataloader))
+
+
+def _flat(nest: object) -> Iterator[Any]:
     if isinstance(nest, Mapping | list | tuple):
         for each in nest.values() if isinstance(nest, Mapping) else nest:
-            yield from _loaders(each) if not torch.is_tensor(each) else ()
+            yield from _flat(each) if not torch.is_tensor(each) else ()
     elif nest is not None:
         yield nest
 
 
-def _samplers(loader: Any) -> list[Any]:
-    batches = getattr(loader, "batch_sampler", None)
-    found = [getattr(loader, "sampler", None), batches, getattr(batches, "sampler", None)]
-    return [sampler for sampler in found if sampler is not None]
-
-
-def _generators(trainer: Any) -> Iterator[torch.Generator]:
-    for loader in _loaders(trainer.train_dataloader):
-        for owner in (loader, *_samplers(loader)):
-            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
-                yield generator
-
-
-def _has_a_known_order(loader: object) -> bool:
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        return False
-    return all(type(s).__module__.partition(".")[0] in _KNOWN_SAMPLERS for s in _samplers(loader))
+def _generators(trainer: Any) -> list[torch.Generator]:
+    owners = (each for loader in _loaders(trainer) for each in (loader, *samplers_of(loader)))
+    generators = (getattr(owner, "generator", None) for owner in owners)
+    return [each for each in generators if isinstance(each, torch.Generator)]

@@ -6,13 +6,16 @@ import math
 import os
 import weakref
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from memguard.analysis.save_size import Saving
+from memguard.durable import drafted
 from memguard.guard.fit import Fit
 from memguard.guard.monitor import Monitor
-from memguard.integrations.checkpoints import checkpoint_name
-from memguard.lightning.resume import ResumableTrainer
+from memguard.integrations.checkpoints import checkpoint_name, largest_unit
+from memguard.lightning import internals
+from memguard.lightning.resume import EpochStart, ResumableTrainer
 from memguard.measure.walk.roots import Subject
 
 _DEFAULT_EPOCHS = 1000  # what Lightning plans when the user plans nothing
@@ -59,7 +62,9 @@ def _saving(trainer: Any) -> Saving:
         or getattr(strategy, "_save_distributed_checkpoint", None) is False  # ModelParallelStrategy
     )
     clones = any(cls.__name__ == "AsyncCheckpointIO" for cls in type(strategy.checkpoint_io).mro())
-    return Saving(trainer.world_size if is_gathered and trainer.is_global_zero else 1, clones)
+    shards = trainer.world_size if is_gathered and trainer.is_global_zero else 1
+    pieces = largest_unit(strategy.model, trainer.world_size) if is_gathered else {}
+    return Saving(shards, clones, pieces=pieces)
 
 
 def count_batches(batches: float | list[float]) -> int | None:
@@ -83,8 +88,9 @@ def _batches_planned(trainer: Any) -> int | None:
 class TrainerControls:
     def __init__(self, trainer: Any) -> None:
         self._trainer: Any = weakref.proxy(trainer)
+        self._reference = weakref.ref(trainer)
         self._minimum: tuple[int | None, int | None] | None = None  # the user's epochs and steps
-        self._start: tuple[int, int] = trainer.global_step, trainer.current_epoch
+        self.epoch_start: EpochStart | None = None
         self.ranks: int = trainer.world_size
 
     def on_any_rank(self, flag: bool) -> bool:
@@ -95,7 +101,12 @@ class TrainerControls:
         trainer = self._trainer
         folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
         name = checkpoint_name(trainer.current_epoch, trainer.global_step) + ".ckpt"
-        trainer.save_checkpoint(path := os.path.join(folder, name))
+        if "://" in (path := os.path.join(folder, name)):  # an upload appears whole or not at all
+            trainer.save_checkpoint(path)
+        else:
+            with drafted(Path(path), shared=True, publishes=trainer.is_global_zero) as draft:
+                trainer.save_checkpoint(draft)
+                internals.wait_for_the_save(trainer)
         return f"resume with fit(..., ckpt_path={path!r})"
 
     def save_may_fail(self) -> bool:
@@ -109,7 +120,10 @@ class TrainerControls:
             self._set_minimum(0, None)
 
     def resumable(self, *, between_epochs: bool) -> ResumableTrainer:
-        return ResumableTrainer(self._trainer, *self._start, between_epochs)
+        return ResumableTrainer(self._reference(), between_epochs, self.epoch_start)
+
+    def leave_without_alarm(self) -> None:
+        internals.leave_without_alarm(self._trainer)
 
     def restore(self) -> None:
         if self._minimum is not None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from operator import length_hint
 from typing import Any, NoReturn, TypeVar
 
+from memguard.analysis.save_size import Saving
 from memguard.guard.faults import Faults
 from memguard.guard.fit import Fit
 from memguard.integrations.adapter import Adapter
@@ -58,7 +60,7 @@ class LoopAdapter(Adapter):
 
     def exit_block(self, error: BaseException | None) -> bool:
         """Returns False for an error that is the program's."""
-        self.controls.own_save, self.controls.state = None, []
+        self.controls.own_save, self.controls.state, self.controls.epochs = None, [], None
         if error is not None and not isinstance(error, _Stop):
             self._fail(error)
             return False
@@ -69,11 +71,8 @@ class LoopAdapter(Adapter):
         first = epochs.start if type(epochs) is range and epochs.step == 1 else 0  # a resume
         with suppress(OverflowError):
             if self._monitor and (planned := length_hint(epochs)):
-                self._monitor.position.planned_epochs = first + planned
-        resumes_at = self._resume(first)
-        for number, epoch in enumerate(epochs, first):
-            if number < resumes_at:
-                continue
+                self._monitor.position.planned_epochs = self.controls.planned = first + planned
+        for number, epoch in self._those_left(epochs, first):
             self.controls.epoch = number
             if self._restarter and self.has_started:
                 self._restart_if_wanted(self._current_controls())
@@ -152,22 +151,25 @@ class LoopAdapter(Adapter):
             self._monitor.end_validation()
             self._monitor.enter(Phase.TRAIN)
 
-    def _resume(self, first: int) -> int:
-        """Put back what a restart saved, and return the first epoch that is yet to be run."""
+    def _begin_fit(self, describe: Callable[[], Fit], *, training: bool = True) -> None:
+        saving = self.controls.saving if self.config.on_limit != "warn" else Saving
+        super()._begin_fit(lambda: replace(describe(), saving=saving()), training=training)
+
+    def _before_restart(self) -> None:
+        if self.controls.own_save:
+            self.controls.own_save()
+
+    def _those_left(self, epochs: Iterable[_Item], first: int) -> Iterator[tuple[int, _Item]]:
+        """Numbered, from the first that a restart has yet to run, with what that saved put back."""
         restarter, controls = self._restarter, self.controls
-        if controls.first_epoch is not None:  # a second loop over epochs would be repeated whole
-            controls.first_epoch = sys.maxsize
-            return first
-        controls.first_epoch = first
-        if restarter is None or restarter.point is None:
-            return first
-        controls.first_epoch = max(first, restarter.point.epoch)
-        if (resumable := controls.resumable(between_epochs=True)).is_restorable:
-            resumable.load(restarter.folder)
-            first = controls.first_epoch
-        _, restore_random_states = restarter.load()
-        restore_random_states()
-        return first
+        is_second = controls.first_epoch is not None  # such a loop would be repeated whole
+        controls.first_epoch = sys.maxsize if is_second else first
+        if restarter is None or is_second:
+            return enumerate(epochs, first)
+        controls.epoch, controls.epochs = first, epochs
+        numbered = controls.resumable(between_epochs=True).take_up(restarter, epochs)
+        restarter.announce(self._monitor)
+        return numbered
 
     def _can_wait_for_the_epochs_end(self, phase: Phase) -> bool:
         if phase is Phase.VALIDATION and self._monitor:

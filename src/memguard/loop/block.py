@@ -45,8 +45,8 @@ def watch(
         model: A torch module, a Keras or TensorFlow model, or a pytree of JAX arrays.
         optimizer: An optimizer, a list of them, or a pytree of optimizer state.
         save: Writes your own checkpoint when ``on_limit="stop"`` ends the loop.
-        state: What else ``on_limit="restart"`` must put back, such as a scheduler or a scaler:
-            objects with ``state_dict`` and ``load_state_dict``.
+        state: What else a stop's checkpoint is to hold, such as a scheduler or a scaler: objects
+            with ``state_dict`` and ``load_state_dict``.
         **options: ``config`` and the options, as for the callbacks.
     """
     return Watch(LoopAdapter(LoopControls(model, optimizer, save, state), options))

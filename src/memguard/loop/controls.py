@@ -7,11 +7,12 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from memguard.analysis.save_size import Saving
 from memguard.guard.monitor import Monitor
-from memguard.integrations.checkpoints import save_loop_state
+from memguard.integrations.checkpoints import largest_tensor, save_loop_state
 from memguard.integrations.ranks import on_any_rank
-from memguard.integrations.restart.loops import ResumableLoop
 from memguard.interpreter.introspect import instance_dict, is_a
+from memguard.loop.resume import ResumableLoop
 from memguard.measure.walk.roots import Subject, find_variable, variable_of
 from memguard.runtimes.torch_optimizers import inner_optimizer
 
@@ -33,6 +34,8 @@ class LoopControls:
                 )
         self.ranks, self.epoch = 1, 0
         self.first_epoch: int | None = None
+        self.planned: int | None = None  # the epoch before which the loop ends
+        self.epochs: object = None  # what it runs over
         self._model = _reference(model)
         self._optimizers = [_reference(each) for each in _listed(optimizer)]
 
@@ -52,7 +55,7 @@ class LoopControls:
         if self.own_save is not None or monitor is None:
             return None
         subject = self.subject()
-        if path := save_loop_state(subject.model, subject.optimizers, monitor):
+        if path := save_loop_state(subject.model, subject.optimizers, monitor, self.state):
             return f"saved a checkpoint to {path}"
         return "no checkpoint was written: pass save= to memguard.watch for this model"
 
@@ -62,12 +65,15 @@ class LoopControls:
     def stop(self, *, at_once: bool) -> None:
         """The loop's own methods end it."""
 
+    def saving(self) -> Saving:
+        if not self.resumable(between_epochs=True).is_torch:
+            return Saving()
+        # The program's own save may first copy all of it to the host.
+        return Saving(copies=int(self.own_save is not None), pieces=largest_tensor(self.model()))
+
     def resumable(self, *, between_epochs: bool) -> ResumableLoop:
-        subject = self.subject()
-        others = [*subject.optimizers, *self.state]
-        return ResumableLoop(
-            subject.model, others, self.own_save, self.epoch, self.first_epoch, between_epochs
-        )
+        optimizers = [inner_optimizer(each()) for each in self._optimizers]
+        return ResumableLoop(self, self.model(), optimizers, between_epochs)
 
 
 def _listed(optimizer: Any) -> list[object]:

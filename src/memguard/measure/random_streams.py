@@ -38,8 +38,8 @@ def host_streams() -> Iterator[Stream]:
 
 
 def _accelerator_streams() -> Iterator[Stream]:
-    if not (torch := sys.modules.get("torch")):
-        return
+    if not (torch := sys.modules.get("torch")) or torch.utils.data.get_worker_info():
+        return  # a forked worker must not touch a device
     for kind in ("cuda", "xpu"):
         if (device := getattr(torch, kind, None)) and device.is_initialized():
             yield Stream(kind, device.get_rng_state_all, partial(_put_on_cards, device))

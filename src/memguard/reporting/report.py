@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -77,7 +77,7 @@ class Report:
         log_dir: Path | None = None,
     ) -> Report:
         """Join what several ranks, or several call sites, have concluded."""
-        by_rank = tuple(sorted(summaries, key=lambda summary: summary.rank))
+        by_rank = tuple(_outlived(sorted(summaries, key=lambda summary: summary.rank)))
         findings = _merge_findings(by_rank)
         overhead: dict[int, float] = {}
         for summary in by_rank:
@@ -177,6 +177,20 @@ class Report:
 
     def _footnotes(self) -> list[wording.Row]:
         return [("note", remark) for remark in self.remarks] + text.log_rows(self.log_dir)
+
+
+def _outlived(summaries: Sequence[Summary]) -> Iterator[Summary]:
+    """However a process ended, it was only a restart if a later one has taken the run up.
+
+    The epochs of one that resumed and saved no new point have been run again.
+    """
+    for summary in summaries:
+        resumes = (each.resumed_at or 0 for each in summaries if each.rank == summary.rank)
+        is_outlived = max(resumes) > (summary.resumed_at or 0)
+        if is_outlived and summary.outcome not in (Outcome.RESTARTED, Outcome.FINISHED):
+            epochs = 0 if summary.resumed_at else summary.epochs
+            summary = replace(summary, outcome=Outcome.RESTARTED, epochs=epochs)
+        yield summary
 
 
 def _merge_findings(summaries: Sequence[Summary]) -> list[Finding]:

@@ -10,7 +10,9 @@ from typing import Any
 from memguard.integrations.adapter import Adapter
 from memguard.integrations.metrics_feed import MetricsFeed
 from memguard.integrations.ranks import from_first_rank
+from memguard.integrations.restart import files
 from memguard.records import Phase
+from memguard.transformers import resume
 from memguard.transformers import trainer as trainers
 
 try:
@@ -20,6 +22,12 @@ except ImportError as error:
         "memguard.transformers needs Hugging Face's Trainer: "
         "pip install transformers accelerate torch"
     ) from error
+
+_AFTER_A_STEP = "_maybe_log_save_evaluate"
+
+
+class _Cut(BaseException):
+    """Leaves an evaluation that would not fit."""
 
 
 class MemGuard(Adapter, TrainerCallback):  # type: ignore[misc]
@@ -39,10 +47,14 @@ class MemGuard(Adapter, TrainerCallback):  # type: ignore[misc]
     _feed: MetricsFeed | None = None
     _length: int | None = None  # of an epoch, in steps
     _epoch = _step = 0  # the next to begin
+    _has_begun = _can_cut = False
+    _pending: Callable[[], None] | None = None  # a resume that waits for the first step
     _evaluated = _sets_left = 0  # of the evaluation that is under way: batches, and datasets
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_trainer": None, "_controls": None, "_feed": None}
+        return super().__getstate__() | dict.fromkeys(
+            ("_trainer", "_controls", "_feed", "_pending")
+        )
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._begin(args, state, given["model"], training=True)
@@ -55,8 +67,15 @@ class MemGuard(Adapter, TrainerCallback):  # type: ignore[misc]
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._end_evaluation()
-        if self._controls:
+        if self._restarter and not self._has_begun:
+            self._begin_or_resume()
+        elif self._controls:
             self._restart_if_wanted(self._controls)
+        if self._restarter and not self._pending:
+            self._controls.epoch_start = None
+            with self._faults.contain("noting how the epoch starts"):
+                if not self._step:
+                    self._controls.epoch_start = resume.epoch_start(self._find_trainer())
         if self._monitor:
             is_only = self._epoch == 0 and state.max_steps <= (self._length or state.max_steps)
             self._monitor.begin_epoch(self._epoch, self._length, endless=is_only)
@@ -65,6 +84,9 @@ class MemGuard(Adapter, TrainerCallback):  # type: ignore[misc]
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self._sets_left:
             self._end_evaluation()
+        if pending := self._pending:
+            self._pending = None
+            pending()
         if self._monitor:
             self._monitor.begin_batch(self._step)
         if self._restarter and self._step:  # here the last step's evaluation and save are done
@@ -87,6 +109,7 @@ class MemGuard(Adapter, TrainerCallback):  # type: ignore[misc]
         if self._monitor:
             self._monitor.enter(Phase.EPOCH_END)
         self._log_metrics()
+        control.should_evaluate &= not self._has_saved
         self._enter_what_follows(control)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
@@ -97,6 +120,11 @@ class MemGuard(Adapter, TrainerCallback):  # type: ignore[misc]
         self._evaluated += 1
         if self._monitor:
             self._monitor.between_batches(self._evaluated, Phase.VALIDATION)
+        if self._may_halt and self._trains:
+            must_cut = self._obey_in_validation(self._controls)
+            control.should_training_stop |= self._has_stopped
+            if must_cut and self._can_cut:
+                raise _Cut
 
     def on_evaluate(self, args: Any, state: Any, control: Any, *_: Any, **given: Any) -> None:
         if self._sets_left > 1:
@@ -128,14 +156,48 @@ class MemGuard(Adapter, TrainerCallback):  # type: ignore[misc]
         try:
             restarter = self._prepare_restart(trainer.args.process_index, trainer.args.world_size)
             if restarter and restarter.find_point(partial(from_first_rank, model=trainer.model)):
-                kwargs.pop("resume_from_checkpoint", None)
-                args = (trainers.checkpoint_in(restarter.folder), *args[1:])
+                files.put_back()  # the Trainer forgets a best checkpoint that is not there
+                given = args[0] if args else kwargs.pop("resume_from_checkpoint", None)
+                path = resume.later_checkpoint(restarter.folder, given, trainer.args.output_dir)
+                args = (path, *args[1:])
+            if self._session.may_halt and hasattr(trainer, _AFTER_A_STEP):
+                setattr(
+                    trainer, _AFTER_A_STEP, partial(self._cutting, getattr(trainer, _AFTER_A_STEP))
+                )
             return train(trainer, *args, **kwargs)
         except BaseException as error:
             self._fail(error)
             raise
         finally:
-            self._trainer = self._controls = self._feed = None
+            vars(trainer).pop(_AFTER_A_STEP, None)
+            self._trainer = self._controls = self._feed = self._pending = None
+            self._has_begun = False
+
+    def _cutting(self, evaluate_and_save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._can_cut = True
+        try:
+            evaluate_and_save(*args, **kwargs)
+        except _Cut:
+            control = self._find_trainer().control
+            control.should_evaluate = control.should_save = False
+            self._end_evaluation()
+        finally:
+            self._can_cut = False
+
+    def _begin_or_resume(self) -> None:
+        restarter, trainer, self._has_begun = self._restarter, self._find_trainer(), True
+        assert restarter
+        fit = self._controls.resumable(between_epochs=True)
+        if restoration := restarter.begin(fit):
+            go_on = partial(resume.resume, trainer, restarter, restoration)
+            if restoration.ahead:
+                resume.resume_the_pass(restarter, restoration)
+                self._controls.epoch_start = restoration.extras.epoch_start
+            if self._step:
+                self._pending = go_on
+            else:
+                go_on()
+        restarter.announce(self._monitor)
 
     def _find_trainer(self) -> Any:
         return self._trainer and self._trainer()
@@ -146,7 +208,6 @@ class MemGuard(Adapter, TrainerCallback):  # type: ignore[misc]
             self._trainer or (lambda: None),
             weakref.ref(model),
             args.world_size if training else 1,
-            state.global_step,
         )
         describe = partial(trainers.describe, self._find_trainer(), args, state, model)
         self._begin_fit(partial(describe, training=training), training=training)
@@ -163,16 +224,17 @@ class MemGuard(Adapter, TrainerCallback):  # type: ignore[misc]
 
     def _enter_what_follows(self, control: Any) -> None:
         if control.should_evaluate:
-            sets = getattr(self._find_trainer(), "eval_dataset", None)
-            self._begin_evaluation(sets=len(sets) if isinstance(sets, dict) else 1)
+            sets = getattr(trainer := self._find_trainer(), "eval_dataset", None)
+            batches = trainers.count_evaluation(trainer)
+            self._begin_evaluation(sets=len(sets) if isinstance(sets, dict) else 1, batches=batches)
         elif control.should_save and self._monitor:
             self._monitor.enter(Phase.CHECKPOINT)
 
-    def _begin_evaluation(self, *, sets: int) -> None:
+    def _begin_evaluation(self, *, sets: int, batches: int | None = None) -> None:
         self._end_evaluation()
         self._evaluated, self._sets_left = 0, sets
         if self._monitor:
-            self._monitor.begin_validation()
+            self._monitor.begin_validation(batches)
             self._monitor.between_batches(0, Phase.VALIDATION)
 
     def _end_evaluation(self) -> None:

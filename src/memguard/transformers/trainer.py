@@ -9,12 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from memguard.analysis.save_size import Saving
+from memguard.durable import drafted
 from memguard.guard.fit import Fit
 from memguard.guard.monitor import Monitor
-from memguard.integrations.checkpoints import checkpoint_name
+from memguard.integrations.checkpoints import checkpoint_name, largest_unit
 from memguard.integrations.ranks import on_any_rank
+from memguard.integrations.restart.loaders import Draws
 from memguard.measure.walk.roots import Subject
 from memguard.runtimes.torch_optimizers import inner_optimizer
+from memguard.transformers.resume import ResumableTrainer, save_into
 
 _PRINTERS = ("transformers.trainer_callback", "transformers.utils.notebook")  # their modules
 
@@ -44,6 +48,7 @@ def describe(trainer: Any, args: Any, state: Any, model: Any, *, training: bool)
         steps=state.max_steps - state.global_step if training else None,
         rank=args.process_index,
         ranks=args.world_size,
+        saving=_saving(trainer, args),
     )
 
 
@@ -64,29 +69,32 @@ def log(trainer: Any, metrics: Mapping[str, float], sender: object) -> None:
             each.on_log(trainer.args, trainer.state, trainer.control, logs=dict(metrics), **given)
 
 
-def checkpoint_in(folder: Path) -> str:
-    return str(next(folder.glob("checkpoint-*")))
+def count_evaluation(trainer: Any) -> int | None:
+    """The batches of all its evaluation sets, on one rank."""
+    if trainer is None:
+        return None
+    sets = trainer.eval_dataset
+    size = trainer.args.eval_batch_size * trainer.args.world_size
+    counts = [
+        count_steps(each, size) for each in (sets.values() if isinstance(sets, dict) else [sets])
+    ]
+    return None if None in counts else sum(filter(None, counts))
 
 
-def _save_into(trainer: Any, folder: Path) -> Path:
-    """A collective. In a folder of its own, so that it rotates none of the user's away."""
-    args = trainer.args
-    ours = {"output_dir": str(folder), "save_only_model": False, "push_to_hub": False}
-    theirs = {name: getattr(args, name) for name in ours}
-    vars(args).update(ours)
-    try:
-        trainer._save_checkpoint(trainer.model_wrapped, trial=None)
-    finally:
-        vars(args).update(theirs)
-    return folder / f"checkpoint-{trainer.state.global_step}"
+def _saving(trainer: Any, args: Any) -> Saving:
+    """The model goes to the host whole, and the optimizer a tensor at a time."""
+    if not getattr(trainer, "is_fsdp_enabled", False):
+        return Saving(copies=1)
+    shards = args.world_size if args.process_index == 0 else 1
+    return Saving(shards, copies=1, pieces=largest_unit(trainer.model_wrapped, args.world_size))
 
 
-@dataclass(frozen=True)
+@dataclass
 class TrainerControls:
     find_trainer: Callable[[], Any]
     find_model: Callable[[], Any]
     ranks: int
-    first_step: int
+    epoch_start: Draws | None = None
 
     def on_any_rank(self, flag: bool) -> bool:
         return on_any_rank(flag, self.find_model())
@@ -95,7 +103,11 @@ class TrainerControls:
         if not hasattr(trainer := self.find_trainer(), "_save_checkpoint"):
             return "no checkpoint was written: this Trainer does not train through Trainer.train"
         name = checkpoint_name(int(trainer.state.epoch or 0), trainer.state.global_step)
-        path = _save_into(trainer, Path(trainer.args.output_dir, name))
+        folder, is_first = Path(trainer.args.output_dir, name), trainer.args.process_index == 0
+        with drafted(folder, shared=True, publishes=is_first) as draft:
+            path = folder / save_into(trainer, draft).name
+            if self.ranks > 1:
+                self.on_any_rank(False)  # all have written
         return f"resume with train(resume_from_checkpoint={str(path)!r})"
 
     def save_may_fail(self) -> bool:
@@ -105,44 +117,4 @@ class TrainerControls:
         """The callback sets the flag, on the ``control`` that its hook was given."""
 
     def resumable(self, *, between_epochs: bool) -> ResumableTrainer:
-        return ResumableTrainer(self.find_trainer(), self.first_step, between_epochs)
-
-
-@dataclass(frozen=True)
-class ResumableTrainer:
-    """The Trainer's own resume finds its place inside an epoch, and its random states."""
-
-    trainer: Any
-    first_step: int
-    between_epochs: bool
-
-    @property
-    def epoch(self) -> int:
-        return int(self.trainer.state.epoch or 0)
-
-    def obstacle(self) -> str | None:
-        if not hasattr(self.trainer, "_save_checkpoint"):
-            return "this Trainer does not train through Trainer.train"
-        if self.trainer.state.is_hyper_param_search:
-            return "running the script again would repeat the search"
-        if self.trainer.state.global_step <= self.first_step:
-            return "no step has been taken since the run began or resumed"
-        return None
-
-    def doubts(self) -> list[str]:
-        args, handler = self.trainer.args, self.trainer.callback_handler
-        has_state = any(callable(getattr(each, "state", None)) for each in handler.callbacks)
-        doubts = {
-            "ignore_data_skip began its epoch again": args.ignore_data_skip
-            and not self.between_epochs,
-            "it restarted inside an epoch, which matters if loading draws random numbers": (
-                not self.between_epochs
-            ),
-            "persistent workers began afresh": args.dataloader_persistent_workers,
-            "callbacks began afresh, without restore_callback_states_from_checkpoint": has_state
-            and not args.restore_callback_states_from_checkpoint,
-        }
-        return [words for words, holds in doubts.items() if holds]
-
-    def save(self, folder: Path) -> None:
-        _save_into(self.trainer, folder)
+        return ResumableTrainer(self.find_trainer(), between_epochs, self.epoch_start)

@@ -12,6 +12,7 @@ import sys
 
 TYPE_CHECKING = False  # importing typing would slow down every process
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
@@ -24,11 +25,12 @@ _INSTALLERS = {
     "transformers.trainer": "guard_transformers",
     "torch": "guard_loops",
 }
+_replaying: dict[str, Callable[[ModuleType], None]] = {}  # by library, under on_limit: restart
 
 
 class _FrameworkFinder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _INSTALLERS:
+        if name not in _INSTALLERS and name not in _replaying:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
@@ -57,13 +59,29 @@ class _GuardingLoader:
             return _say_unguarded(name, error)
         with signals.deferred():
             try:
-                getattr(importlib.import_module("memguard.cli.attach"), _INSTALLERS[name])(module)
+                if name in _replaying:
+                    _replaying[name](module)
+                if installer := _INSTALLERS.get(name):
+                    getattr(importlib.import_module("memguard.cli.attach"), installer)(module)
             except Exception as error:
                 _say_unguarded(name, error)
 
 
 def _say_unguarded(name: str, error: Exception) -> None:
-    print(f"memguard: cannot guard {name} in this process: {error!r}", file=sys.stderr)
+    try:
+        reason = importlib.import_module("memguard.records.redaction").redact(repr(error))
+    except (ImportError, SyntaxError, TypeError):  # the message may hold a secret
+        reason = type(error).__name__
+    print(f"memguard: cannot guard {name} in this process: {reason}", file=sys.stderr)
+
+
+def _begin_replay() -> None:
+    """Before the program's first line, since its set-up is to run the same way each time."""
+    try:
+        replay = _import_early("memguard.integrations.restart.replay")
+    except (ImportError, SyntaxError, TypeError):  # another, older interpreter
+        return
+    _replaying.update(replay.begin())
 
 
 def _watch_from_the_start() -> None:
@@ -75,18 +93,23 @@ def _watch_from_the_start() -> None:
     is_a_script = script.endswith(".py") and not is_installed
     if not (is_launched or is_a_script or (script == "-m" and "TORCHELASTIC_RUN_ID" in os.environ)):
         return
-    # The script's folder is not on the path yet, and memguard must know which names it will take.
-    folder = os.path.dirname(os.path.realpath(script)) if os.path.isfile(script) else os.getcwd()
     try:
-        importlib.import_module("memguard")
-        sys.path.insert(0, folder)
-        try:
-            importlib.import_module("memguard.auto.watcher").watch_the_program()
-        finally:
-            sys.path.remove(folder)
+        _import_early("memguard.auto.watcher").watch_the_program()
     except Exception as error:
         if is_launched:  # any other may be an interpreter without memguard
             _say_unguarded("the program", error)
+
+
+def _import_early(name: str) -> ModuleType:
+    """The script's folder is not on the path yet, and memguard must know the names it will take."""
+    script = sys.argv[0] if sys.argv else ""
+    folder = os.path.dirname(os.path.realpath(script)) if os.path.isfile(script) else os.getcwd()
+    importlib.import_module("memguard")
+    sys.path.insert(0, folder)
+    try:
+        return importlib.import_module(name)
+    finally:
+        sys.path.remove(folder)
 
 
 def _step_aside() -> None:
@@ -107,3 +130,5 @@ if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _FrameworkFinder())
     _step_aside()
     _watch_from_the_start()
+    if os.environ.get("MEMGUARD_SEED"):
+        _begin_replay()

@@ -1,0 +1,218 @@
+"""A restart is the same run, or does not happen: replayed, restored, verified, and no file lost."""
+
+import json
+import random
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import memguard
+from tests.programs import ROOT, environment, first_only
+from tests.restart import plain
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
+
+
+def test_the_set_up_is_replayed_within_a_launch_and_not_across_two(monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    plain.write(
+        """
+        classes, split = list({f"class{n}" for n in range(20)}), random.sample(range(999), 9)
+        rows = sys.stdin.read().split()
+        print(classes, split, random.Random().random(), sep="|")
+        """,
+        after="print(rows, file=sys.stderr)",
+    )
+    first, second = (plain.resumed(plain.launch(given="a b\n")) for _ in range(2))
+    (drawn,), (anew,) = (set(each.stdout.splitlines()) for each in (first, second))
+    assert all(map(str.__ne__, drawn.split("|"), anew.split("|")))
+    assert "['a', 'b']" in first.stderr
+
+
+def test_what_the_loop_changed_is_put_back_and_no_secret_is_stored():
+    plain.write(
+        """
+        import collections
+        class Stopper:
+            waited = 0
+        random.seed(0)
+        best, history = None, collections.defaultdict(list)
+        stopper, own = Stopper(), random.Random(1)
+        settings = {"token": sys.argv[-1], "rate": 1.0}
+        """,
+        """
+        score = abs(epoch - 2) + own.random() / 2
+        history["score"].append(score)
+        settings["rate"] /= 2
+        stopper.waited += 1
+        if best is None or score < best:
+            best, first_best = score, {"epoch": epoch}
+        stored = (path.read_bytes() for path in Path().rglob("*") if path.is_file())
+        assert not any(b"hf_" + b"s3cr3t" in each for each in stored)
+        """,
+        'print(model, best, first_best, history, stopper.waited, settings["rate"])',
+    )
+    done = plain.resumed(plain.launch("hf_s3cr3t"))
+    assert done.stdout == plain.unbroken()
+    assert "it ends with the same weights" in done.stderr
+
+
+@pytest.mark.parametrize("folder", first_only('f"out-{time.time_ns()}"', '"out"'))
+def test_a_set_up_that_clears_its_folder_and_its_log_loses_nothing(folder):
+    plain.write(
+        f"""
+        shutil.rmtree(out := Path({folder}), ignore_errors=True)
+        out.mkdir()
+        log = open(out / "log", "w")
+        print("header", file=log)
+        with open("appended", "a") as file:
+            print("header", file=file)
+        """,
+        """
+        (out / f"weights{epoch}").write_text(str(epoch))
+        print(epoch, file=log)
+        with open("appended", "a") as file:
+            print(epoch, file=file)
+        """,
+    )
+    plain.resumed(plain.launch())
+    (out,), epochs = Path().glob("out*"), list(map(str, range(8)))
+    assert [(out / f"weights{epoch}").read_text() for epoch in epochs] == epochs
+    assert (out / "log").read_text().split() == ["header", *epochs]
+    assert Path("appended").read_text().split() == ["header", *epochs]
+
+
+def test_an_edited_script_is_not_resumed_until_it_is_as_it_was():
+    plain.write("random.seed(0)", after="print(model)")
+    assert plain.once().returncode == 75
+    source = Path("train.py").read_text()
+    Path("train.py").write_text(source.replace('"] += ', '"] -= '))
+    refused = plain.once()
+    assert (refused.returncode, refused.stdout) == (1, "")
+    assert "train.py has changed since the run began" in refused.stderr
+    Path("train.py").write_text(source + "# only a comment\n")
+    assert plain.resumed(plain.once()).stdout == plain.unbroken()
+
+
+@pytest.mark.parametrize(
+    ("before", "each_epoch", "reason"),
+    first_only(
+        ("rows = list(os.urandom(16))", "", "the set-up gave another rows"),
+        ("rates = (n for n in range(99))", "next(rates)", "rates has changed in the fit"),
+    ),
+    ids=["other data", "a generator"],
+)
+def test_a_run_that_cannot_be_made_the_same_fails_and_says_why(before, each_epoch, reason):
+    plain.write(before, each_epoch, "print('the end')")
+    done = plain.launch()
+    assert (done.returncode, done.stdout) == (1, "")
+    assert reason in done.stderr
+    assert "same weights" not in done.stderr
+
+
+def test_an_epoch_that_never_fits_is_not_tried_without_end():
+    plain.write()
+    done = plain.launch(job='{"room": 30}')
+    assert done.returncode == 1
+    assert "stopping and not restarting" in done.stderr
+    assert "starting the program again" not in done.stderr
+
+
+def test_after_one_stop_a_later_fit_with_no_room_raises():
+    trials = """
+        for trial in range(9):
+            with memguard.watch(model, save=lambda: None, on_limit="stop") as search:
+                for _ in search.epochs(range(25)):
+                    leak()
+                    search.step()
+            print(search.stopped)
+        """
+    plain.write(trials)
+    done = plain.once()
+    assert done.stdout.split() == ["False", "False", "True"]
+    assert "LimitError" in done.stderr.splitlines()[-1]
+
+
+def test_a_folder_that_takes_no_file_ends_in_a_stop_and_no_error():
+    Path("file").touch()
+    plain.write(after="print(guard.stopped)", options="save=lambda: None")
+    done = plain.once(MEMGUARD_RUN_DIR="file/run")
+    assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr
+    assert "saving for a restart failed" in done.stderr
+
+
+def test_a_run_that_was_killed_and_resumed_has_one_report_and_each_row_once():
+    plain.write(
+        'log = open("log", "a")',
+        """
+        print(epoch, file=log, flush=True)
+        if epoch == 7 and "KILLED" in os.environ:
+            os.kill(os.getpid(), 9)
+        """,
+        epochs=9,
+    )
+    assert [plain.once(KILLED="1").returncode for _ in range(2)] == [75, -9]
+    plain.resumed(plain.once())
+    report = memguard.load_report("run")
+    assert report.outcome == "finished"
+    assert "in 9 epochs, with 2 restarts" in str(report)
+    assert Path("log").read_text().split() == list(map(str, range(9)))
+
+
+@pytest.mark.parametrize("launcher", ["A shell", "Slurm"])
+def test_the_manual_s_recipes_end_with_the_program_s_status(launcher):
+    (row,) = re.findall(rf"^\| {launcher} \| `(.*?)`", (ROOT / "docs/limits.md").read_text(), re.M)
+    stand_ins = """
+        python() { [ -e ran ] && return $LAST; touch ran; return $FIRST; }
+        srun() { "$@"; }
+        scontrol() { echo "$1"; }
+    """
+
+    def status(first, last):
+        Path("ran").unlink(missing_ok=True)
+        command = ["bash", "-c", stand_ins + row.replace("\\|", "|")]
+        variables = environment({"FIRST": str(first), "LAST": str(last)})
+        done = subprocess.run(command, env=variables, capture_output=True, text=True)
+        return done.stdout.strip() or done.returncode
+
+    assert [status(0, 0), status(3, 0)] == [0, 3]
+    assert status(75, 3) == (3 if launcher == "A shell" else "requeue")
+
+
+@pytest.mark.slow
+def test_a_kill_at_any_moment_of_a_save_leaves_a_state_that_resumes():
+    """The program kills itself at one of the calls that the second save makes on files."""
+    plain.write(
+        """
+        random.seed(0)
+        history = []
+        def count_or_kill(event, _):
+            is_on_files = event.startswith(("open", "os.re", "os.mk", "os.rm", "shutil."))
+            if is_on_files and "CALLS" in os.environ:
+                os.environ["CALLS"] += "."
+                if os.environ["CALLS"] == os.environ.get("KILLED_AT"):
+                    os.kill(os.getpid(), 9)
+                os.write(1, b".")
+        sys.addaudithook(count_or_kill)
+        """,
+        "history.append(epoch)",
+        "print(model, history)",
+        options="save=lambda: os.environ.update(CALLS='')",
+        epochs=14,
+    )
+    expected, points = plain.unbroken(), set()
+    assert plain.once().returncode == 75
+    shutil.copytree("run", "first")
+    calls = len(plain.once().stdout)
+    for eighth in range(8):
+        moment = 1 + int(calls * (eighth + random.random()) / 8.5)
+        shutil.rmtree("run")
+        shutil.copytree("first", "run")
+        assert plain.once(KILLED_AT="." * moment).returncode == -9, moment
+        points.add(len(json.loads(Path("run/restart.json").read_text())["epochs"]))
+        assert plain.resumed(plain.once(LEAKY="")).stdout == expected, moment
+    assert points == {1, 2}  # kills came before and after the new point took the old one's place
