@@ -16,7 +16,7 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals"
 
 SHOW_ITSELF = """
 import sys
-loaded = sorted({"memguard", "torch", "keras", "tensorflow", "yaml"} & set(sys.modules))
+loaded = sorted({"numpy", "torch", "keras", "tensorflow", "jax"} & set(sys.modules))
 print(__name__, __file__, sys.argv, sys.path, loaded)
 sys.exit(7)
 """

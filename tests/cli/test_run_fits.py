@@ -5,6 +5,7 @@ import os
 import pytest
 
 from memguard.reporting.log.reader import load_report, read_run
+from memguard.reporting.wording import of_fits
 from tests.cli.launch import memguard_run, write_script
 from tests.programs import first_only
 
@@ -85,7 +86,7 @@ print({"keras", "tensorflow", "jax"} & set(sys.modules))
     done = run_script(tmp_path, LIGHTNING.format(package=package) + main)
     assert done.stdout == "1 False\n1\n1\nset()\n", done.stderr
     summaries, _ = read_run(tmp_path / "memguard_logs")
-    assert sorted(summary.epochs for summary in summaries) == [1, 2, 9]
+    assert sorted(summary.epochs for summary in of_fits(summaries)) == [1, 2, 9]
     (leak,) = load_report(tmp_path / "memguard_logs").findings
     assert (leak.holder, leak.function) == ("model.kept", "training_step")
 
@@ -128,6 +129,6 @@ def test_each_keras_fit_gets_one_callback(tmp_path, package, backend):
     done = run_script(tmp_path, KERAS.format(package=package), KERAS_BACKEND=backend)
     assert done.stdout == "[] False\n", done.stderr
     summaries, _ = read_run(tmp_path / "memguard_logs")
-    assert sorted(summary.epochs for summary in summaries) == [1, 2, 3, 9]
+    assert sorted(summary.epochs for summary in of_fits(summaries)) == [1, 2, 3, 9]
     (leak,) = load_report(tmp_path / "memguard_logs").findings
     assert leak.holder.endswith("kept")

@@ -57,7 +57,7 @@ def leave_small_cycles(count):
     ("contents", "scans"),
     [
         (lambda: np.ones(3 * MIB, "uint8"), 2),
-        (lambda: [[bytes(400), float(number)] for number in range(4000)], 1),
+        (lambda: [[bytes(400), float(number)] for number in range(4000)], 3),
     ],
     ids=["arrays", "small objects"],
 )

@@ -123,3 +123,17 @@ def test_keras_cuts_a_validation_short_and_keeps_its_backup():
     """)
     assert result_of(program, preload=KERAS) == ["stopped", True, True]
     assert list(Path("backup").iterdir())
+
+
+def test_a_healthy_run_is_told_when_its_peak_follows_the_batch():
+    remarks = result("""
+    net = torch.nn.Linear(8, 4096)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    batches = [torch.ones(rows, 8) for rows in (64, 64, 64, 2000, 64, 6000, 64, 64)]
+    with memguard.watch(net, optimizer, memory_limit="2 GiB") as guard:
+        for x in torch.utils.data.DataLoader(batches, None):
+            net(x).sum().backward(), optimizer.step()
+    print(json.dumps(guard.report.remarks))
+    """)
+    (remark,) = remarks
+    assert "follows the batch's shape, and was set by [6000, 8], which left" in remark

@@ -54,11 +54,12 @@ def _by_source(cause: Cause, restraint: Restraint, now: Moment, progress: Progre
     if restraint.entries is None or not largest.entries:
         return Bound(f"{line} may cap it, at a size that memguard cannot read")
     most = restraint.entries * max(1, largest.containers)
-    # It may be trimmed only once in an epoch.
-    per_epoch = cause.trend.window.per_epoch(progress)
-    between_trims = cause.entry_rate * per_epoch if per_epoch else most
-    if largest.entries > (1 + LEEWAY) * most + between_trims:
-        return None
+    if largest.entries > (1 + LEEWAY) * most:  # it may be trimmed only once in an epoch
+        per_epoch = cause.trend.window.per_epoch(progress)
+        between_trims = cause.entry_rate * per_epoch if per_epoch else most
+        if largest.entries > (1 + LEEWAY) * most + between_trims:
+            return None
+        return Bound(f"{line} may cap it at {most:,} entries, and has yet to")
     return _of_entries(cause, f"{line} caps it at", most, largest.entries)
 
 

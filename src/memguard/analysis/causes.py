@@ -68,7 +68,8 @@ class Causes:
         if cause is None or not self._is_in_the_total(cause.trend, HOST):
             return None
         bound = Bound("it was allocated whole, and its pages fill", cause.retained)
-        return replace(cause, bound=bound, retained=cause.retained - cause.total("unwritten"))
+        written = cause.retained - cause.total("unwritten")
+        return replace(cause, bound=bound, retained=written, gains_parts=True)
 
     def _is_in_the_total(self, growth: Growth, device: str) -> bool:
         return explains(_gain_since(self._ledger.total(device), growth), growth.gain)

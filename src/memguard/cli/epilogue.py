@@ -33,7 +33,7 @@ def close(status: int, folder: Path, *, has_restarted: bool, was_told_to_end: bo
     has_news = bool(report.findings or report.notes or report.death)
     if has_restarted or status in _KILLED or (report.outcome == Outcome.KILLED and has_news):
         say(str(report))
-    elif closing := report.closing_outside_fits():
+    elif (status == 0 or has_news) and (closing := report.closing_outside_fits()):
         say(closing)
 
 

@@ -65,6 +65,8 @@ class LimitWatch:
         left, trained = self._position.progress().steps_left, self._position.training.done
         if left is not None and trained:
             left = left * self._position.steps // trained  # validation counts as well
+        if self._before_validation and self._validation.left is not None and not self._leaking():
+            left = self._validation.left  # what it gathers may go as it ends, or as the next begins
         bounded, per_fit, to_come = Counter[str](), Counter[str](), defaultdict[str, float](float)
         for entry in self._history.tracker.entries:
             cause = entry.cause
@@ -74,7 +76,11 @@ class LimitWatch:
                 per_fit[cause.device] += round(cause.trend.rate)
             if entry.is_open:
                 to_come[cause.device] += cause.to_come
-        # One pass may have filled a list that the next empties first.
+        # One pass may have filled a list that the next empties first. A lone rank can wait and see.
+        is_first = len(self._kept) == 1 and self._fit.ranks == 1 and not self._leaking()
+        for device, size in self._kept[0].items() if is_first else ():
+            if size > bounded[device] and not self._before_validation:
+                bounded[device], to_come[device] = size, 0
         validation = {
             device: min(kept.get(device, size) for kept in self._kept) - bounded[device]
             for device, size in (self._kept[-1] if self._kept else {}).items()

@@ -65,7 +65,9 @@ class PostMortem:
         if not (is_ours and (is_closer or reading.time - then >= MINUTE)):
             return None
         _last_look[:] = limit.headroom, reading.time
-        reading = replace(reading, gauges=(gauge,), workers=self._history.workers_size or None)
+        reading = replace(
+            reading, gauges=(gauge,), workers=self._history.readings.counters.read_workers()
+        )
         scene = self._examine(partial(calls_on, self._fit.thread))
         return replace(self._death(_KILL, scene, reading), is_certain=False)
 

@@ -9,6 +9,7 @@ from itertools import islice, zip_longest
 from memguard.analysis import kinds
 from memguard.analysis.death.cause import cause_of, copied, excess_of_the_batch, room_for_the_model
 from memguard.analysis.death.rows import Rows
+from memguard.analysis.evidence import Row
 from memguard.analysis.holders import Part
 from memguard.analysis.kinds import phrases
 from memguard.analysis.thresholds import LEEWAY, RECENT, TRUST, explains
@@ -247,6 +248,9 @@ def _others(rows: Rows) -> Iterator[str]:
                     f"each keeps its own {worker.holder} ({size(worker.holder_bytes)}): make that "
                     "once, as an array, before they start, or map it from a file"
                 )
+        for entry in rows.past.entries:
+            if entry.is_leak and entry.cause.row is Row.WORKERS and entry.cause.pointer:
+                yield _at(entry.cause.usage.location) + kinds.of(entry.cause).remedy(entry.cause)
         yield "use fewer workers, or none (num_workers=0)"
     else:
         yield f"other processes hold {size(rows.others)}"

@@ -71,6 +71,7 @@ def _what_is_new(rows: Rows) -> DeathCause | None:
     sizes = {
         DeathCause.KEPT: rows.growth,
         DeathCause.COPY: size_of(rows.copies),
+        DeathCause.OTHERS: min(rows.others, rows.gained - rows.growth),
         DeathCause.BATCH: rows.step_needs * excess_of_the_batch(rows),
     }
     cause = max(sizes, key=sizes.__getitem__)

@@ -161,14 +161,19 @@ class Rows:
     def copies(self) -> list[Part]:
         return self._parts[DeathCause.COPY]
 
+    @property
+    def gained(self) -> int:
+        """Between steps, by the limit's own count."""
+        return self.past.gained.get(self.device, 0)
+
     @cached_property
     def growth(self) -> int:
         """What has piled up and is still there, with a name or without."""
         named = size_of([part for part in self.kept if self.has_piled_up(part[0])])
         unnamed = self.unnamed_entry.cause.retained if self.unnamed_entry else 0
-        between_steps = self.past.gained.get(self.device, 0) - size_of(self.copies)
-        hidden = self.hidden + self.workers
-        return max(named + min(unnamed, hidden), min(between_steps, hidden + size_of(self.kept)))
+        between_steps = self.gained - size_of(self.copies) - self.workers
+        in_all = min(between_steps, self.hidden + size_of(self.kept))
+        return max(named + min(unnamed, self.hidden), in_all)
 
     @cached_property
     def unnamed_entry(self) -> Entry | None:
@@ -176,7 +181,7 @@ class Rows:
         entries = [
             entry
             for entry in self.past.entries
-            if entry.cause.device == self.device and entry.cause.row is not Row.SPIKE
+            if entry.cause.device == self.device and entry.cause.row not in (Row.SPIKE, Row.WORKERS)
             if entry.cause.row is not Row.HOLDER or entry.cause.charged
             if entry.is_leak or (entry.is_open and (self.past.steps or not self.step))
         ]

@@ -1,0 +1,122 @@
+"""The cause of a death, and the help, from plain records."""
+
+from dataclasses import replace
+
+import pytest
+
+from memguard.analysis.death.advice import death_of
+from memguard.analysis.death.rows import Past, Rows
+from memguard.records import Breakdown, Limit, Memory, Worker
+from memguard.records.observations import Card, Census, Gauge, Holding, Reading
+from memguard.records.scene import (
+    Activity,
+    BatchHistory,
+    Failure,
+    Scene,
+    Shortage,
+    Statement,
+    Training,
+)
+from memguard.records.units import GIB, MIB
+
+CARD, TOTAL = "cuda:0", 24 * GIB
+SAME = BatchHistory("ids", (16, 512), (16, 512), 40)
+
+
+def holder(name, gibibytes, **facts):
+    return Holding((name,), round(gibibytes * GIB), CARD, **facts)
+
+
+def activations(gibibytes):
+    return holder("x", gibibytes, graph_size=round(gibibytes * GIB))
+
+
+def die(*holdings, weights=1, asked=1, past=None, card=None, **scene):
+    """In the forward pass of a model that Adam trains, and that has all its state."""
+    size, card = weights * GIB, card or Card()
+    parts = Breakdown(parameters=size, gradients=size, optimizer_state=2 * size)
+    parts = replace(parts, **scene.pop("parts", {}))
+    in_use = parts.total + sum(each.size for each in holdings)
+    used = in_use + card.split + sum(size for _, size in card.others)
+    gauge = Gauge(CARD, CARD, Limit("device", TOTAL, used))
+    memory = {CARD: Memory(in_use, in_use)}
+    reading = Reading(0, memory, gauges=(gauge,), slack={CARD: card.split}, cards={CARD: card})
+    census = Census({each.route: each for each in holdings}, breakdown={CARD: parts})
+    facts = {"activity": Activity.FORWARD, "in_step": frozenset("x"), "inputs": ((16, 512),)}
+    scene = Scene(census=census, training=Training("Adam", size, 2 * size), **facts | scene)
+    return death_of(Rows(Failure(Shortage.DEVICE, 0, asked * GIB), scene, reading, past or Past()))
+
+
+def test_state_that_does_not_fit_is_never_put_down_to_the_batch():
+    death = die(weights=8, parts={"optimizer_state": 7 * GIB}, activity=Activity.UPDATE)
+    assert death.cause == "model"
+    assert "32.0 GiB in all" in death.help[0]
+    assert not any("lower the batch" in line for line in death.help)
+
+
+def test_a_first_step_is_told_a_batch_that_allows_for_the_layers_to_come():
+    early, late = (die(activations(19.5), progress=share) for share in (0.2, 0.9))
+    assert (early.cause, late.cause) == ("step", "step")
+    assert "from 16 to 2" in early.help[0]
+    assert "from 16 to 8" in late.help[0]
+
+
+def test_a_long_batch_is_told_from_a_dataset_that_was_there_all_along():
+    past = Past(steps=40, batches=replace(SAME, latest=(16, 4096)))
+    death = die(activations(5), holder("data", 14.5), past=past, inputs=((16, 4096),))
+    assert (death.cause, death.batch) == (
+        "batch",
+        "ids [16, 4096]; the largest of 40 before was [16, 512]",
+    )
+
+
+def test_a_leak_is_not_put_down_to_the_slightly_longer_batch_that_ends_it():
+    past = Past(steps=40, gained={CARD: 14 * GIB}, batches=replace(SAME, latest=(16, 520)))
+    death = die(activations(5), holder("outputs", 14.5, entries=99), past=past)
+    assert (death.cause, death.headline) == ("kept", "outputs holds 14.5 GiB")
+
+
+def test_a_loaded_checkpoint_is_to_be_deleted():
+    death = die(activations(2), holder("checkpoint", 6, weights=True), weights=4)
+    assert death.cause == "copy"
+    assert death.help[0].startswith("del checkpoint ")
+
+
+@pytest.mark.parametrize(("binds", "cause"), [("table", "copy"), ("rows", "kept")])
+def test_a_stack_is_a_copy_and_a_longer_tensor_is_growth(binds, cause):
+    statement = Statement(reads=frozenset({"rows"}), binds=frozenset({binds}))
+    death = die(holder("rows", 11), asked=12, activity=Activity.OTHER, statement=statement)
+    assert death.cause == cause
+
+
+def test_another_process_on_the_card_is_named():
+    death = die(activations(1.5), card=Card(others=((77, 18 * GIB),)))
+    assert (death.cause, death.help[0]) == ("others", "process 77 holds 18.0 GiB")
+
+
+def test_fragmentation_is_said_with_the_setting_that_is_not_on():
+    card = Card(idle=6 * GIB, split=6 * GIB, setting="CONF=expandable")
+    death = die(activations(13.5), card=card, past=Past(steps=40, batches=SAME))
+    assert "fragmented" in death.headline
+    assert death.help[0].endswith("set CONF=expandable")
+
+
+def test_what_it_held_adds_up_to_what_the_limit_counts():
+    card = Card(split=GIB, others=((77, 2 * GIB),))
+    death = die(activations(9), holder("data", 7.5), card=card)
+    assert sum(part.bytes for part in death.holds) == death.limit.used
+
+
+def test_workers_are_told_which_variable_each_keeps():
+    gauge = Gauge("cgroup", "cpu", Limit("cgroup", 4 * GIB, 4 * GIB))
+    reading = Reading(0, {"cpu": Memory(GIB, GIB)}, workers=3 * GIB, gauges=(gauge,))
+    past = Past(workers=[Worker(7, 750 * MIB, "dataset.table", 700 * MIB)])
+    death = death_of(Rows(Failure(Shortage.HOST), Scene(), reading, past))
+    assert death.cause == "others"
+    assert "dataset.table" in death.help[0]
+
+
+def test_a_vague_error_with_much_room_left_is_not_blamed_on_the_neighbours():
+    gauge = Gauge("machine", "cpu", Limit("machine", 24 * GIB, 4 * GIB))
+    reading = Reading(0, {"cpu": Memory(GIB, GIB)}, gauges=(gauge,))
+    assert death_of(Rows(Failure(Shortage.HOST), Scene(), reading, Past())).cause == "step"

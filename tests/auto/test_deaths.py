@@ -1,0 +1,206 @@
+"""Real programs run out of memory. With the advice applied, each finishes."""
+
+import re
+import sys
+
+import pytest
+
+import memguard
+from tests.cli.launch import memguard_run, write_script
+from tests.programs import TORCH, run_python, write_program
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA and fork")
+
+ROOM = """
+    import os, resource, sys, psutil
+
+    def leave_room(mebibytes, hard=False):
+        most = psutil.Process().memory_info().data + mebibytes * 2**20
+        resource.setrlimit(resource.RLIMIT_DATA, (most, most if hard else resource.RLIM_INFINITY))
+"""
+TRAINING = """
+    import memguard, torch
+    from torch import nn
+
+    def mlp(width, depth):
+        blocks = (nn.Sequential(nn.Linear(width, width), nn.ReLU()) for _ in range(depth))
+        return nn.Sequential(*blocks)
+
+    def train(net, optimizer, batches, after=lambda loss: None):
+        with memguard.watch(net, optimizer):
+            for x in batches:
+                optimizer.zero_grad()
+                loss = net(x).pow(2).mean()
+                loss.backward()
+                optimizer.step()
+                after(loss)
+"""
+
+
+def watched(program, **settings):
+    pytest.importorskip("torch")
+    values = "".join(f"\n    {name} = {value!r}" for name, value in settings.items())
+    return run_python(write_program(ROOM + TRAINING + values + program), preload=TORCH)
+
+
+def dies(cause, program, **settings):
+    done = watched(program, **settings)
+    death = memguard.load_report("memguard_logs").death
+    assert (done.returncode, death.cause) == (1, cause), done.stderr
+    assert done.stderr.count("memguard: out of memory") == 1
+    return death
+
+
+def number_in(death, pattern):
+    return int(re.search(pattern, " ".join(death.help))[1].replace(",", ""))
+
+
+def test_the_model():
+    program = """
+    leave_room(300)
+    net = mlp(1024, 24)
+    for layer in net[: 24 - 24 * PERCENT // 100]:
+        layer.requires_grad_(False)
+    train(net, getattr(torch.optim, OPTIMIZER)(net.parameters(), 0.1), [torch.ones(2, 1024)] * 3)
+    """
+    death = dies("model", program, OPTIMIZER="Adam", PERCENT=100)
+    assert "plain SGD" in " ".join(death.help)
+    assert watched(program, OPTIMIZER="SGD", PERCENT=100).returncode == 0
+    assert watched(program, OPTIMIZER="Adam", PERCENT=number_in(death, r"(\d+)%")).returncode == 0
+
+
+def test_a_step():
+    program = """
+    leave_room(250)
+    net = mlp(64, 24)
+    train(net, torch.optim.SGD(net.parameters(), 0.1), [torch.ones(SIZE, 64)] * 2)
+    """
+    death = dies("step", program, SIZE=65536)
+    assert (death.requested_bytes, death.largest[0].shape) == (2**24, (65536, 64))
+    assert re.fullmatch(r"net\[\d+\]\[[01]\] \((Linear|ReLU)\)", death.module)
+    assert watched(program, SIZE=number_in(death, r" to ([\d,]+)")).returncode == 0
+
+
+def test_a_batch():
+    program = """
+    leave_room(300)
+    net = nn.TransformerEncoderLayer(32, 8, 32, batch_first=True)
+    texts = [torch.ones(2, length, 32)[:, :CAP] for length in [20, 40, 30, 25, 35, 2500]]
+    train(net, torch.optim.Adam(net.parameters()), torch.utils.data.DataLoader(texts, None))
+    """
+    death = dies("batch", program, CAP=9999)
+    assert death.batch == "[2, 2500, 32]; the largest of 5 before was [2, 40, 32]"
+    assert watched(program, CAP=number_in(death, r"about \[2, (\d+)")).returncode == 0
+
+
+def test_what_is_kept():
+    program = """
+    leave_room(250)
+    net, total = mlp(256, 4).eval(), 0
+    with memguard.watch(net):
+        for _ in range(150):
+            loss = net(torch.ones(1024, 256)).pow(2).mean()
+            total += loss.item() if IS_DETACHED else loss
+    """
+    death = dies("kept", program, IS_DETACHED=False)
+    assert re.match(r"at .*:\d+, total .*\.item\(\)", death.help[0])
+    assert watched(program, IS_DETACHED=True).returncode == 0
+
+
+def test_a_copy():
+    program = """
+    leave_room(310)
+    net = mlp(1024, 16)
+    checkpoint = {"net": {name: each.clone() for name, each in net.state_dict().items()}}
+    exec(LINE)
+    train(net, torch.optim.Adam(net.parameters()), [torch.ones(2, 1024)] * 3)
+    """
+    line = re.match(r"del \w+", dies("copy", program, LINE="").help[0])[0]
+    assert watched(program, LINE=line).returncode == 0
+
+
+@pytest.mark.slow
+def test_the_workers(tmp_path):
+    write_script(
+        tmp_path,
+        """
+        import os, sys, time, numpy as np, psutil, torch
+
+        class Rows(list):
+            table = None
+
+            def __getitem__(self, index):
+                if self.table is None:
+                    self.table = np.ones(200 * 2**20, "u1")
+                return torch.ones(8)
+
+        net, me = torch.nn.Linear(8, 1), psutil.Process()
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        loader = torch.utils.data.DataLoader(Rows(range(150)), num_workers=int(sys.argv[1]))
+        for step, x in enumerate(loader):
+            net(x).sum().backward(), optimizer.step(), time.sleep(0.02)
+            held = sum(each.memory_full_info().uss for each in me.children()) if step == 140 else 0
+            if held > 600 * 2**20:
+                for each in (*me.children(), me):  # as the kernel would
+                    each.kill()
+        """,
+    )
+    options = "--set", "memory_limit=1 GiB", "train.py"
+    assert memguard_run(tmp_path, *options, "4").returncode == -9
+    report = memguard.load_report(tmp_path / "memguard_logs")
+    assert (report.death.cause, report.death.help[-1][:17]) == ("others", "use fewer workers")
+    assert memguard_run(tmp_path, *options, "2").returncode == 0
+    report = memguard.load_report(tmp_path / "memguard_logs")
+    assert [worker.holder for worker in report.workers] == ["dataset.table"] * 2
+    assert report.breakdown["cpu"].workers == sum(worker.bytes for worker in report.workers)
+
+
+def test_an_error_that_is_caught_is_no_death():
+    done = watched("""
+    leave_room(250)
+    net, size = mlp(64, 24), 65536
+    while size:
+        try:
+            train(net, torch.optim.SGD(net.parameters(), 0.1), [torch.ones(size, 64)])
+            break
+        except RuntimeError:
+            size //= 2
+    print(size)
+    """)
+    assert int(done.stdout) < 65536
+    assert "out of memory" not in done.stderr
+    assert memguard.load_report("memguard_logs").death is None
+
+
+def test_it_is_explained_with_no_memory_left_and_no_limit_to_lift(tmp_path):
+    program = """
+    leave_room(100, hard=True)
+
+    def main(records=[]):
+        while True:
+            records.append({"text": f"row {len(records)}" * 9})
+
+    main()
+    """
+    write_script(tmp_path, ROOM + program)
+    done = memguard_run(tmp_path, "train.py")
+    death = memguard.load_report(tmp_path / "memguard_logs").death
+    assert (done.returncode, death.cause, death.function) == (1, "kept", "main")
+    assert "records holds" in done.stderr
+
+
+@pytest.mark.parametrize(("limit", "cause"), [("200 MiB", "kept"), ("8 GiB", None)])
+def test_a_kill_is_a_death_only_near_the_limit(tmp_path, limit, cause):
+    program = """
+    import time
+    pages = []
+    while (own := psutil.Process().memory_info()).rss - own.shared < 200 * 2**20:
+        pages.append(b"x" * 2**20 + b"y")
+        time.sleep(0.005)
+    os.kill(os.getpid(), 9)
+    """
+    write_script(tmp_path, ROOM + program)
+    done = memguard_run(tmp_path, "--set", f"memory_limit={limit}", "train.py")
+    death = memguard.load_report(tmp_path / "memguard_logs").death
+    assert (done.returncode, death and death.cause) == (-9, cause)
+    assert ("pages holds" if cause else "no sign that memory ran out") in done.stderr

@@ -1,0 +1,99 @@
+"""``memguard run`` outside any fit."""
+
+import sys
+
+import pytest
+
+import memguard
+from tests.cli.launch import memguard_run, run, write_script
+
+GATHERING = """
+    import sys, time
+
+    def gather():
+        rows = []
+        for number in range(150):
+            rows.append(bytes([number]) * 2**20)
+            time.sleep(0.01)
+        return rows
+"""
+
+
+def launched(folder, source):
+    write_script(folder, source)
+    done = memguard_run(folder, "train.py")
+    assert done.returncode == 0, done.stderr
+    return done, memguard.load_report(folder / "memguard_logs")
+
+
+def test_growth_is_a_note_with_its_holder_line_and_rate(tmp_path):
+    done, report = launched(tmp_path, GATHERING + "\n    gather()")
+    (note,) = report.notes
+    assert (note.holder, note.status, note.phase) == ("rows", "suspected", "outside_fit")
+    assert (note.location[-2:], note.growth_per) == (":7", "second")
+    assert 10 * 2**20 < note.growth_bytes <= 110 * 2**20
+    assert done.stderr.startswith("memguard: memory grew ")
+
+
+def test_it_becomes_a_finding_when_the_limit_comes_within_reach(tmp_path):
+    write_script(tmp_path, GATHERING + "\n    kept = gather()")
+    done = memguard_run(tmp_path, "--set", "memory_limit=190 MiB", "train.py")
+    assert "LeakWarning" in done.stderr
+
+
+def test_a_script_that_the_program_starts_is_watched_too(tmp_path):
+    (tmp_path / "child.py").write_text(GATHERING.replace("\n    ", "\n") + "gather()")
+    done, _ = launched(
+        tmp_path, "import subprocess, sys; subprocess.run([sys.executable, 'child.py'])"
+    )
+    assert " in rows (suspected)" in done.stderr
+
+
+def test_a_program_that_skips_its_exit_handlers_has_finished_all_the_same(tmp_path):
+    assert launched(tmp_path, "import os; os._exit(0)")[1].outcome == "finished"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork and alarms")
+def test_the_program_meets_nothing_of_the_watcher(tmp_path):
+    write_script(
+        tmp_path,
+        GATHERING
+        + """
+    import gc, os, signal, threading
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    kept = gather()
+    os.kill(os.getpid(), signal.SIGUSR1)
+    print(signal.sigwait([signal.SIGUSR1]), signal.getitimer(signal.ITIMER_REAL), sys.gettrace())
+    print(len(threading.enumerate()), gc.isenabled(), "numpy" in sys.modules, flush=True)
+    if not (child := os.fork()):
+        sys.exit(5)
+    print(os.waitpid(child, 0)[1], sys.excepthook is sys.__excepthook__)
+    sys.exit(3)
+    """,
+    )
+    bare, guarded = run(tmp_path, sys.executable, "train.py"), memguard_run(tmp_path, "train.py")
+    assert (guarded.returncode, guarded.stdout) == (3, bare.stdout)
+
+
+@pytest.mark.slow
+def test_data_is_loaded_quietly_and_growth_after_the_fit_is_seen(tmp_path):
+    pytest.importorskip("torch")
+    done, report = launched(
+        tmp_path,
+        GATHERING
+        + """
+    import torch
+    data, net = gather(), torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    for epoch in range(8):
+        for x in torch.utils.data.DataLoader(torch.ones(20, 1)):
+            net(x).sum().backward(), optimizer.step()
+    time.sleep(1.5)
+    results = []
+    for number in range(200):
+        results.append(bytes([number]) * 2**20), time.sleep(0.01)
+    """,
+    )
+    assert "LeakWarning" not in done.stderr
+    assert {note.holder: note.status for note in report.notes}["results"] == "suspected"
+    assert "no leak found" not in done.stderr.splitlines()[-1]

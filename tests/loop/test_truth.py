@@ -1,0 +1,93 @@
+"""Real memory that was once overlooked or misnamed."""
+
+import sys
+
+import pytest
+
+from tests.programs import TORCH, result_of, write_program
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's counters")
+
+PRELUDE = """
+    import json, numpy as np, torch
+    import memguard
+
+    MIB, kept = 2**20, []
+
+    def watch(step, epochs=10, steps=8):
+        with memguard.watch(torch.nn.Linear(1, 1), log_dir=None) as guard:
+            for epoch in guard.epochs(range(epochs)):
+                for index in range(steps):
+                    step(epoch * steps + index)
+                    guard.step()
+        found = (*guard.report.findings, *guard.report.notes)
+        print(json.dumps([[f.kind, f.status, f.holder, f.help] for f in found]))
+"""
+
+
+def findings(program):
+    pytest.importorskip("torch")
+    return result_of(write_program(PRELUDE + program), preload=TORCH)
+
+
+def test_shared_pages_count():
+    found = findings("""
+    import mmap
+    def step(_):
+        kept.append(mmap.mmap(-1, 3 * MIB))
+        kept[-1].write(b"x" * 3 * MIB)
+    watch(step)
+    """)
+    assert [each[1:3] for each in found] == [["confirmed", "kept"]]
+
+
+def test_arrows_pool_counts():
+    pytest.importorskip("pyarrow")
+    found = findings("""
+    import pyarrow as pa, pyarrow.compute as pc
+    column = pa.array(np.ones(MIB // 4))
+    watch(lambda step: kept.append(pc.add(column, step)))
+    """)
+    assert [each[:3] for each in found] == [["holder-growth", "confirmed", "kept"]]
+
+
+def test_a_cache_of_the_standard_library_is_named():
+    found = findings("""
+    import linecache
+    def step(number):
+        linecache.cache[f"<made {number}>"] = (0, None, ["x" * MIB], "")
+    watch(step, epochs=12)
+    """)
+    assert [each[2] for each in found] == ["linecache.cache"]
+
+
+def test_garbage_that_owns_native_memory_is_garbage():
+    found = findings("""
+    import gc, sqlite3
+    class Reader:
+        def __init__(self):
+            self.me, self.table = self, sqlite3.connect(":memory:")
+            self.table.execute("create table t as select zeroblob(2 << 20)")
+    gc.set_threshold(20_000)
+    watch(lambda _: Reader())
+    """)
+    assert [each[0] for each in found] == ["cycle-garbage"]
+
+
+def test_a_recurrent_state_with_many_small_nodes_is_named():
+    found = findings("""
+    cell, state = torch.nn.RNN(4, 64), None
+    def step(_):
+        global state
+        state = cell(torch.ones(30, 16, 4), state)[1]
+    watch(step, epochs=8, steps=16)
+    """)
+    assert [each[:3] for each in found] == [["graph-retained", "confirmed", "state"]]
+
+
+def test_a_buffer_whose_pages_fill_is_bounded_and_no_allocators_cache():
+    found = findings("""
+    replay = np.zeros((200, 2 * MIB), "u1")
+    watch(lambda step: replay[step].fill(1))
+    """)
+    assert [each[:3] for each in found] == [["holder-growth", "bounded", "replay"]]
