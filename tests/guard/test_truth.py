@@ -97,3 +97,12 @@ def test_the_holders_of_a_running_job_are_at_most_a_minute_old():
 
     Run().fit(1, 600, step, seconds=0.5)
     assert 30 < max(ages) <= 60
+
+
+def test_a_leak_that_begins_once_the_budget_is_spent_still_shows_its_phase():
+    def validate(run):
+        if run.epoch >= 1000:
+            run.add(MIB // 4)
+
+    run = Run().fit(1500, 3, validate=validate, seconds=0.001)
+    assert (run.finding.phase, run.finding.status) == ("validation", "confirmed")

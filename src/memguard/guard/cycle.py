@@ -35,6 +35,7 @@ class Cycle:
         self._history, self._fit, self._position, self._notifier = history, fit, position, notifier
         self._followed: Mapping[Route, Holding] = {}
         self._judged_at = 0  # the step
+        self._changes_seen = history.readings.changes
         self._fixes = FixRunner(
             history.config,
             fit.subject,
@@ -64,7 +65,9 @@ class Cycle:
         history.if_killed = foreseen or history.if_killed
         self._write(has_news=bool(news or foreseen))
         on_trial = any(is_on_trial(entry, history.rules) for entry in history.entries)
-        history.budget.has_credit = history.tracker.is_undecided or on_trial
+        leaks = [e.cause.routes for e in history.entries if e.is_leak and e.is_open]
+        lacks_phase = any(map(history.routes.has_yet_to_show_its_phase, leaks))
+        history.budget.has_credit = history.tracker.is_undecided or on_trial or lacks_phase
 
     def read(self, *, thorough: bool = False, is_ours: bool = False) -> Phase | None:
         """The counters, and the routes that are followed. Returns the phase since the last time."""
@@ -74,7 +77,10 @@ class Cycle:
         phase = history.readings.take(thorough=thorough, insist=insist, is_ours=is_ours)
         self._followed = {}
         with history.faults.contain("the walk"):
-            self._followed = history.routes.look(phase, history.epochs, self._count)
+            # The limits may have been read since, without a look at the routes.
+            gained_in = phase if history.readings.changes == self._changes_seen else None
+            self._followed = history.routes.look(gained_in, history.epochs, self._count)
+        self._changes_seen = history.readings.changes
         return phase
 
     def change_phase(self, phase: Phase, *, thorough: bool) -> None:

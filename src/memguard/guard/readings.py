@@ -17,10 +17,11 @@ class Readings:
         self.by_phase: Counter[Phase] = Counter()
         self.peaks = PhasePeaks()
         self._is_of_one_phase = True  # no other has come and gone since the latest reading
+        self.changes = 0  # of phase, that no reading has seen
 
     def skip_to(self, phase: Phase) -> None:
         if phase is not self.phase:
-            self.phase, self._is_of_one_phase = phase, False
+            self.phase, self._is_of_one_phase, self.changes = phase, False, self.changes + 1
 
     def take(
         self, *, thorough: bool = False, insist: bool = False, is_ours: bool = False

@@ -75,6 +75,10 @@ class Routes:
             first = _Trail(before, now - holding.entries + before.entries, {}, now, is_counted)
             self._trails[route] = trails.get(route, first).walked_again(holding, now)
 
+    def has_yet_to_show_its_phase(self, routes: Sequence[Route]) -> bool:
+        trails = [self._trails[route] for route in routes if route in self._trails]
+        return any(trail.tells for trail in trails) and not any(trail.gains for trail in trails)
+
     def keep_only(self, leads: Sequence[Sequence[Route]]) -> None:
         wanted = {route for lead in leads for route in lead}
         self._trails = {route: trail for route, trail in self._trails.items() if route in wanted}

@@ -59,8 +59,6 @@ def with_duration(what: str, cause: Cause) -> str:
         return what
     highs = cause.trend.highs
     length = max(1, highs[-1].position - highs[0].position)
-    if not cause.trend.window.is_in_pass and cause.trend.window.unit != "step":
-        length = round(cause.trend.rises * cause.trend.span)
     length = max(1, round(length / cause.trend.window.per_unit))
     duration = f"rising for {counted(length, cause.trend.window.unit)}"
     return f"{what}, {duration}" if what else f"and {duration}"
