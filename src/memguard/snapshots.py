@@ -68,7 +68,8 @@ class Snapshot:
         for device, size in self._in_use.items():
             change = (" more" if size >= 0 else " less") if is_difference else ""
             rows.append(("memory", f"{device}: {format_bytes(abs(size))}{change} in use, in all"))
-        return text.format_block(title, rows + [("note", remark) for remark in self._remarks])
+        rows += [("note", remark) for remark in self._remarks]
+        return text.format_block(title, rows + text.last_error_rows(self.holders))
 
     __repr__ = __str__
 

@@ -106,7 +106,7 @@ class Cause:
 
     @property
     def place(self) -> str:
-        return f"in {self.holder}" if self.holder else self.row.value
+        return f"in {paths.readable(self.holder)}" if self.holder else self.row.value
 
     @property
     def _shown_routes(self) -> list[Route]:

@@ -44,7 +44,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="memguard", description="Find and fix memory leaks in training runs.")
+    parser = _Parser(
+        prog="memguard",
+        description="Find memory leaks in training runs, and explain out-of-memory failures.",
+    )
     parser.add_argument("--version", action="version", version=f"memguard {_version()}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for module in (run, report, compare, doctor, init):

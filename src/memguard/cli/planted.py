@@ -105,7 +105,7 @@ def _of_finding(place: Place, report: memguard.Report) -> Iterator[str]:
     found = [(each.holder or each.kind, each.device) for each in report.findings]
     if found != [("kept", place.device)]:
         names = ", ".join(f"{name} on {device}" for name, device in found) or "nothing"
-        yield f"the leak is in kept on {place.device}, and memguard found {names}"
+        yield f"the leak was planted in `kept` on {place.device}, and memguard found {names}"
     elif abs((rate := report.findings[0].growth_bytes) - _SIZE) > _RATE_ERROR * _SIZE:
         yield f"the rate is {format_bytes(_SIZE)}, and memguard found {format_bytes(rate)}"
 

@@ -93,7 +93,7 @@ def _offer_drop(job: Job) -> str | None:
     cause = job.cause
     if cause.total("feeds") or cause.usage.is_drawn_from or not job.holders.can_drop(cause.routes):
         return None  # its entries may be waiting to be trained on
-    return f"drop: [{json.dumps(cause.holder, ensure_ascii=False)}] discards old entries"
+    return f"drop=[{json.dumps(cause.holder, ensure_ascii=False)}] discards old entries"
 
 
 def _offer_detach(job: Job) -> str | None:

@@ -31,7 +31,7 @@ def history_for(config: Config, fit: Fit) -> History:
     test = os.environ.get("PYTEST_CURRENT_TEST")
     with _lock:
         stack = (*map(_place, frames), _cells.place(frames))
-        site = (stack, config, fit.training, test, os.getpid(), threading.get_ident())
+        site = (stack, config, fit.training, fit.task, test, os.getpid(), threading.get_ident())
         if site not in _histories:
             _histories[site] = History(config, fit)
         _histories.move_to_end(site)

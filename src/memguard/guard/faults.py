@@ -14,7 +14,7 @@ from memguard.records.redaction import redact
 from memguard.reporting import console
 
 STRICT = "MEMGUARD_STRICT"  # set to raise instead, as memguard's own tests do
-_GOES_ON = "training goes on"
+_GOES_ON = "the run goes on"
 
 warn = console.caution
 

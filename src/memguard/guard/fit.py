@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from memguard.analysis.save_size import Saving
 from memguard.analysis.thresholds import BATCHES_BETWEEN_AGREEMENTS
 from memguard.measure.walk.roots import Subject
-from memguard.records import Finding
+from memguard.records import Finding, Phase
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Fit:
 
     subject: Callable[[], Subject]  # must not keep the objects alive between calls
     training: bool = True
+    task: str = ""  # what its own batches are called, unless that is training or validation
     epochs: int | None = None  # the planned number, counted from 0 also after a resume
     steps: int | None = None  # training batches still planned
     batches_per_hook: int = 1
@@ -29,6 +30,10 @@ class Fit:
     saving: Saving = field(default_factory=Saving)
     on_finding: Callable[[Finding], object] | None = None
     thread: int = field(default_factory=threading.get_ident)  # whose frames are the program's
+
+    @property
+    def tasks(self) -> dict[Phase, str]:
+        return {Phase.TRAIN if self.training else Phase.VALIDATION: self.task}
 
     @property
     def batches_to_halt(self) -> int:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, TypeVar
 
 from memguard.analysis.findings import finding_of
 from memguard.analysis.thresholds import Rules
@@ -26,7 +26,7 @@ from memguard.measure.counters import reserve
 from memguard.measure.counters.reader import Counters
 from memguard.measure.walk.frame_locals import locals_readable
 from memguard.measure.walk.resolve import resolving
-from memguard.records import Death, Finding, Gain, Outcome, Phase, Status, Summary
+from memguard.records import Death, Finding, Gain, Outcome, Peak, Phase, Status, Summary
 from memguard.records.observations import Clues
 from memguard.records.paths import Route
 from memguard.reporting.limits import peak_follows_batches
@@ -34,6 +34,7 @@ from memguard.reporting.log.run_log import RunLog
 from memguard.reporting.metrics import metrics_of
 from memguard.reporting.overview import Overview
 
+_Phased = TypeVar("_Phased", Finding, Peak, Death)
 _MOST_REMARKS = 16
 
 
@@ -85,7 +86,7 @@ class History:
         self.seconds = 0.0  # that were watched outside any fit
         self.death: Death | None = None
         self.if_killed: Death | None = None
-        self._is_timed = fit.is_timed
+        self._is_timed, self._tasks = fit.is_timed, fit.tasks
         self._peak_remarks: tuple[str, ...] = ()
         self._remarks: deque[str] = deque(maxlen=_MOST_REMARKS)
         self._overview = Overview()
@@ -162,7 +163,12 @@ class History:
     def finding(self, entry: Entry) -> Finding:
         tried = {result.name for result in entry.fixes}
         offers = {} if entry.is_being_fixed else self.told.offers.get(entry.serial, {})
-        return finding_of(entry, self.rank, tuple(offers[f] for f in offers if f not in tried))
+        hints = tuple(offers[fix] for fix in offers if fix not in tried)
+        return self.with_task(finding_of(entry, self.rank, hints))
+
+    def with_task(self, record: _Phased) -> _Phased:
+        task = self._tasks.get(record.phase)
+        return replace(record, task=task) if task else record
 
     def metrics(self) -> dict[str, float]:
         leaks = [e.cause.retained for e in self.entries if e.status is Status.CONFIRMED]
@@ -188,7 +194,7 @@ class History:
             resumed_at=self.resumed_at,
             watched=now.epoch > 0 or self.fits > 1 or self._is_timed,
             holders=self._overview.holders,
-            peaks=self.readings.peaks.peaks(between_fits=self.fits > 1),
+            peaks=tuple(map(self.with_task, self.readings.peaks.peaks(between_fits=self.fits > 1))),
             gains=self.gains,
             ranks=self.ranks,
             seconds=round(self.seconds, 1) if self._is_timed else None,
@@ -196,6 +202,7 @@ class History:
             workers=self.clues.workers,
             death=self.death,
             if_killed=self.if_killed,
+            task=self._tasks.get(self.readings.phase, ""),
         )
 
     def flush(self) -> None:

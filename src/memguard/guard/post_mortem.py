@@ -93,7 +93,8 @@ class PostMortem:
                 for device in (walks[-1][0].memory if walks else ())
             },
         )
-        return death_of(Rows(failure, scene, reading, past), history.readings.phase, history.rank)
+        rows = Rows(failure, scene, reading, past)
+        return history.with_task(death_of(rows, history.readings.phase, history.rank))
 
 
 def withdraw_deaths() -> None:

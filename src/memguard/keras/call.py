@@ -35,7 +35,7 @@ def callbacks_in(call: Mapping[str, object]) -> Sequence[Any]:
     return getattr(call.get("callbacks"), "callbacks", ())
 
 
-def describe(model: Any, params: Mapping[str, Any], *, training: bool) -> Fit:
+def describe(model: Any, params: Mapping[str, Any], *, task: str) -> Fit:
     found = variables()
     model_reference = weakref.ref(model)
     siblings = _weakly(*callbacks_in(found))
@@ -55,8 +55,9 @@ def describe(model: Any, params: Mapping[str, Any], *, training: bool) -> Fit:
     group = getattr(model, "steps_per_execution", 1)
     return Fit(
         subject,
-        training=training,
-        epochs=params.get("epochs") if training else None,
+        training=not task,
+        task=task,
+        epochs=params.get("epochs") if not task else None,
         batches_per_hook=1 if group is None or isinstance(group, str) else int(group),
         rank=rank,
         ranks=ranks,

@@ -67,7 +67,7 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
     def on_train_begin(self, logs: Any = None) -> None:
         self._first_epoch = None
         self._find_restart()
-        self._begin(training=True)
+        self._begin()
         self._feed = self._new_feed()
         if self._restarter and self._restarter.point:
             given = call.variables(("fit",)).get("initial_epoch")
@@ -111,7 +111,10 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
             logs.update(feed.take())  # the last epoch has only now been judged
 
     def on_test_begin(self, logs: Any = None) -> None:
-        self._begin_evaluation()
+        self._begin_evaluation("evaluation")
+
+    def on_predict_begin(self, logs: Any = None) -> None:
+        self._begin_evaluation("prediction")
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         if monitor := self._monitor:
@@ -132,7 +135,6 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         if not self._training:
             self._end()
 
-    on_predict_begin = on_test_begin
     on_predict_batch_begin = on_test_batch_begin
     on_predict_batch_end = on_test_batch_end
     on_predict_end = on_test_end
@@ -170,11 +172,11 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
             self._origin = restoration.extras.origin or 0
         restarter.announce(self._monitor)
 
-    def _begin(self, *, training: bool) -> None:
-        self._training, params = training, self.params or {}
-        self._begin_fit(
-            lambda: call.describe(self.model, params, training=training), training=training
-        )
+    def _begin(self, task: str = "") -> None:
+        """With no ``task``, it trains."""
+        self._training = training = not task
+        params = self.params or {}
+        self._begin_fit(lambda: call.describe(self.model, params, task=task), training=training)
         if self._monitor is None:
             return
         if self._may_halt and self._monitor.fit.ranks > 1:
@@ -183,9 +185,9 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
             self._endless = training and call.is_endless(params)
         self._hear_of_failures()
 
-    def _begin_evaluation(self) -> None:
+    def _begin_evaluation(self, task: str) -> None:
         if not self._training:
-            self._begin(training=False)
+            self._begin(task)
         if self._monitor:
             self._monitor.begin_validation(None if self._training else self._batches())
             self._hear_of_failures()

@@ -19,6 +19,7 @@ from memguard.lightning.resume import EpochStart, ResumableTrainer
 from memguard.measure.walk.roots import Subject
 
 _DEFAULT_EPOCHS = 1000  # what Lightning plans when the user plans nothing
+_TASKS = {"test": "testing", "predict": "prediction"}
 _DATA = {
     "fit": ("train_dataloader", "val_dataloaders"),
     "validate": ("val_dataloaders",),
@@ -47,6 +48,7 @@ def describe(trainer: Any) -> Fit:
     return Fit(
         subject,
         training=is_fitting(trainer),
+        task=_TASKS.get(trainer.state.fn.value, ""),
         epochs=trainer.max_epochs if (trainer.max_epochs or -1) > 0 else None,
         steps=_batches_planned(trainer),
         rank=trainer.global_rank,

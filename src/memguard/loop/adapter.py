@@ -55,7 +55,10 @@ class LoopAdapter(Adapter):
         subject, has_session = self.controls.subject, "keras" in sys.modules
         if restarter := self._prepare_restart(rank, ranks):
             restarter.find_point(partial(from_first_rank, model=subject().model))
-        self._begin_fit(lambda: Fit(subject, rank=rank, ranks=ranks, has_session=has_session))
+        task = "" if subject().optimizers else "the loop"  # which may only do inference
+        self._begin_fit(
+            partial(Fit, subject, task=task, rank=rank, ranks=ranks, has_session=has_session)
+        )
         return self._monitor is not None
 
     def exit_block(self, error: BaseException | None) -> bool:

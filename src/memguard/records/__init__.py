@@ -165,6 +165,7 @@ class Peak:
     device: str = HOST
     exact: bool = False  # False: the highest level that was seen, which it may have passed
     rank: int = 0
+    task: str = ""  # as for a finding
 
 
 @dataclass(frozen=True)
@@ -218,6 +219,7 @@ class Finding:
     ranks: tuple[int, ...] = ()  # every rank with this cause, in a merged report
     curve: tuple[tuple[float, int], ...] = ()  # (time, bytes held), recent and bounded
     bound: str = ""  # what will end the growth, or why that is not enough
+    task: str = ""  # what ran, where the phase's name would mislead: "prediction", "the loop"
 
 
 @dataclass(frozen=True)
@@ -263,6 +265,7 @@ class Death:
     holds: tuple[Gain, ...] = ()  # largest first
     largest: tuple[Tensor, ...] = ()
     is_certain: bool = True  # False: inferred from a kill, or from a vague error
+    task: str = ""  # as for a finding
 
 
 @dataclass(frozen=True)
@@ -291,3 +294,4 @@ class Summary:
     workers: tuple[Worker, ...] = ()  # largest first
     death: Death | None = None
     if_killed: Death | None = None  # as of the last look, since a kill leaves no time for one
+    task: str = ""  # as for a finding

@@ -335,6 +335,15 @@ class Restraint:
 
 
 @dataclass(frozen=True, slots=True)
+class Fields:
+    """Of a container's entries, where those are records."""
+
+    large: Route = ()  # the steps from an entry to what has nearly all of its bytes
+    share: float = 0.0  # that this has
+    with_graphs: tuple[str, ...] = ()  # the step to each field that holds an autograd graph
+
+
+@dataclass(frozen=True, slots=True)
 class Usage:
     """What the program's source does with a holder."""
 
@@ -345,6 +354,7 @@ class Usage:
     is_drawn_from: bool = False  # entries are sampled or taken out, perhaps to be trained on
     classes: frozenset[str] = frozenset()  # libraries', on and below the route: "itertools.cycle"
     has_only_arrays: bool = False  # NumPy's or JAX's, which nobody calls tensors
+    fields: Fields = Fields()
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,11 +15,15 @@ ANY_ITEM = "[*]"
 CLOSURE = ".<closure>."
 DEFAULT = ".<default>."
 LOCALS = ".<locals>."
+LAST_ERROR = "sys.last_traceback"
 UNNAMED = ""  # a step with no spelling, such as from a function cache to its results
 
 _MOST_ALTERNATIVES = 4
 _ATTRIBUTE = re.compile(r"(\.(?:<\w+>\.)?)(?!<\w+>$|\w+\('.*'\)$|\w+\[\*\]$)(.*)", re.DOTALL)
 _NAME = re.compile(r"(?:^|\.|\[')([^\W\d]\w*)(?:'\])?$")
+_OUT_OF_REACH = re.compile(r"(.+)\.<(locals|closure|default)>(?:\.([^\W\d].*|[{*<].*)|.*)")
+_REGISTERED = re.compile(r"<registered (?:[\w.]|<\w+>)*?(\w+|<\w+>)>")
+_WHERE = {"locals": "in", "closure": "captured by", "default": "a default argument of"}
 
 # A walk reads attributes, where the user would type the property that Lightning has for them.
 _PUBLIC: tuple[tuple[Route, Route], ...] = (
@@ -63,11 +67,18 @@ def spell(routes: Sequence[Route]) -> str:
 
 
 def plain(route: Route) -> str:
+    return readable(spell([route]))
+
+
+def readable(path: str) -> str:
     """For reading, and not for patterns: ``rows[*] (in load)`` for ``load.<locals>.rows[*]``."""
-    function, is_local, name = route[0].partition(LOCALS)
-    return (
-        f"{spell([(name, *route[1:])])} (in {spell([(function,)])})" if is_local else spell([route])
-    )
+    path = _REGISTERED.sub(r"the callback \1", path)
+    if not (found := _OUT_OF_REACH.fullmatch(path)):
+        return "the last error's traceback" if path == LAST_ERROR else path
+    owner, kind, name = readable(found[1]), found[2], found[3]
+    if not name:
+        return f"the variables in {owner}"
+    return f"{name} ({_WHERE[kind]} {owner})"
 
 
 def _redacted(route: Route) -> Route:

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from memguard.errors import LogError
-from memguard.records import HOST, Outcome, Status
+from memguard.records import HOST, Outcome, Status, paths
 from memguard.records.units import MIB, counted, format_bytes
 from memguard.reporting import text, wording
 from memguard.reporting.footprint import PASSING, Footprint, Place, footprints, kind_of
@@ -155,7 +155,7 @@ def _growth(*reports: Report) -> Iterable[Change]:
             note for note in report.notes if note.status == Status.SUSPECTED and note.holder
         ]
         for each in filter(lambda finding: finding.growth_bytes, (*report.findings, *suspects)):
-            name = f"{each.holder or each.kind}, per {each.growth_per}"
+            name = f"{paths.readable(each.holder or each.kind)}, per {each.growth_per}"
             by_name[name, kind_of(each.device)] += each.growth_bytes
     return _paired(rates[0], rates[1], 0)
 
@@ -175,7 +175,9 @@ def _epochs(report: Report) -> int:
 
 
 def _name(change: Change) -> str:
-    return change.path + ("" if change.device in (HOST, "") else f" ({change.device})")
+    return paths.readable(change.path) + (
+        "" if change.device in (HOST, "") else f" ({change.device})"
+    )
 
 
 def _side_by_side(change: Change, name: str) -> str:

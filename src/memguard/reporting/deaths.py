@@ -12,15 +12,15 @@ from memguard.reporting.wording import Row
 
 
 def title(death: Death) -> str:
-    seems = "" if death.is_certain else ", it seems"
+    probably = "" if death.is_certain else "probably "
     rank = f" (rank {death.rank})" if death.rank else ""
-    return f"out of memory on {death.device}{rank}{seems}: {death.headline}"
+    return f"{probably}out of memory on {death.device}{rank}: {death.headline}"
 
 
 def rows(death: Death) -> list[Row]:
     line = death.location and wording.line_of(death.location)
     inside = (name and f"in {name}" for name in (death.function, death.module))
-    when = "" if death.phase == Phase.OUTSIDE else wording.WHEN[death.phase]
+    when = "" if death.phase == Phase.OUTSIDE else wording.when(death)
     found = [
         ("where", ", ".join(filter(None, (line, *inside, death.activity, when)))),
         ("asked" if death.requested_bytes else "limit", _room(death)),
@@ -43,9 +43,10 @@ def of_a_kill(summary: Summary, samples: Sequence[Sample]) -> Death | None:
     return summary.if_killed or Death(
         DeathCause.STEP,
         help=["look for one large allocation: a long batch, a load, or a copy of the state"],
-        headline="memory rose to the limit between two looks",
+        headline="memory rose to the limit between two readings",
         rank=summary.rank,
         phase=summary.phase,
+        task=summary.task,
         time=samples[-1].time,
         limit=last,
         is_certain=False,
@@ -62,6 +63,6 @@ def _room(death: Death) -> str:
 
 def _tensor(tensor: Tensor) -> str:
     times = f"{tensor.count:,} x " if tensor.count > 1 else ""
-    holder = f"saved behind {tensor.holder}" if tensor.is_saved else tensor.holder
+    holder = f"saved for backward by {tensor.holder}" if tensor.is_saved else tensor.holder
     size = format_bytes(tensor.bytes * tensor.count)
     return f"{holder}: {times}{format_shape(tensor.shape)} {tensor.dtype}, {size}"

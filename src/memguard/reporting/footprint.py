@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from memguard.records import HOST, Breakdown, Phase
+from memguard.records import HOST, Breakdown, Peak
 from memguard.records.units import MIB, format_bytes
 from memguard.reporting import text, wording
 from memguard.reporting.report import Report
@@ -24,7 +24,7 @@ class Footprint:
     device: str
     rank: int
     peak: int
-    phase: Phase
+    when: str  # "during training"
     parts: dict[str, int]  # by name: the latest breakdown, and what the peak had on top of it
 
     @property
@@ -37,19 +37,19 @@ def footprints(report: Report, *, by_samples: bool = False) -> dict[Place, Footp
 
     ``by_samples`` leaves out the peaks between two samples, which a log of format 1 lacks.
     """
-    highest: dict[int, dict[str, tuple[int, Phase]]] = defaultdict(dict)
-    for rank, device, size, phase in _levels(report, by_samples):
+    highest: dict[int, dict[str, tuple[int, str]]] = defaultdict(dict)
+    for rank, device, size, when in _levels(report, by_samples):
         if size > highest[rank].get(device, (0,))[0]:
-            highest[rank][device] = size, phase
+            highest[rank][device] = size, when
     found: dict[Place, Footprint] = {}
     for rank, devices in sorted(highest.items()):
         kinds = []
         for device in sorted(devices, key=lambda name: (name != HOST, len(name), name)):
             kinds.append(kind := kind_of(device))
-            place, (size, phase) = (kind, kinds.count(kind) - 1), devices[device]
+            place, (size, when) = (kind, kinds.count(kind) - 1), devices[device]
             if place not in found or size > found[place].peak:
                 parts = _parts(_breakdown(report, device, rank), size)
-                found[place] = Footprint(device, rank, size, phase, parts)
+                found[place] = Footprint(device, rank, size, when, parts)
     return found
 
 
@@ -59,7 +59,7 @@ def kind_of(device: str) -> str:
 
 def format_excess(report: Report, over: Footprint, budget: int) -> str:
     title = (
-        f"{over.name} peaked at {format_bytes(over.peak)} {wording.WHEN[over.phase]}, "
+        f"{over.name} peaked at {format_bytes(over.peak)} {over.when}, "
         f"{format_bytes(over.peak - budget)} above the budget of {format_bytes(budget)}"
     )
     kinds = ("", kind_of(over.device))
@@ -69,14 +69,20 @@ def format_excess(report: Report, over: Footprint, budget: int) -> str:
     return text.format_block(title, [*text.holder_rows(holders, _HOLDERS_SHOWN), *rows])
 
 
-def _levels(report: Report, by_samples: bool) -> Iterator[tuple[int, str, int, Phase]]:
+def _levels(report: Report, by_samples: bool) -> Iterator[tuple[int, str, int, str]]:
     """Resident on the host, and in use on any other device."""
     for peak in () if by_samples else report.peaks:
-        yield peak.rank, peak.device, peak.bytes, peak.phase
+        yield peak.rank, peak.device, peak.bytes, wording.when(peak)
+    tasks = {peak.phase: peak.task for peak in report.peaks}
     for sample in report.samples:
         for device, memory in sample.memory.items():
             size = memory.resident if device == HOST else max(memory.in_use, memory.peak)
-            yield sample.rank, device, size, sample.phase
+            yield (
+                sample.rank,
+                device,
+                size,
+                wording.when(Peak(sample.phase, size, task=tasks.get(sample.phase, ""))),
+            )
 
 
 def _breakdown(report: Report, device: str, rank: int) -> Breakdown | None:

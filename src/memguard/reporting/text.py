@@ -17,6 +17,7 @@ from memguard.records import (
     Status,
     Summary,
     Worker,
+    paths,
 )
 from memguard.records.units import MIB, format_bytes
 from memguard.reporting import deaths, wording
@@ -61,7 +62,7 @@ def format_death(death: Death) -> str:
 
 def last_seen_rows(summary: Summary, samples: Sequence[Sample]) -> list[Row]:
     """Where a process that died had got to."""
-    state = [f"seen {wording.WHEN[summary.phase]}{_on_rank(summary)}"]
+    state = [f"seen {wording.when(summary)}{_on_rank(summary)}"]
     if last := next((s for s in reversed(samples) if s.rank == summary.rank), None):
         state += [
             f"{device} at {format_bytes(limit.used)} of {format_bytes(limit.total)}"
@@ -85,13 +86,25 @@ def holder_rows(holders: Sequence[Holder], most: int, label: str = "holder") -> 
 
 
 def largest_rows(holders: Sequence[Holder]) -> list[Row]:
-    return holder_rows([h for h in holders[:_LARGEST_SHOWN] if h.bytes >= MIB], _LARGEST_SHOWN)
+    shown = [holder for holder in holders[:_LARGEST_SHOWN] if holder.bytes >= MIB]
+    return holder_rows(shown, _LARGEST_SHOWN) + last_error_rows(shown)
+
+
+def last_error_rows(holders: Sequence[Holder]) -> list[Row]:
+    """No ``del`` reaches what an interactive shell keeps for its debugger."""
+    if not any(h.path.startswith(paths.LAST_ERROR) and h.bytes >= MIB for h in holders):
+        return []
+    return [("help", f"traceback.clear_frames({paths.LAST_ERROR}) frees what the last error holds")]
 
 
 def worker_rows(workers: Sequence[Worker]) -> list[Row]:
     names = (
         f"process {each.pid}"
-        + (f", with {format_bytes(each.holder_bytes)} in {each.holder}" if each.holder else "")
+        + (
+            f", with {format_bytes(each.holder_bytes)} in {paths.readable(each.holder)}"
+            if each.holder
+            else ""
+        )
         for each in workers
     )
     holders = [Holder(name, each.bytes) for name, each in zip(names, workers, strict=True)]
@@ -102,8 +115,8 @@ def peak_rows(peaks: Iterable[Peak]) -> list[Row]:
     """A line for each device, from its highest phase down. Of several ranks, the highest counts."""
     places: dict[str, dict[str, str]] = {}
     for peak in sorted(peaks, key=lambda peak: -peak.bytes):
-        words = f"{wording.peak_size(peak)} {wording.WHEN[peak.phase]}"
-        places.setdefault(peak.device, {}).setdefault(peak.phase, words)
+        words = f"{wording.peak_size(peak)} {wording.when(peak)}"
+        places.setdefault(peak.device, {}).setdefault(wording.when(peak), words)
     devices = sorted(places, key=lambda device: (device != HOST, device))
     return [("peak", f"{device}: {', '.join(places[device].values())}") for device in devices]
 

@@ -11,6 +11,7 @@ from itertools import pairwise
 
 from memguard.records import (
     HOST,
+    Death,
     Finding,
     FixResult,
     Forecast,
@@ -21,6 +22,7 @@ from memguard.records import (
     Phase,
     Status,
     Summary,
+    paths,
 )
 from memguard.records.units import counted, format_bytes, format_duration
 
@@ -31,13 +33,13 @@ _GRAVEST_FIRST = (Status.CONFIRMED, Status.FIXED, Status.SUSPECTED, Status.BOUND
 
 DEATHS = (Outcome.OUT_OF_MEMORY, Outcome.KILLED)
 
-WHEN = {
+_WHEN = {
     Phase.TRAIN: "during training",
     Phase.VALIDATION: "during validation",
     Phase.CHECKPOINT: "while saving a checkpoint",
     Phase.EPOCH_END: "at the end of the epoch",
     Phase.BETWEEN_FITS: "between fits",
-    Phase.OUTSIDE: "outside any fit",
+    Phase.OUTSIDE: "outside any training loop",
 }
 
 SHARES = {
@@ -70,6 +72,10 @@ _ENDING = {
     Outcome.OUT_OF_MEMORY: "the run ran out of memory",
     Outcome.KILLED: "the process was killed or crashed",
 }
+
+
+def when(seen: Finding | Peak | Death | Summary) -> str:
+    return f"during {seen.task}" if seen.task else _WHEN[seen.phase]
 
 
 def printable(text: str) -> str:
@@ -108,7 +114,7 @@ def holder_name(holder: Holder) -> str:
     places = [] if holder.device in (HOST, "") else [holder.device]
     if holder.rank:
         places.append(f"rank {holder.rank}")
-    return holder.path + (f" ({', '.join(places)})" if places else "")
+    return paths.readable(holder.path) + (f" ({', '.join(places)})" if places else "")
 
 
 def peak_size(peak: Peak) -> str:
@@ -127,7 +133,9 @@ def gravity(finding: Finding) -> tuple[int, int, int]:
 
 
 def subject(finding: Finding) -> str:
-    return finding.holder or _NO_HOLDER.get(finding.kind, "memory with no known holder")
+    if finding.holder:
+        return paths.readable(finding.holder)
+    return _NO_HOLDER.get(finding.kind, "memory with no known holder")
 
 
 def headline(finding: Finding, *, distributed: bool = False) -> str:
@@ -166,7 +174,8 @@ def details(finding: Finding) -> list[Row]:
     rows += [("fix", _fix(result)) for result in finding.fixes]
     if finding.status == Status.CONFIRMED:
         rows += [("fix", hint) for hint in finding.fix_hints]
-        rows.append(("meant?", f"ignore: [{_quoted(finding.holder or finding.kind)}]"))
+        pattern = _quoted(finding.holder or finding.kind)
+        rows.append(("ignore", f"if this is intended, set ignore=[{pattern}]"))
     return rows
 
 
@@ -244,7 +253,8 @@ def _extent(summaries: Sequence[Summary]) -> str:
 def _where(finding: Finding) -> str:
     line = finding.location and line_of(finding.location)
     function = finding.function and f"in {finding.function}"
-    return ", ".join(filter(None, (line, function, WHEN[finding.phase])))
+    is_needless = line and finding.phase == Phase.OUTSIDE
+    return ", ".join(filter(None, (line, function, "" if is_needless else when(finding))))
 
 
 def _in_cell(location: str) -> str | None:
@@ -260,7 +270,8 @@ def _limit(forecast: Forecast, unit: str) -> str:
     if forecast.epoch is not None and forecast.epoch >= 2:
         progress = f"near epoch {_roughly(forecast.epoch)}"
     else:
-        progress = f"after {_roughly(forecast.left)} more {unit}s"
+        left = _roughly(forecast.left)
+        progress = f"within one more {unit}" if left in ("0", "1") else f"after {left} more {unit}s"
     planned = forecast.planned_epochs
     end = f" at epoch {planned:,.0f}" if planned and planned >= 1 and planned % 1 < 0.01 else ""
     if forecast.before_end is False:

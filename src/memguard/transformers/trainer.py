@@ -44,6 +44,7 @@ def describe(trainer: Any, args: Any, state: Any, model: Any, *, training: bool)
     return Fit(
         subject,
         training=training,
+        task="" if training else "evaluation",
         epochs=math.ceil(args.num_train_epochs) if training and args.max_steps <= 0 else None,
         steps=state.max_steps - state.global_step if training else None,
         rank=args.process_index,

@@ -11,7 +11,7 @@ from memguard.analysis.death.cause import cause_of, copied, excess_of_the_batch,
 from memguard.analysis.death.rows import Rows
 from memguard.analysis.evidence import Row
 from memguard.analysis.holders import Part
-from memguard.analysis.kinds import phrases
+from memguard.analysis.kinds import by_field, phrases
 from memguard.analysis.thresholds import LEEWAY, RECENT, TRUST, explains
 from memguard.records import HOST, Death, DeathCause, Gain, Phase, paths
 from memguard.records.observations import Usage
@@ -88,9 +88,9 @@ def _model(rows: Rows) -> Iterator[str]:
     )
     yield "the model, its gradients and the optimizer's state do not fit"
     yield (
-        f"they need {size(needs)} in all ({size(weights)}, {size(gradients)} and {size(state)} for "
-        f"{training.optimizer or 'the optimizer'}), and there is room for {size(room)} with a "
-        "step's own tensors; no batch size helps"
+        f"they need {size(needs)} ({size(weights)} of weights, {size(gradients)} of gradients, "
+        f"{size(state)} for {training.optimizer or 'the optimizer'}), and there is room for "
+        f"{size(room)}, a step's own tensors included; no batch size helps"
     )
     usable = (1 - LEEWAY) * room - rows.requested
     if needs <= room and rows.scene.activity is Activity.UPDATE and rows.device != HOST:
@@ -107,7 +107,7 @@ def _step(rows: Rows) -> Iterator[str]:
     if scene.activity is Activity.OTHER and not (
         saved or scene.training.trained or rows.past.steps
     ):
-        yield "one statement needs more than there is"
+        yield "one statement needs more memory than is free"
         pieces = max(2, math.ceil(rows.step_needs / max(1, rows.room_for_a_step)))
         yield f"work in {pieces:,} or more pieces, or in a smaller type, and keep only the results"
         return
@@ -167,7 +167,7 @@ def _kept(rows: Rows) -> Iterator[str]:
     part = next((each for each in rows.kept if largest and explains(each[1], largest[1])), None)
     if unnamed and not (part and part[1] > unnamed.cause.retained):
         cause = unnamed.cause
-        place = "with no holder" if cause.is_native else cause.place
+        place = "where no variable of yours holds it" if cause.is_native else cause.place
         yield f"{size(cause.retained)} piled up {place}"
         yield _at(cause.usage.location) + kinds.of(cause).remedy(cause)
     elif part and explains(part[1], rows.growth):
@@ -185,9 +185,12 @@ def _kept_by(part: Part, rows: Rows) -> Iterator[str]:
     if known := phrases.FOR_OWNER.get(holding.owner):
         yield known
     elif explains(holding.graph_size, held):
-        yield f"{at}{name} keeps autograd graphs: store value.detach(), or value.item()"
+        whole = f"{name} keeps autograd graphs: store value.detach(), or value.item()"
+        yield at + (by_field.for_graphs(holding, usage) or whole)
         if rows.scene.is_evaluating or not rows.scene.training.trained:
             yield _NO_GRAD
+    elif not holding.waits and (in_a_field := by_field.for_data(holding, usage)):
+        yield at + in_a_field
     elif entry and not (entry.cause.trend.end.is_timed and rows.device != HOST):
         yield at + kinds.of(entry.cause).remedy(entry.cause)
     elif holding.views:
@@ -241,7 +244,11 @@ def _others(rows: Rows) -> Iterator[str]:
         yield "the workers' batches do not fit in shared memory"
         yield "enlarge /dev/shm (docker run --shm-size), or lower num_workers or prefetch_factor"
     elif rows.failure.shortage is Shortage.WORKER or explains(rows.workers, rows.others):
-        yield f"child processes hold {size(rows.workers)}" if rows.workers else "it took too much"
+        yield (
+            f"child processes hold {size(rows.workers)}"
+            if rows.workers
+            else "it took too much memory"
+        )
         for worker in rows.past.workers[:1]:
             if worker.holder and explains(worker.holder_bytes, worker.bytes):
                 yield (

@@ -28,7 +28,7 @@ def remedy(cause: Cause) -> str:
         change = "drop it (drop_last=True, drop_remainder=True) or pad it"
     else:
         change = "pad it, or choose a batch size that divides the data"
-    return f"the odd shape takes a hungrier kernel: {change}"
+    return f"for its odd shape the library picks a kernel that needs more: {change}"
 
 
 def _shapes(batch: Batch) -> str:

@@ -33,5 +33,6 @@ def remedy(cause: Cause) -> str:
     if known := phrases.known_remedy(cause):
         return known
     if cause.grows:
-        return "keep only the best or the latest copy in memory, and the others on disk"
+        advice = "keep only the best or the latest copy in memory, and the others on disk"
+        return phrases.after_the_field(cause, advice)
     return "let go of the dict once it is saved: del it, or build it inside the call that saves"

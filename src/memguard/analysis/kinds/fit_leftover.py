@@ -33,7 +33,8 @@ def remedy(cause: Cause) -> str:
         )
     held = [name for name in _HOLD_A_MODEL if any(c.endswith(name) for c in cause.usage.classes)]
     kept = " or ".join(["model", *(name[1:] for name in held)])
-    return f"keep each fit's scores or checkpoint path, not its {kept}"
+    advice = f"keep each fit's scores or checkpoint path, not its {kept}"
+    return phrases.after_the_field(cause, advice)
 
 
 def is_gradient_registry(cause: Cause) -> bool:

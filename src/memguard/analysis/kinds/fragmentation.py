@@ -26,7 +26,5 @@ def remedy(cause: Cause) -> str:
         )
     if cause.card and cause.card.setting:
         return f"set {cause.card.setting}"
-    advice = (
-        "small kept objects split large freed blocks: write results into one preallocated tensor"
-    )
+    advice = "small results sit between large freed blocks: write them into one preallocated tensor"
     return advice + (", or set MALLOC_MMAP_THRESHOLD_=65536" if cause.device == HOST else "")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from memguard.analysis.evidence import Cause
-from memguard.analysis.kinds import phrases
+from memguard.analysis.kinds import by_field, phrases
 from memguard.records import Kind, Phase
 from memguard.records.units import counted
 
@@ -33,8 +33,10 @@ def remedy(cause: Cause) -> str:
         )
     if known := phrases.known_remedy(cause):
         return known
+    if in_a_field := by_field.for_graphs(cause.largest, cause.usage):
+        return in_a_field
     if cause.phase is Phase.OUTSIDE:
         return "store value.detach(), or compute it under torch.no_grad()"
     if cause.phase is Phase.VALIDATION:
-        return "run validation under torch.no_grad(), or store value.detach() or value.item()"
+        return "run this pass under torch.no_grad(), or store value.detach() or value.item()"
     return "store value.detach(), or value.item() for a number"

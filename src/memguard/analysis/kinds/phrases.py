@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from memguard.analysis.evidence import Cause
+from memguard.analysis.kinds import by_field
 from memguard.records import paths
 from memguard.records.units import counted
 
@@ -88,6 +89,12 @@ def known_remedy(cause: Cause) -> str | None:
     return next(known, FOR_OWNER.get(cause.largest.owner) if cause.holdings else None)
 
 
+def after_the_field(cause: Cause, remedy: str) -> str:
+    """For advice that suits a record's large field as it does a whole entry."""
+    claim = by_field.claim(cause.largest, cause.usage) if cause.holdings else None
+    return f"{claim}: {remedy}" if claim else remedy
+
+
 def view_remedy(*, is_array: bool) -> str:
     copy, noun = ("copy", "array") if is_array else ("clone", "tensor")
     return f"store a .{copy}() of the slice: a view keeps its whole {noun} alive"
@@ -118,6 +125,8 @@ def holder_remedy(cause: Cause, when: str) -> str:
         return "give the cache a maxsize, or call its cache_clear()"
     if cause.holdings[0].metric:
         return f"call the metric's reset() {when}, or log the metric object itself"
+    if in_a_field := by_field.for_data(cause.largest, cause.usage):
+        return in_a_field
     if any(holding.views for holding in cause.holdings):
         return view_remedy(is_array=cause.usage.has_only_arrays)
     if passes_through(cause, paths.DEFAULT):

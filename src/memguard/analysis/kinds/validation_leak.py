@@ -18,4 +18,4 @@ def evidence(cause: Cause) -> str:
 
 
 def remedy(cause: Cause) -> str:
-    return phrases.holder_remedy(cause, "at the end of each validation pass")
+    return phrases.holder_remedy(cause, "at the end of each pass")

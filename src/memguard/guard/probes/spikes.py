@@ -41,7 +41,7 @@ class _Survey:
 
 
 class Spikes(Probe):
-    part = "the batch survey"
+    part = "measuring single batches"
 
     def __init__(self, clues: Clues, counters: Counters, budget: Budget, rules: Rules) -> None:
         self._clues, self._counters, self._budget, self._rules = clues, counters, budget, rules

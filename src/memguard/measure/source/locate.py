@@ -16,6 +16,7 @@ from memguard.measure.source.program import Program
 from memguard.measure.source.registries import filling_calls
 from memguard.measure.source.restraints import LiveFacts, find_usage
 from memguard.measure.user_code import is_user_class, is_user_file, methods
+from memguard.measure.walk.fields import fields_in
 from memguard.measure.walk.resolve import Resolver
 from memguard.records import Phase, paths
 from memguard.records.observations import Release, Restraint, Usage
@@ -33,6 +34,7 @@ def usage_search(resolver: Resolver, route: Route, phase: Phase) -> Callable[[],
     library_files = [f for f in (*defining[:1], *_files_of_owner(trail)) if not is_user_file(f)]
     library_owners = [class_name(cls) for obj in _owner(trail) for cls in mro(type(obj))]
     classes, has_only_arrays = live.contents(resolver, trail)
+    fields = fields_in(resolver, trail[-1])
     calls = filling_calls(route, trail, classes)
     nearby = live.nearby(resolver, trail)
     container = LiveFacts(live.numbers(nearby), _is_list(route, trail))
@@ -47,7 +49,11 @@ def usage_search(resolver: Resolver, route: Route, phase: Phase) -> Callable[[],
             inner = Sought(holder.names[-1:], library_owners, holder.scope)
             restraints += _library_caps(Program(library_files), inner, container)
         return replace(
-            usage, restraints=restraints, classes=classes, has_only_arrays=has_only_arrays
+            usage,
+            restraints=restraints,
+            classes=classes,
+            has_only_arrays=has_only_arrays,
+            fields=fields,
         )
 
     return search

@@ -6,10 +6,11 @@ import inspect
 import logging
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from types import FrameType, FunctionType, MethodType, ModuleType
+from types import FrameType, FunctionType, MethodType, ModuleType, TracebackType
 from typing import Any
 
 from memguard.interpreter import turns
@@ -18,7 +19,7 @@ from memguard.measure import user_code
 from memguard.measure.walk.catalogue import Catalogue
 from memguard.measure.walk.frame_locals import read_locals
 from memguard.measure.walk.members import may_hold_data
-from memguard.records.paths import LOCALS
+from memguard.records.paths import LAST_ERROR, LOCALS
 from memguard.runtimes.base import Edge
 
 _FUNCTION_FRAME = 0x1  # CO_OPTIMIZED; other frames keep their variables in a namespace
@@ -137,7 +138,16 @@ class Roots:
 def _last_error() -> list[Edge]:
     """An interactive shell keeps it, with every variable of the frames that it passed through."""
     error = vars(sys).get("last_traceback")
-    return [] if error is None else [("sys.last_traceback", error)]
+    if not is_a(error, TracebackType):
+        return []
+    frames = (frame for frame, _ in traceback.walk_tb(error))
+    variables = [
+        (LAST_ERROR + LOCALS + name, value)
+        for frame in frames
+        if user_code.is_user_file(frame.f_code.co_filename)
+        for name, value in _frame_variables(frame).items()
+    ]
+    return [*variables, (LAST_ERROR, error)]
 
 
 def _other_threads(thread: int) -> list[int]:

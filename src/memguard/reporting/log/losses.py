@@ -17,7 +17,7 @@ _told: set[Path] = set()  # folders of runs
 
 def refusal(folder: Path, error: OSError) -> str:
     reason = error.strerror or type(error).__name__
-    return f"writing the log failed in {short_path(folder)} ({reason}); training goes on"
+    return f"writing the log failed in {short_path(folder)} ({reason}); the run goes on"
 
 
 def tell_of_refusal(folder: Path, error: OSError) -> None:
