@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from memguard.analysis import second_routes
 from memguard.analysis.bounds import find_bound
 from memguard.analysis.causes import Causes
 from memguard.analysis.evidence import Cause, Row
@@ -61,6 +62,8 @@ def assess(ledger: Ledger, progress: Progress, clues: Clues, tracker: Tracker) -
                 has_time = cause.trend.is_between_fits or Mark.FIT not in now.marks
                 verdict = replace(verdict, awaits_search=has_time)
         verdicts.append(verdict)
+    requests += second_routes.comparisons(verdicts)
+    verdicts = second_routes.marked(verdicts, clues, entries)
     waste = list(find_waste(ledger, clues))
     requests += (ReadSource(cause.largest.route, cause.phase) for cause in waste if cause.holdings)
     if may_hide_garbage(ledger, entries):

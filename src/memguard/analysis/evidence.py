@@ -59,6 +59,7 @@ class Cause:
     usage: Usage = field(default_factory=Usage)
     bound: Bound | None = None
     charged: bool = False  # sized by the counters, for want of a walk that can
+    is_second: bool = False  # another cause is a route to the same objects
     searched: int = 0  # objects that a heap walk looked through
     gaps: tuple[str, ...] = ()  # where it had to sample or stop
     layer: str | None = None  # what layer inspection named

@@ -36,6 +36,12 @@ class ReadSource(Request):
 
 
 @dataclass(frozen=True)
+class CompareEntries(Request):
+    route: Route
+    other: Route
+
+
+@dataclass(frozen=True)
 class InspectLayers(Request):
     training: bool
     now: bool  # False: only get ready

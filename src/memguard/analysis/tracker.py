@@ -246,7 +246,7 @@ class Tracker:
 
     def _is_ignored(self, cause: Cause) -> bool:
         patterns, routes = self._rules.ignore, cause.routes
-        if kinds.of(cause).KIND in patterns or cause.is_covered_by(patterns):
+        if cause.is_second or kinds.of(cause).KIND in patterns or cause.is_covered_by(patterns):
             return True
         return bool(routes) and all(paths.covers_routes(patterns, [each]) for each in routes)
 

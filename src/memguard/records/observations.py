@@ -374,6 +374,8 @@ class Clues:
 
     phases: dict[Route, Phase] = field(default_factory=dict)  # in which a holder is stored into
     usages: dict[tuple[Route, Phase], Usage] = field(default_factory=dict)
+    # The part of what one container gains that another does not hold too.
+    own_shares: dict[tuple[Route, Route], float] = field(default_factory=dict)
     layer: tuple[str | None, str] | None = None  # the one that leaks, and a note on the search
     in_workers: Pointer | None = None
     in_native_code: Pointer | None = None

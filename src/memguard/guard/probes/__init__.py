@@ -13,6 +13,7 @@ from memguard.guard.probes.inside_workers import InsideWorkers
 from memguard.guard.probes.layers import Layers
 from memguard.guard.probes.native_lines import NativeLines
 from memguard.guard.probes.native_signs import NativeSigns
+from memguard.guard.probes.overlaps import Overlaps
 from memguard.guard.probes.source import SourceReader
 from memguard.guard.probes.spikes import Spikes
 from memguard.guard.probes.walks import HeapWalks, OwnerWalks
@@ -37,6 +38,7 @@ def standard_probes(
         HeapWalks(timeline, clues, counters, owners),
         Workers(timeline, clues, counters, rules),
         SourceReader(clues),
+        Overlaps(clues),
         Spikes(clues, counters, budget, rules),
         *([Layers(clues)] if config.inspect_layers else []),
         signs,

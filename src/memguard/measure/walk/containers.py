@@ -158,5 +158,14 @@ _CONTAINERS: tuple[tuple[type, Container], ...] = (
 )
 
 
+def newest(container: Any, most: int) -> list[Any]:
+    """The last entries, last first. None of a container that keeps no order."""
+    if derives(type(container), dict):
+        view = dict.values(container)
+        return _first(most, reversed, view)
+    bases = (base for base in (list, deque) if derives(type(container), base))
+    return next((_first(most, base.__reversed__, container) for base in bases), [])
+
+
 def container_for(cls: type) -> Container | None:
     return next((container for base, container in _CONTAINERS if derives(cls, base)), None)
