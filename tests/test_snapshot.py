@@ -107,7 +107,7 @@ def test_a_steady_run_reports_its_holders_and_the_phase_of_its_peak():
     resident = report["samples"][-1]["memory"]["cpu"]["resident"]
     assert peak["bytes"] - resident == pytest.approx(128 * MIB, rel=0.1)
     assert "32.0 MiB  spare" in text
-    assert "MiB during training" in text
+    assert "MiB during the loop" in text
 
 
 def test_a_phase_that_sets_no_record_gets_a_lower_bound():

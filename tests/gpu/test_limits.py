@@ -158,3 +158,12 @@ def test_the_batch_that_steps_the_optimizer_is_no_spike(wait_for_poll):
 
     shorter_last = loader(7, extra_rows=5)
     assert_left_alone(Accumulates(), data=shorter_last, max_epochs=5, accumulate_grad_batches=4)
+
+
+def test_a_field_on_the_device_is_to_be_moved_to_the_host():
+    kept = []
+    with watch(None, log_dir=None) as guard:
+        for epoch in guard.epochs(range(7)):
+            kept.append({"epoch": epoch, "logits": on_device(8 * MIB)})
+    advice = "kept[*]['logits'] holds 99% of this, on cuda:0: store value.cpu() there"
+    assert the_finding(guard).help == advice

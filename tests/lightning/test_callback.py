@@ -122,11 +122,21 @@ def test_predictions_over_a_stream_are_no_leak():
     assert len(make_trainer(MemGuard(on_leak="raise")).predict(Predicts(), stream(200))) == 200
 
 
+def test_prediction_is_not_called_validation():
+    class Predicts(Model):
+        def predict_step(self, batch, batch_idx):
+            self.kept.append(mebibytes(1))
+
+    make_trainer(guard := MemGuard()).predict(Predicts(), loader(64), return_predictions=False)
+    assert "during prediction" in str(guard.report)
+    assert "during validation" not in str(guard.report)
+
+
 def test_a_leak_warns_once_and_shows_how_to_ignore_it():
     with pytest.warns(memguard.LeakWarning) as caught:
         fit(KeepsValidationOutputs(), MemGuard(), max_epochs=12)
     (warning,) = [w for w in caught if w.category is memguard.LeakWarning]
-    assert 'ignore: ["model.kept"]' in str(warning.message)
+    assert 'ignore=["model.kept"]' in str(warning.message)
     assert "self.kept.append" in linecache.getline(warning.filename, warning.lineno)
     guard = MemGuard(ignore="model.kept")
     fit(KeepsValidationOutputs(), guard, max_epochs=12)

@@ -32,12 +32,18 @@ def test_results_are_put_down_to_out_although_the_cell_is_edited_each_time():
 
 
 def test_what_the_last_traceback_holds_is_named():
-    largest = result("""
+    before, after = result("""
     shell.run_cell("def fail():\\n    big = np.ones(2**23)\\n    1 / 0\\nfail()")
     shell.run_cell(CELL, store_history=True)
-    print(json.dumps(shell.user_ns["guard"].report.holders[0].path))
+    import gc, memguard
+    before = str(shell.user_ns["guard"].report)
+    shell.run_cell("1/0")
+    gc.collect()
+    print(json.dumps([before, str(memguard.snapshot())]))
     """)
-    assert largest.startswith("sys.last_traceback")
+    assert "64.0 MiB  big (in the last error's traceback)" in before
+    assert "run 1/0" in before
+    assert "64.0 MiB" not in after
 
 
 def test_a_line_is_given_by_its_cell():

@@ -1,3 +1,5 @@
+import ast
+import dataclasses
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,7 +22,7 @@ def test_a_confirmed_finding_names_holder_rate_line_phase_and_remedy():
         "  holds   28.0 MiB on cpu in 56 tensors, rising for 6 epochs",
         "  help    clear the list at the end of on_validation_epoch_end",
         '  fix     fix="safe" moves it to disk and keeps every value',
-        '  meant?  ignore: ["model.val_outputs"]',
+        '  ignore  if this is intended, set ignore=["model.val_outputs"]',
     ]
 
 
@@ -88,14 +90,43 @@ def test_a_fixed_finding_shows_what_was_measured_and_keeps_the_remedy():
 
 @pytest.mark.parametrize("holder", ["model.net[*].{mean,var}", "cache['a: #b']", HOSTILE])
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
-def test_the_ignore_line_is_yaml_that_names_the_holder(holder, encoding):
-    line = row(format_finding(finding(holder=holder)), "meant?")
-    assert yaml.safe_load(line.encode(encoding, "backslashreplace")) == {"ignore": [holder]}
+def test_the_ignore_line_names_the_holder_in_python_and_in_yaml(holder, encoding):
+    line = row(format_finding(finding(holder=holder)), "ignore")
+    value = line.partition("ignore=")[2].encode(encoding, "backslashreplace")
+    assert yaml.safe_load(value) == ast.literal_eval(value.decode()) == [holder]
 
 
 def test_with_no_holder_the_ignore_line_names_the_kind():
     text = format_finding(finding(holder=None, kind=Kind.NATIVE_GROWTH))
-    assert row(text, "meant?") == 'ignore: ["native-growth"]'
+    assert row(text, "ignore").endswith('ignore=["native-growth"]')
+
+
+@pytest.mark.parametrize(
+    ("holder", "words"),
+    [
+        ("load.<locals>.rows[*]", "rows[*] (in load)"),
+        ("log.<closure>.{a,b}", "{a,b} (captured by log)"),
+        ("Log.add.<default>.rows", "rows (a default argument of Log.add)"),
+        ("main.<locals>.log.<closure>.rows", "rows (captured by log (in main))"),
+        ("<registered main.<locals>.f>.<closure>.rows", "rows (captured by the callback f)"),
+        ("sys.last_traceback.<locals>.big", "big (in the last error's traceback)"),
+        ("error.__traceback__.<locals>[*]", "the variables in error.__traceback__"),
+        ("cache[<hidden>].rows", "cache[<hidden>].rows"),
+    ],
+)
+def test_a_variable_out_of_reach_is_put_in_words_and_its_pattern_stays_exact(holder, words):
+    text = format_finding(finding(holder=holder))
+    assert f": {words} grows" in text.splitlines()[0]
+    assert row(text, "ignore").endswith(f'["{holder}"]')
+
+
+@pytest.mark.parametrize(
+    ("left", "words"),
+    [(0.2, "within one more step"), (1.2, "within one more step"), (7, "after 7 more steps")],
+)
+def test_a_near_limit_is_counted_in_good_english(left, words):
+    forecast = dataclasses.replace(FORECAST, left=left, epoch=None)
+    assert words in row(format_finding(finding(forecast=forecast, growth_per="step")), "limit")
 
 
 def test_names_cannot_control_the_terminal():

@@ -91,10 +91,11 @@ def largest_rows(holders: Sequence[Holder]) -> list[Row]:
 
 
 def last_error_rows(holders: Sequence[Holder]) -> list[Row]:
-    """No ``del`` reaches what an interactive shell keeps for its debugger."""
+    """No ``del`` reaches what an interactive shell keeps, nor does ``clear_frames``."""
     if not any(h.path.startswith(paths.LAST_ERROR) and h.bytes >= MIB for h in holders):
         return []
-    return [("help", f"traceback.clear_frames({paths.LAST_ERROR}) frees what the last error holds")]
+    advice = "the shell keeps an error's variables until the next one: run 1/0, then gc.collect()"
+    return [("help", advice)]
 
 
 def worker_rows(workers: Sequence[Worker]) -> list[Row]:
