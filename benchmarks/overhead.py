@@ -32,7 +32,9 @@ def timed_guard(stopwatch, package):
 def figures(stopwatch, report, leaks=0):
     assert report.samples, "memguard watched nothing"
     assert len(report.findings) == leaks, report
-    return {"share": stopwatch.share, "seconds": stopwatch.whole, "longest": stopwatch.longest}
+    fixed, share = stopwatch.parts
+    spent = {"inside": stopwatch.inside, "fixed": fixed, "share": share}
+    return spent | {"seconds": stopwatch.whole - stopwatch.inside, "longest": stopwatch.longest}
 
 
 def with_callback(name, epochs, leaks=0):
@@ -50,18 +52,23 @@ def with_leak(name, epochs):
 def unedited(name, epochs):
     """Attached as ``memguard run`` does it, but imported beforehand, as a callback is."""
     importlib.import_module("memguard.auto.guard")
+    from memguard.auto import watcher
     from memguard.auto.scout import Scout
+    from memguard.guard.program import Program
     from memguard.integrations.torch_hooks import Listener, listen_everywhere
 
     program, stopwatch, guarded = _program(name), Stopwatch(), []
     hooks = {name for name in vars(Listener) if not name.startswith("_")} | {"_exit"}
     scout = stopwatch.subclass(Scout, hooks.__contains__)(guarded.append, print)
     listen_everywhere(scout)
+    watcher.Program = stopwatch.subclass(Program, {"__init__", "look", "end"}.__contains__)
+    os.environ["MEMGUARD_RUN_DIR"] = "log"
     with stopwatch.running():
+        watcher.watch_the_program()
         program(epochs)
-        guard = scout._guard
         scout._exit()
-    return figures(stopwatch, guard.report)
+        watcher._watchers[0]._end()
+    return figures(stopwatch, memguard.load_report("log"))
 
 
 def short_epochs(name, epochs):

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -30,6 +31,7 @@ PROGRAMS = {
     "a figure in each epoch": ("with_callback", "with_lightning.figures", 20, 2),
     "Hugging Face": ("with_callback", "with_transformers.fine_tune", 6, 1),
     "unedited loop": ("unedited", "plain.classifier", 15, 1),
+    "unedited inference": ("unedited", "plain.inference", 1000, None),
     "2,000 epochs of 10 ms": ("short_epochs", "plain.full_batch", 2000, None),
     "twenty small trials": ("search", "with_lightning.trial", 2, None),
     "a leak, Lightning": ("with_leak", "with_lightning.leaking", 30, None),
@@ -69,7 +71,12 @@ def measure(function, *arguments):
 def overhead(label, *, others):
     way, program, epochs, few = PROGRAMS[label]
     run = measure(f"overhead.{way}", program, epochs)
-    text = f"{run['share']:.2%} of {run['seconds']:.0f} s, longest pause {_pause(run)}"
+    promise = 3 + 0.02 * run["seconds"] if way == "with_leak" else 1 + 0.01 * run["seconds"]
+    spent = run["inside"] + import_seconds()
+    text = (
+        f"{run['fixed']:.2f} s + {run['share']:.2%} of {run['seconds']:.0f} s; with importing, "
+        f"{spent:.2f} s of {promise:.2f} promised; longest pause {_pause(run)}"
+    )
     if few and others:
         added = measure("overhead.other_tools", program, few)
         text += "".join(f"; {tool} {share:.2%}" for tool, share in added.items())
@@ -88,8 +95,13 @@ def length(_label, **_):
     )
 
 
+@cache
+def import_seconds():
+    return min(python(IMPORT) for _ in range(3))
+
+
 def importing(_label, **_):
-    return f"{min(python(IMPORT) for _ in range(3)):.2f} s"
+    return f"{import_seconds():.2f} s"
 
 
 def _pause(run):

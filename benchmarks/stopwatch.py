@@ -12,11 +12,21 @@ class Stopwatch:
         self.longest = 0.0  # in one hook
         self.whole = 0.0  # of the process, while it was running
         self._thread = threading.local()
+        self._marks = []  # the process's time and ``inside``, after each hook that added much
+        self._started = 0.0
 
     @property
     def share(self):
         """What the tool adds to the program's own time."""
         return self.inside / (self.whole - self.inside)
+
+    @property
+    def parts(self):
+        """A fixed cost, and the share that the second half of the run paid."""
+        half = self._started + self.whole / 2
+        early = max((inside for time, inside in self._marks if time <= half), default=0)
+        share = (self.inside - early) / (self.whole / 2 - (self.inside - early))
+        return max(0, self.inside - share * (self.whole - self.inside)), share
 
     def timed(self, hook):
         @wraps(hook)
@@ -32,6 +42,8 @@ class Stopwatch:
                 self._thread.is_inside = False
                 self.inside += spent
                 self.longest = max(self.longest, spent)
+                if self.inside > (self._marks[-1][1] if self._marks else 0) + 0.001:
+                    self._marks.append((time.process_time(), self.inside))
 
         return timed
 
@@ -52,11 +64,11 @@ class Stopwatch:
                 thread.run = self._counted(thread.run)
             start(thread)
 
-        threading.Thread.start, started = start_timed, time.process_time()
+        threading.Thread.start, self._started = start_timed, time.process_time()
         try:
             yield self
         finally:
-            self.whole += time.process_time() - started
+            self.whole += time.process_time() - self._started
             threading.Thread.start = start
 
     def _counted(self, run):

@@ -26,6 +26,13 @@ def classifier(epochs):
             print(sum((net(images).argmax(1) == labels).sum() for images, labels in validation))
 
 
+def inference(rounds):
+    """With no fit at all."""
+    net = nn.Sequential(nn.Linear(512, 2048), nn.ReLU(), nn.Linear(2048, 512)).eval()
+    with torch.no_grad():
+        print(sum(net(torch.rand(256 + 64 * (n % 9), 512)).sum().item() for n in range(rounds)))
+
+
 def full_batch():
     """A model, its optimizer, and an epoch that is a single step of about 10 ms."""
     net = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256))

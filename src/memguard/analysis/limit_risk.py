@@ -18,6 +18,8 @@ from memguard.analysis import thresholds
 from memguard.analysis.thresholds import KEEPS_PACE
 from memguard.records.observations import Gauge, Reading
 
+_NOISE = thresholds.Rules().unnamed_floor  # whatever the user deems a leak, a limit counts it
+
 
 @dataclass(frozen=True)
 class Outlook:
@@ -219,7 +221,7 @@ class _Climb:
         self._step, self._level = step, level
         if not self._highs:
             self._first = level
-        elif -self.below_high < thresholds.SMALLEST_RISE:
+        elif -self.below_high < _NOISE:
             self._falls.add(self.below_high * has_fallen)
             return
         else:

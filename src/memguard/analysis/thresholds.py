@@ -33,7 +33,6 @@ COUNTED_PER_DEAD_OBJECT = 112  # bytes: to the counters, itself and one string o
 FIX_RESIDUE = 0.5  # of the former growth. Resident memory is too noisy for less
 
 # The limit
-SMALLEST_RISE = MIB  # below it, a new high is the allocator's noise
 SPARE = 16 * MIB  # for the stop itself
 BLOCKS_PER_STEP = 3  # at least. A step's largest block lives beside its result and its gradient
 NEXT_EPOCH = 1.25  # times the last one's gain. A restart inside an epoch changes the weights
@@ -50,7 +49,6 @@ ROOM_FOR_TRACE = 128 * MIB  # memray's tables, and the process that reads them
 # When to read and to walk
 TICK = 1.0  # seconds between readings inside a pass, while nothing calls for one sooner
 LOOKS_PER_SECOND = 10  # outside a fit, where no hook says when to look
-MINUTE = 60  # seconds: the most that a report's holders may be old, and longer than a step's rise
 SUDDEN_LEAK = 64 * MIB  # per step, which may begin after any calm
 FASTEST_WRITE = 8 * GIB  # per second: one process gets no fresh pages from the kernel faster
 RISE_PER_WALK = 1 / 8  # of the gain so far, so that walks get rarer as memory climbs

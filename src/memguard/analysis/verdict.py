@@ -11,6 +11,7 @@ from memguard.analysis.thresholds import NOTABLE, SUSPICION, TRUST, Rules, expla
 from memguard.analysis.trend import Point, level_at, rising, slope
 from memguard.records import Forecast, Phase, Status
 from memguard.records.observations import Mark, Moment, Progress
+from memguard.records.units import MINUTE
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Verdict:
         trend, rules = self.cause.trend, self.rules
         if self.now.is_timed:  # the activations of one long step rise too, but in no container
             lasted = (trend.end.step - trend.start.step) / thresholds.LOOKS_PER_SECOND
-            share = 1 if self.cause.entry_rate > 0 else lasted / thresholds.MINUTE
+            share = 1 if self.cause.entry_rate > 0 else lasted / MINUTE
             return min(trend.rises / rules.patience, share)
         if self._keeps_pace_in_the_next_pass() or self._is_kept_by_each_validation():
             return 1

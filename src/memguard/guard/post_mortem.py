@@ -12,7 +12,7 @@ from functools import partial
 from memguard.analysis.death.advice import death_of
 from memguard.analysis.death.cause import is_a_death
 from memguard.analysis.death.rows import Past, Rows, gauge_of, suspects_in
-from memguard.analysis.thresholds import KEEPS_PACE, MINUTE, explains
+from memguard.analysis.thresholds import KEEPS_PACE, explains
 from memguard.guard.fit import Fit
 from memguard.guard.history import History
 from memguard.guard.position import Position
@@ -24,6 +24,7 @@ from memguard.measure.scene.stack import Call, calls_of, calls_on, may_be_caught
 from memguard.records import HOST, Death
 from memguard.records.observations import Gauge, Reading
 from memguard.records.scene import Failure, Scene, Shortage
+from memguard.records.units import MINUTE
 from memguard.reporting import console, text
 
 _PART = "explaining the lack of memory"

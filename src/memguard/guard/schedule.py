@@ -13,6 +13,7 @@ from memguard.analysis.thresholds import SUSPICION, TICK, Rules
 from memguard.records import HOST
 from memguard.records.observations import Gauge, Mark, Observation, Reading
 from memguard.records.paths import Route
+from memguard.records.units import MINUTE
 
 
 class Due(NamedTuple):
@@ -130,7 +131,7 @@ class Walks:
         """For a report on a running job. A reading may come some time after it is due."""
         last = next((o for o in reversed(self.series) if o.census), self.series[-1])
         age = self.series[-1].reading.time - last.reading.time
-        return age >= thresholds.KEEPS_PACE * thresholds.MINUTE
+        return age >= thresholds.KEEPS_PACE * MINUTE
 
     @property
     def may_have_made_garbage(self) -> bool:

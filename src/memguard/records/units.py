@@ -3,6 +3,7 @@
 KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
+MINUTE = 60  # seconds
 
 
 def format_bytes(size: float) -> str:
