@@ -62,7 +62,7 @@ def test_a_first_step_is_told_a_batch_that_allows_for_the_layers_to_come():
 
 
 def test_a_long_batch_is_told_from_a_dataset_that_was_there_all_along():
-    past = Past(steps=40, batches=replace(SAME, latest=(16, 4096)))
+    past = Past(steps=40, batches=[SAME._replace(latest=(16, 4096))])
     death = die(activations(5), holder("data", 14.5), past=past, inputs=((16, 4096),))
     assert (death.cause, death.batch) == (
         "batch",
@@ -70,9 +70,15 @@ def test_a_long_batch_is_told_from_a_dataset_that_was_there_all_along():
     )
 
 
+def test_a_long_batch_is_found_although_the_loader_is_one_ahead():
+    drawn = [BatchHistory("ids", (16, 100), (16, 4096), 41), SAME._replace(latest=(16, 4096))]
+    death = die(activations(19.5), past=Past(steps=40, batches=drawn), inputs=((16, 4096),))
+    assert (death.cause, death.batch[:14]) == ("batch", "ids [16, 4096]")
+
+
 def test_a_leak_is_not_put_down_to_the_slightly_longer_batch_that_ends_it():
-    past = Past(steps=40, gained={CARD: 14 * GIB}, batches=replace(SAME, latest=(16, 520)))
-    death = die(activations(5), holder("outputs", 14.5, entries=99), past=past)
+    past = Past(steps=40, gained={CARD: 14 * GIB}, batches=[SAME._replace(latest=(16, 520))])
+    death = die(activations(5), holder("outputs", 14.5, entries=99), past=past, inputs=((16, 520),))
     assert (death.cause, death.headline) == ("kept", "outputs holds 14.5 GiB")
 
 
@@ -96,7 +102,7 @@ def test_another_process_on_the_card_is_named():
 
 def test_fragmentation_is_said_with_the_setting_that_is_not_on():
     card = Card(idle=6 * GIB, split=6 * GIB, setting="CONF=expandable")
-    death = die(activations(13.5), card=card, past=Past(steps=40, batches=SAME))
+    death = die(activations(13.5), card=card, past=Past(steps=40, batches=[SAME]))
     assert "fragmented" in death.headline
     assert death.help[0].endswith("set CONF=expandable")
 

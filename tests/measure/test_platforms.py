@@ -1,7 +1,6 @@
 """Other C libraries and systems, through stand-ins for what psutil answers there."""
 
 import ctypes
-import multiprocessing
 from types import SimpleNamespace
 
 import psutil
@@ -68,7 +67,7 @@ def test_a_worker_that_cannot_be_read_is_mentioned(denied, words, is_counted, mo
         raise psutil.AccessDenied
 
     counters, worker = Counters(None), SimpleNamespace(pid=psutil.Process().pid)
-    monkeypatch.setattr(multiprocessing, "active_children", lambda: [worker])
+    monkeypatch.setattr("memguard.measure.counters.workers.children", lambda: {worker.pid})
     for name in denied:
         monkeypatch.setattr(psutil.Process, name, deny)
 

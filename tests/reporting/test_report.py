@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from memguard.records import Holder, Kind, Outcome, Phase, Status
+from memguard.records import Death, DeathCause, Holder, Kind, Outcome, Phase, Status, Summary
 from memguard.records.units import MIB
 from memguard.reporting.report import Report
 from tests.reporting.made_up import FORECAST, SPILL, finding, sample, summary
@@ -101,3 +101,14 @@ def test_html_says_what_to_install(monkeypatch, module):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=r"pip install Jinja2 plotly$"):
         Report.merge([]).to_html()
+
+
+def test_a_death_counts_only_if_no_later_process_took_the_run_up():
+    def dying(at):
+        death = Death(DeathCause.KEPT, time=at)
+        return Summary(outcome=Outcome.OUT_OF_MEMORY, death=death, seconds=3)
+
+    resumed = Summary(outcome=Outcome.FINISHED, resumed_at=50)
+    before, after = (Report.merge([dying(at), resumed]) for at in (40, 60))
+    assert (before.outcome, before.death) == ("finished", None)
+    assert (after.outcome, after.death.cause) == ("out of memory", "kept")

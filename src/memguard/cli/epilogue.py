@@ -9,7 +9,7 @@ from pathlib import Path
 from memguard.errors import LogError
 from memguard.records import Outcome
 from memguard.reporting.console import say
-from memguard.reporting.log.endings import note_ending, note_peak
+from memguard.reporting.log.endings import note_exit, note_peak, note_signal
 from memguard.reporting.log.reader import load_report
 from memguard.reporting.text import format_block
 
@@ -20,8 +20,10 @@ def close(status: int, folder: Path, *, has_restarted: bool, was_told_to_end: bo
     with suppress(LogError, OSError):
         if status in _KILLED:
             note_peak(folder, _peak_of_children())
-        elif status == 0 or was_told_to_end:
-            note_ending(folder, Outcome.FAILED if status else Outcome.FINISHED)
+        elif status == 0:
+            note_exit(folder)
+        elif was_told_to_end:
+            note_signal(folder)
     try:
         report = load_report(folder)
     except LogError:

@@ -83,7 +83,7 @@ class PostMortem:
             [entry for each in History.alive() for entry in each.tracker.entries],
             0 if self._fit.is_timed else self._position.batches.done,
             {s.gauge.device: s.gained for s in standings if gauge and s.gauge.name == gauge.name},
-            batches.OF_THIS_PROCESS.history,
+            batches.OF_THIS_PROCESS.histories,
             history.clues.workers,
             {
                 device: min(

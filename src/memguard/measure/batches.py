@@ -5,26 +5,17 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from memguard.interpreter import signals
 from memguard.interpreter.introspect import instance_dict, is_a
 from memguard.measure.counters.reader import high_water_marks
-from memguard.records.redaction import is_name
 from memguard.records.scene import BatchHistory
 
 _MOST_PARTS = 8
 _Shape = tuple[int, ...]
-
-
-@dataclass
-class _Source:
-    name: str = ""
-    latest: _Shape = ()
-    largest: _Shape = ()
-    earlier: int = -1
-    marks: dict[str, int] | None = None  # before the latest, if that is the largest so far
 
 
 class BatchShapes:
@@ -34,33 +25,39 @@ class BatchShapes:
         self.forget()
 
     def forget(self) -> None:
-        self._sources: dict[Hashable, _Source] = {}
-        self._current = _Source()
-        # By device: the last such batch that raised its peak, and what they have added in all.
+        # Of the source of the latest batch: with that one, and as it was for the one before.
+        self.histories: tuple[BatchHistory, ...] = ()
+        # By device: the last record that raised its peak, and what they have added in all.
         self.raisers: dict[str, tuple[_Shape, int]] = {}
+        self._by_source: dict[Hashable, BatchHistory] = {}
+        self._records: dict[Hashable, dict[str, int]] = {}  # the peaks before one
 
     def note(self, batch: object, source: Hashable) -> None:
-        this = self._current = self._sources.setdefault(source, _Source())
-        if this.marks is not None:
-            for device, mark in high_water_marks().items():
-                if (rise := mark - this.marks.get(device, mark)) > 0:
-                    self.raisers[device] = this.latest, self.raisers.get(device, ((), 0))[1] + rise
-        this.largest = max(this.largest, this.latest, key=_size)
-        this.name, this.latest = max(_shapes(batch), key=lambda p: _size(p[1]), default=("", ()))
-        this.earlier += 1
+        before = self._by_source.get(source) or BatchHistory(earlier=-1)
+        if marks := self._records.pop(source, None):
+            for device, mark in _marks().items():
+                if (rise := mark - marks.get(device, mark)) > 0:
+                    self.raisers[device] = (
+                        before.latest,
+                        self.raisers.get(device, ((), 0))[1] + rise,
+                    )
+        name, shape = max(_shapes(batch), key=lambda part: _size(part[1]), default=("", ()))
+        largest = max(before.largest, before.latest, key=_size)
+        now = self._by_source[source] = BatchHistory(name, shape, largest, before.earlier + 1)
+        self.histories = now, before
         # The first two also bring gradients and the optimizer's state.
-        is_record = this.earlier > 1 and _size(this.latest) > _size(this.largest)
-        this.marks = high_water_marks() if is_record else None
-
-    @property
-    def history(self) -> BatchHistory:
-        """Of the source that gave the latest batch."""
-        this = self._current
-        name = this.name if is_name(this.name) else ""
-        return BatchHistory(name, this.latest, this.largest, max(0, this.earlier))
+        if now.earlier > 1 and _size(shape) > _size(largest):
+            self._records[source] = _marks()
 
 
 OF_THIS_PROCESS = BatchShapes()
+
+
+def _marks() -> dict[str, int]:
+    """This runs in the program's own call, which must not fail for it."""
+    with signals.deferred(), suppress(Exception):
+        return high_water_marks()
+    return {}
 
 
 def _size(shape: _Shape) -> int:

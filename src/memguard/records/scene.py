@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
 
 from memguard.records import Tensor
 from memguard.records.observations import Census, Shapes, Usage
@@ -80,8 +81,7 @@ class Scene:
     shapes: Mapping[Route, tuple[int, ...]] = field(default_factory=dict)  # of the same
 
 
-@dataclass(frozen=True)
-class BatchHistory:
+class BatchHistory(NamedTuple):
     """Of one source of batches."""
 
     name: str = ""  # of the largest tensor in the latest, if it has a key

@@ -186,10 +186,11 @@ def _outlived(summaries: Sequence[Summary]) -> Iterator[Summary]:
     """
     for summary in summaries:
         resumes = (each.resumed_at or 0 for each in summaries if each.rank == summary.rank)
-        is_outlived = max(resumes) > (summary.resumed_at or 0)
+        died_at = summary.death.time if summary.death else 0
+        is_outlived = max(resumes) > max(summary.resumed_at or 0, summary.walked_at, died_at)
         if is_outlived and summary.outcome not in (Outcome.RESTARTED, Outcome.FINISHED):
             epochs = 0 if summary.resumed_at else summary.epochs
-            summary = replace(summary, outcome=Outcome.RESTARTED, epochs=epochs)
+            summary = replace(summary, outcome=Outcome.RESTARTED, epochs=epochs, death=None)
         yield summary
 
 

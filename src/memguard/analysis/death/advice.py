@@ -15,6 +15,7 @@ from memguard.analysis.kinds import by_field, phrases
 from memguard.analysis.thresholds import LEEWAY, RECENT, TRUST, explains
 from memguard.records import HOST, Death, DeathCause, Gain, Phase, paths
 from memguard.records.observations import Usage
+from memguard.records.redaction import is_name
 from memguard.records.scene import Activity, Shortage
 from memguard.records.units import MIB, format_shape
 from memguard.records.units import format_bytes as size
@@ -60,11 +61,10 @@ def death_of(rows: Rows, phase: Phase = Phase.TRAIN, rank: int = 0) -> Death:
 
 
 def _batch_in_words(rows: Rows) -> str:
-    history = rows.past.batches
-    if not rows.batch or rows.batch != history.latest:
-        return format_shape(rows.batch) if rows.batch else ""
-    words = f"{history.name} {format_shape(rows.batch)}".strip()
-    if rows.earlier_batch:
+    history = rows.drawn
+    name = history.name if is_name(history.name) else ""
+    words = f"{name} {format_shape(rows.batch)}".strip() if rows.batch else ""
+    if rows.drawn.largest:
         words += f"; the largest of {history.earlier:,} before was {format_shape(history.largest)}"
     return words
 
@@ -131,7 +131,7 @@ def _smaller_batch(rows: Rows) -> str:
 
 
 def _batch(rows: Rows) -> Iterator[str]:
-    batch, largest = rows.batch, rows.past.batches.largest
+    batch, largest = rows.batch, rows.drawn.largest
     if not excess_of_the_batch(rows):
         yield f"this step needs more than any of the {rows.past.steps:,} before"
         yield "look for an input that is larger than the others: cap its size, or split it"

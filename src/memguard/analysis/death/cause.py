@@ -42,9 +42,9 @@ def room_for_the_model(rows: Rows) -> int:
 
 def excess_of_the_batch(rows: Rows) -> float:
     """The share of it that lies beyond the largest before it."""
-    if not rows.earlier_batch:
+    if not rows.drawn.largest:
         return 0
-    return max(0, 1 - math.prod(rows.earlier_batch) / max(1, math.prod(rows.batch)))
+    return max(0, 1 - math.prod(rows.drawn.largest) / max(1, math.prod(rows.batch)))
 
 
 def copied(rows: Rows) -> Part | None:
@@ -81,7 +81,7 @@ def _what_is_new(rows: Rows) -> DeathCause | None:
     if explains(rows.others, room_for_the_model(rows) + rows.unexplained):
         return DeathCause.OTHERS
     is_in_a_step = rows.scene.activity in _IN_A_STEP and rows.card.split < rows.requested
-    may_be_larger = is_in_a_step and not rows.earlier_batch and rows.past.steps > TRUST
+    may_be_larger = is_in_a_step and not rows.drawn.largest and rows.past.steps > TRUST
     return DeathCause.BATCH if may_be_larger else None
 
 

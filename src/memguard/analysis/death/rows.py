@@ -32,7 +32,7 @@ class Past:
     entries: Sequence[Entry] = ()
     steps: int = 0  # like this one, which fitted
     gained: Mapping[str, int] = field(default_factory=dict)  # by device, between steps
-    batches: BatchHistory = field(default_factory=BatchHistory)
+    batches: Sequence[BatchHistory] = ()  # with the latest that was drawn, and the one before
     workers: Sequence[Worker] = ()
     baselines: Mapping[str, int] = field(default_factory=dict)  # the least that no walk could size
 
@@ -138,17 +138,21 @@ class Rows:
         freed = self.step + max(0, self.hidden - self.growth)
         return self.free + freed - (self.model_needs - self.model)
 
-    @property
-    def batch(self) -> tuple[int, ...]:
-        """The one that was drawn last, unless the model's input is plainly another."""
-        drawn, inputs = self.past.batches.latest, self.scene.inputs
-        is_the_input = not inputs or any(set(shape) & set(drawn[:1]) for shape in inputs)
-        return drawn if drawn and is_the_input else max(inputs, key=math.prod, default=())
+    @cached_property
+    def drawn(self) -> BatchHistory:
+        """Of the batch in use: a loader may be one ahead, and the input may come from none."""
+        inputs, histories = self.scene.inputs, self.past.batches
+        shapes = inputs or [tensor.shape for tensor in self.scene.tensors]
+        for history in histories:
+            if history.latest and any(s[: len(history.latest)] == history.latest for s in shapes):
+                return history
+        latest = histories[0] if histories else BatchHistory()
+        is_the_input = not inputs or any(set(shape) & set(latest.latest[:1]) for shape in inputs)
+        return latest if is_the_input else BatchHistory()
 
     @property
-    def earlier_batch(self) -> tuple[int, ...]:
-        """The largest, if they are known."""
-        return self.past.batches.largest if self.batch == self.past.batches.latest else ()
+    def batch(self) -> tuple[int, ...]:
+        return self.drawn.latest or max(self.scene.inputs, key=math.prod, default=())
 
     # Variables
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import multiprocessing
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ from memguard.analysis.thresholds import Rules, explains
 from memguard.analysis.timeline import Timeline
 from memguard.guard.fit import Fit
 from memguard.guard.probes.base import Probe
+from memguard.measure.counters import workers
 from memguard.measure.counters.reader import Counters
 from memguard.measure.workers.visits import Visit, Worker, loader_workers
 from memguard.records import Phase
@@ -54,7 +54,7 @@ class InsideWorkers(Probe):
         self._least_gain = round(rules.unnamed_floor)
         self._room_needed = rules.substantial
         self._inquiries: dict[int, _Inquiry] = {}  # by pid
-        self._children: set[int | None] = set()
+        self._children: set[int] = set()
         self._counts: list[int] = []  # of children, for as long as it has only risen
         self._searches = 0
         self._suspected_in = 0  # the epoch of the latest request
@@ -81,7 +81,7 @@ class InsideWorkers(Probe):
         return bool(abandoned and levels) and explains(abandoned, levels[-1] - min(levels))
 
     def _follow_children(self) -> None:
-        children = {child.pid for child in multiprocessing.active_children()}
+        children = workers.children()
         if children == self._children:
             return
         has_risen = bool(self._counts) and len(children) > self._counts[-1]

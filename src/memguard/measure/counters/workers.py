@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-import multiprocessing
+import multiprocessing.process
 import time
 from collections import deque
 
@@ -23,28 +23,28 @@ _UNREAD = "the memory of a child process cannot be read, so a leak in it would g
 class WorkerMemory:
     def __init__(self, remarks: set[str]) -> None:
         self._remarks = remarks
-        self._inherited: dict[int | None, int] = {}  # by pid: what is resident and not private
+        self._inherited: dict[int, int] = {}  # by pid: what is resident and not private
         self._next_read = 0.0
         self.private: dict[int, int] = {}  # by pid, as last read
-        self.ours: dict[int | None, int] = {}  # by pid: what looking inside it has taken
-        self._ever: deque[int | None] = deque(maxlen=_MOST_REMEMBERED)
+        self.ours: dict[int, int] = {}  # by pid: what looking inside it has taken
+        self._ever: deque[int] = deque(maxlen=_MOST_REMEMBERED)
         self._least_shared = math.inf
 
     def note_shared(self, used: int) -> None:
         """While shared memory is above its lowest, remember who may have made its files."""
         self._least_shared = min(self._least_shared, used)
         if used > self._least_shared:
-            self._ever.extend(set(_children()).difference(self._ever))
+            self._ever.extend(children().difference(self._ever))
 
     def abandoned(self) -> int:
         """What those that have ended left in shared memory."""
-        ended = set(self._ever).difference(_children())
+        ended = set(self._ever).difference(children())
         return abandoned_bytes(ended) if ended else 0
 
     def read(self) -> int | None:
         """Exactly, which takes ten milliseconds for each. None if there are none."""
         started = time.monotonic()
-        private = self.private = {pid: self._private(pid) for pid in _children() if pid}
+        private = self.private = {pid: self._private(pid) for pid in children()}
         self._inherited = {pid: anonymous_rss_of(pid) - size for pid, size in private.items()}
         self._next_read = time.monotonic() + _REST * (time.monotonic() - started)
         self.ours = {pid: size for pid, size in self.ours.items() if pid in private}
@@ -52,14 +52,14 @@ class WorkerMemory:
 
     def estimate(self) -> int:
         """Quickly, from what has become resident since. That misses copied pages for a while."""
-        children = _children()
-        if children and time.monotonic() >= self._next_read:
+        pids = children()
+        if pids and time.monotonic() >= self._next_read:
             return self.read() or 0
-        resident = {pid: anonymous_rss_of(pid) for pid in children}
+        resident = {pid: anonymous_rss_of(pid) for pid in pids}
         self._inherited = {pid: self._inherited.get(pid, now) for pid, now in resident.items()}
         return sum(max(0, now - self._inherited[pid]) for pid, now in resident.items())
 
-    def _private(self, pid: int | None) -> int:
+    def _private(self, pid: int) -> int:
         try:
             process = psutil.Process(pid)
             try:
@@ -75,5 +75,7 @@ class WorkerMemory:
         return 0
 
 
-def _children() -> list[int | None]:
-    return [child.pid for child in multiprocessing.active_children()]
+def children() -> set[int]:
+    """``active_children`` would reap those that have ended, which another thread may be joining."""
+    started = list(vars(multiprocessing.process).get("_children", ()))
+    return {pid for child in started if (pid := getattr(vars(child).get("_popen"), "pid", None))}

@@ -6,12 +6,12 @@ and one search is several walks: each leaves out the globals that an earlier one
 
 from __future__ import annotations
 
-import multiprocessing
 import sys
 import time
 from typing import NamedTuple
 
 from memguard.interpreter.introspect import is_a
+from memguard.measure.counters.workers import children
 from memguard.measure.walk.catalogue import Catalogue
 from memguard.measure.walk.census import start_walk
 from memguard.measure.walk.garbage import Scan
@@ -53,7 +53,7 @@ class _Allowance(NamedTuple):
         if spare < _LEAST_BYTES:
             return None
         blocks, size = sys.getallocatedblocks(), min(spare, _MOST_BYTES)
-        copied = blocks * _BYTES_PER_COPIED if multiprocessing.active_children() else 0
+        copied = blocks * _BYTES_PER_COPIED if children() else 0
         can_list = blocks * BYTES_PER_LISTED <= min(size, spare - copied)
         return cls(_OBJECTS * size // _MOST_BYTES, can_list)
 

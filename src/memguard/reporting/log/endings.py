@@ -11,11 +11,17 @@ from memguard.reporting.log.codec import encode
 from memguard.reporting.log.reader import logs_in, read_run
 
 
-def note_ending(folder: Path, outcome: Outcome) -> None:
-    """It was not killed for memory: it left through ``os._exit``, or was told to end."""
+def note_exit(folder: Path) -> None:
+    """The program has succeeded, though a process skipped its exit handlers or was ended by it."""
     for path, summary, _ in _unclosed(folder):
-        ended = outcome if summary.seconds is not None else Outcome.FAILED
-        _append(path, {"summary": {"outcome": ended}})
+        if summary.seconds is not None and summary.death is None:
+            _append(path, {"summary": {"outcome": Outcome.FINISHED}})
+
+
+def note_signal(folder: Path) -> None:
+    """The program was told to end. An outcome that a log states is not taken for a death."""
+    for path, *_ in _unclosed(folder):
+        _append(path, {"summary": {"outcome": Outcome.KILLED}})
 
 
 def note_peak(folder: Path, peak: int) -> None:
