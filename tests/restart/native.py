@@ -18,7 +18,8 @@ def leak():
     if not os.environ.get("LEAKY"):
         return
     if _calls.value == 2:
-        most = psutil.Process().memory_info().data + JOB.get("room", 280) * 2**20
+        room = int(os.environ.get("ROOM") or JOB.get("room", 280))
+        most = psutil.Process().memory_info().data + room * 2**20
         resource.setrlimit(resource.RLIMIT_DATA, (most, resource.RLIM_INFINITY))
     malloc = ctypes.CDLL(None).malloc
     malloc.restype = ctypes.c_void_p

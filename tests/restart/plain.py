@@ -36,9 +36,9 @@ def write(before="", each_epoch="", after="", options="", epochs=8):
     Path("train.py").write_text(_PROGRAM.format(**code, options=options, epochs=epochs))
 
 
-def launch(*arguments, job="{}", given="", **variables):
+def launch(*arguments, given="", **variables):
     return subprocess.run(
-        [sys.executable, *_LAUNCHER, "train.py", job, *arguments],
+        [sys.executable, *_LAUNCHER, "train.py", "{}", *arguments],
         env=environment({"LEAKY": "1", **variables}),
         input=given,
         capture_output=True,

@@ -114,9 +114,17 @@ def test_a_run_that_cannot_be_made_the_same_fails_and_says_why(before, each_epoc
     assert "same weights" not in done.stderr
 
 
+def test_a_loop_that_marks_no_steps_restarts_when_its_leak_is_first_confirmed():
+    plain.write("random.seed(0)", after="print(model)")
+    Path("train.py").write_text(Path("train.py").read_text().replace("guard.step()", ""))
+    while (done := plain.once(ROOM="225")).returncode == 75:
+        pass
+    assert plain.resumed(done).stdout == plain.unbroken()
+
+
 def test_an_epoch_that_never_fits_is_not_tried_without_end():
     plain.write()
-    done = plain.launch(job='{"room": 30}')
+    done = plain.launch(ROOM="30")
     assert done.returncode == 1
     assert "stopping and not restarting" in done.stderr
     assert "starting the program again" not in done.stderr

@@ -73,8 +73,9 @@ def test_lightning_ends_with_the_same_weights_early_stop_and_best_checkpoint(job
     assert not list(Path("run").glob("restart*"))
     assert not Path("crashed").exists()
     report = memguard.load_report("run")
-    assert ([f.kind for f in report.findings], report.outcome) == (["native-growth"], "finished")
-    assert re.match(r"memguard: 1 leak confirmed in \d+ epochs, with \d restart", str(report))
+    kinds = [finding.kind for finding in report.findings]
+    assert (kinds.count("native-growth"), report.outcome) == (1, "finished")
+    assert re.match(r"memguard: \d leaks? confirmed in \d+ epochs, with \d restart", str(report))
 
 
 @pytest.mark.slow

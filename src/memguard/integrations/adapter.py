@@ -146,7 +146,10 @@ class Adapter(Configured):
         return halt is not None and halt.save and not halt.message
 
     def _restart_if_wanted(self, controls: Controls) -> None:
+        """As an epoch begins, once the monitor has heard of it and has judged the one before."""
         if self._wants_restart(controls, between_epochs=True):
+            if self._monitor:
+                self._monitor.retract_epoch()
             self._restart(controls, between_epochs=True)
 
     def _may_restart(self, controls: Controls, *, between_epochs: bool) -> bool:

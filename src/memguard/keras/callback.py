@@ -78,11 +78,11 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         if self._first_epoch is None:
             self._first_epoch = epoch
             self._halting(self._begin_or_resume, always=True)
-        elif self._restarter:
-            self._halting(self._restart_if_wanted, always=True)
         if self._monitor:
             self._monitor.begin_epoch(epoch, self._batches(), endless=self._endless)
             self._halting(self._raise_if_asked)
+        if self._restarter and epoch != self._first_epoch:
+            self._halting(self._restart_if_wanted, always=True)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if monitor := self._monitor:

@@ -11,7 +11,7 @@ from memguard.integrations.restart import files
 from memguard.lightning import internals
 from memguard.lightning import trainer as trainers
 from memguard.lightning.packages import Callback
-from memguard.lightning.resume import EpochStart, ResumableTrainer, resume
+from memguard.lightning.resume import EpochStart, ResumableTrainer, next_draws, resume
 from memguard.records import Phase
 
 
@@ -28,7 +28,8 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
     clean-up and the checkpoint callbacks.
     """
 
-    _in_epoch = _has_trained = _is_first_pass = False
+    _in_epoch = _has_trained = False
+    _set_up: str | None = None  # until the first pass begins; see ``EpochStart``
     _controls: Any = None  # those of the fit that is under way
     _feed: MetricsFeed | None = None
     _evaluated = 0  # batches, counted over all the loaders of one pass
@@ -176,7 +177,7 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
                 resume(trainer, restarter, restoration)
             self._begin(trainer)
             self._controls.epoch_start = epoch_start
-            self._is_first_pass = restoration is None
+            self._set_up = None if restoration else next_draws()
             restarter.announce(self._monitor)
 
         if epoch_start:
@@ -186,10 +187,10 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         return bool(restoration and not restoration.extras.between_epochs)
 
     def _note_epoch_start(self, trainer: Any) -> None:
-        is_first, self._is_first_pass, self._controls.epoch_start = self._is_first_pass, False, None
+        set_up, self._set_up, self._controls.epoch_start = self._set_up, None, None
         if not internals.is_inside_an_epoch(trainer):
             with self._faults.contain("noting how the epoch starts"):
-                self._controls.epoch_start = EpochStart.now(trainer, is_first=is_first)
+                self._controls.epoch_start = EpochStart.now(trainer, set_up)
 
     def _plans_restart(self, trainer: Any) -> bool:
         """It comes before the next batch, when this one's validation and logging are done."""

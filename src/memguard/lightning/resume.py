@@ -16,7 +16,7 @@ import torch
 
 from memguard.errors import RestartError
 from memguard.integrations.checkpoints import structure_of
-from memguard.integrations.restart import workers
+from memguard.integrations.restart import marks, workers
 from memguard.integrations.restart.inventory import Scope, by_class
 from memguard.integrations.restart.loaders import Ahead, Draws, find_place, samplers_of
 from memguard.integrations.restart.program import Restoration
@@ -32,13 +32,17 @@ class EpochStart:
     """What the order of an epoch's batches follows from."""
 
     draws: Draws
-    is_first: bool  # its iterator was made as the fit was set up
+    set_up: str | None  # for a pass whose iterator the set-up made: what it left ``torch`` to draw
 
     @classmethod
-    def now(cls, trainer: Any, *, is_first: bool) -> EpochStart:
-        for loader in () if is_first else _loaders(trainer):
+    def now(cls, trainer: Any, set_up: str | None) -> EpochStart:
+        for loader in () if set_up else _loaders(trainer):
             workers.note(loader)
-        return cls(Draws.of(_loaders(trainer)), is_first)
+        return cls(Draws.of(_loaders(trainer)), set_up)
+
+
+def next_draws() -> str:
+    return marks.digest(torch.get_rng_state())
 
 
 @dataclass(frozen=True)
@@ -117,8 +121,7 @@ def resume(trainer: Any, restarter: Restarter, restoration: Restoration) -> None
     """Called as the first epoch would begin, or its first batch if the point is inside one."""
     extras, start = restoration.extras, restoration.extras.epoch_start
     with restarter.refusing():
-        first = start.draws.streams["torch"] if start and start.is_first else None
-        if first is not None and not torch.equal(first, torch.get_rng_state()):
+        if start and start.set_up not in (None, next_draws()) and _has_workers(trainer):
             raise RestartError("the set-up drew other random numbers, which order the first epoch")
         internals.rewind_count_of_batches(trainer)
         restoration.put_back()
@@ -138,7 +141,7 @@ def resume(trainer: Any, restarter: Restarter, restoration: Restoration) -> None
 
 
 def _find_the_batch(trainer: Any, start: EpochStart, restoration: Restoration) -> None:
-    loaders, has_begun = _loaders(trainer), start.is_first
+    loaders, has_begun = _loaders(trainer), start.set_up is not None
     if all(hasattr(loader, "load_state_dict") for loader in loaders):
         internals.begin_pass(trainer)
         internals.skip_batches_done(trainer, by_reading=False)
@@ -148,8 +151,10 @@ def _find_the_batch(trainer: Any, start: EpochStart, restoration: Restoration) -
     def read() -> tuple[list[Any], Iterator[Any]]:
         nonlocal has_begun
         if not has_begun:
+            if start.set_up and _has_workers(trainer):
+                raise RestartError("the first epoch's batches come out otherwise when read again")
             internals.begin_pass(trainer)
-            if start.is_first:
+            if start.set_up:
                 start.draws.restore(loaders)
         has_begun = False
         internals.skip_batches_done(trainer, by_reading=True)
@@ -161,6 +166,11 @@ def _find_the_batch(trainer: Any, start: EpochStart, restoration: Restoration) -
 
 def _loaders(trainer: Any) -> list[Any]:
     return list(_flat(trainer.train_dataloader))
+
+
+def _has_workers(trainer: Any) -> bool:
+    """Such a loader draws its order as its iterator is made, and others at their first batch."""
+    return any(getattr(loader, "num_workers", 0) for loader in _loaders(trainer))
 
 
 def _flat(nest: object) -> Iterator[Any]:

@@ -76,10 +76,10 @@ class LoopAdapter(Adapter):
             if self._monitor and (planned := length_hint(epochs)):
                 self._monitor.position.planned_epochs = self.controls.planned = first + planned
         for number, epoch in self._those_left(epochs, first):
-            self.controls.epoch = number
-            if self._restarter and self.has_started:
-                self._restart_if_wanted(self._current_controls())
+            self.controls.epoch, is_later = number, self.has_started
             self.begin_epoch(number, endless=False)
+            if self._restarter and is_later:
+                self._restart_if_wanted(self._current_controls())
             if self._may_halt and self._must_end():
                 if self._monitor:
                     self._monitor.retract_epoch()

@@ -67,19 +67,19 @@ class MemGuard(Adapter, TrainerCallback):  # type: ignore[misc]
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._end_evaluation()
-        if self._restarter and not self._has_begun:
+        is_later = self._has_begun
+        if self._restarter and not is_later:
             self._begin_or_resume()
-        elif self._controls:
-            self._restart_if_wanted(self._controls)
-        if self._restarter and not self._pending:
-            self._controls.epoch_start = None
-            with self._faults.contain("noting how the epoch starts"):
-                if not self._step:
-                    self._controls.epoch_start = resume.epoch_start(self._find_trainer())
         if self._monitor:
             is_only = self._epoch == 0 and state.max_steps <= (self._length or state.max_steps)
             self._monitor.begin_epoch(self._epoch, self._length, endless=is_only)
             self._monitor.resume_at(self._step)
+        if is_later:
+            self._restart_if_wanted(self._controls)
+        if self._restarter and not self._step:
+            self._controls.epoch_start = None
+            with self._faults.contain("noting how the epoch starts"):
+                self._controls.epoch_start = resume.epoch_start(self._find_trainer())
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self._sets_left:
