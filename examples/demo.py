@@ -2,14 +2,20 @@
 
 The model keeps its validation feature maps, as one would for an embedding plot, and nothing ever
 clears the list. ``fix="safe"`` moves them to disk, so memory goes flat and no number changes.
+
+Then another program runs out of memory with no leak. memguard says why, and its advice is followed.
 """
 
 import gc
 import hashlib
 import logging
+import re
+import subprocess
 import sys
+import tempfile
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 
 import lightning as L
 import torch
@@ -114,6 +120,29 @@ def print_comparison(leaking, fixed):
     row("kept values", leaking.kept, fixed.kept)
 
 
+def run_long_batch(*arguments):
+    """The finished process, and what memguard found if it ran out of memory."""
+    script = Path(__file__).with_name("long_batch.py")
+    with tempfile.TemporaryDirectory() as logs:
+        command = [sys.executable, "-m", "memguard", "run", "--set", f"log_dir={logs}", script]
+        done = subprocess.run([*command, *arguments], capture_output=True, text=True)
+        return done, memguard.load_report(logs).death
+
+
+def explain_a_death():
+    done, death = run_long_batch()
+    if death is None:
+        sys.exit(f"It did not run out of memory:\n{done.stderr}")
+    print(re.search(r"memguard: out of memory.*(\n  [a-z]+ .*)*", done.stderr)[0])
+
+    length = re.search(r"\[\d+, (\d+)\] would fit", death.help[0])[1]
+    print(f"\n5. The same, with documents truncated to {length} tokens as advised\n")
+    done, _ = run_long_batch(length)
+    if done.returncode:
+        sys.exit(done.stderr)
+    print(done.stdout, end="")
+
+
 def main():
     logging.disable(logging.WARNING)  # Lightning's banner and tips
     warnings.filterwarnings("ignore", module="lightning")
@@ -133,6 +162,12 @@ def main():
     if (leaking.weights, leaking.kept) != (fixed.weights, fixed.kept):
         sys.exit("\nThe two runs differ.")
     print("\nThe weights and every kept value are identical, by their SHA-256.")
+
+    print("\n4. memguard run examples/long_batch.py, which dies with no leak\n")
+    if sys.platform == "linux":
+        explain_a_death()
+    else:
+        print("Left out, since only Linux lets a program limit its own memory in this way.")
 
 
 if __name__ == "__main__":

@@ -91,6 +91,13 @@ class TestDemo:
 
         assert leaking == fixed > 90
 
+    @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
+    def test_it_explains_a_death_and_the_advice_works(self, demo):
+        assert (EXAMPLES / "long_batch.py").name in demo.stdout
+        assert "out of memory on cpu: this batch is larger than any before" in demo.stdout
+        assert re.search(r"long_batch.py:\d+, in forward, in model.attention", demo.stdout)
+        assert demo.stdout.endswith("trained on all 152 documents\n")
+
     def test_only_memguard_writes_to_standard_error(self, demo):
         lines = demo.stderr.splitlines()
 
