@@ -50,7 +50,7 @@ def die(*holdings, weights=1, asked=1, past=None, card=None, **scene):
 def test_state_that_does_not_fit_is_never_put_down_to_the_batch():
     death = die(weights=8, parts={"optimizer_state": 7 * GIB}, activity=Activity.UPDATE)
     assert death.cause == "model"
-    assert "32.0 GiB in all" in death.help[0]
+    assert "they need 32.0 GiB" in death.help[0]
     assert not any("lower the batch" in line for line in death.help)
 
 

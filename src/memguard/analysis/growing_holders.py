@@ -131,4 +131,12 @@ def _join_namesakes(groups: list[list[Holding]]) -> list[list[Holding]]:
         attributes = frozenset((holding.owner, holding.route[-1]) for holding in group)
         is_attribute = all(owner and step.startswith(".") for owner, step in attributes)
         joined[attributes if is_attribute else number] += group
-    return list(joined.values())
+    return [part for group in joined.values() for part in _with_one_spelling(group)]
+
+
+def _with_one_spelling(group: list[Holding]) -> list[list[Holding]]:
+    """No path stands for routes that differ both in their roots and in their lengths."""
+    if len({len(holding.route) for holding in group}) == 1:
+        return [group]
+    roots = dict.fromkeys(holding.route[0] for holding in group)
+    return [[holding for holding in group if holding.route[0] == root] for root in roots]

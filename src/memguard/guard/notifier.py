@@ -26,7 +26,8 @@ class Notifier:
         self.halt: Halt | None = None
         self._history, self._told = history, history.told
         self._on_leak = history.config.on_leak if fit.can_halt else "warn"
-        self.halts_at_limit = history.config.on_limit != "warn" and fit.can_halt and fit.training
+        self._can_halt = fit.can_halt and fit.training
+        self.halts_at_limit = history.config.on_limit != "warn" and self._can_halt
         self._is_training = fit.training
         self._on_finding = fit.on_finding
         self._statuses = {entry.serial: entry.status for entry in history.entries}
@@ -68,7 +69,7 @@ class Notifier:
             history.remark(remark := running_out(danger.gauge, danger.transient))
             if self.halts_at_limit:
                 remark += "; stopping" if history.config.on_limit == "stop" else "; saving the run"
-            elif history.config.on_limit == "warn":
+            elif self._can_halt:
                 remark += '; on_limit="stop" would save a checkpoint and stop'
             faults.warn(f"memguard: {remark}")
 

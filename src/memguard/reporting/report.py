@@ -173,6 +173,7 @@ class Report:
         dead = [
             s for s in self._summaries if s.outcome == self.outcome and s.outcome in wording.DEATHS
         ]
+        dead = wording.of_fits(dead) or dead  # the program around a fit dies with it
         return text.last_seen_rows(dead[-1], self.samples) if dead else []
 
     def _footnotes(self) -> list[wording.Row]:
