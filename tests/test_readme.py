@@ -101,9 +101,8 @@ SYMPTOMS = {
 
 
 def wording_of(line):
-    """Without its figures, and without the lists of sizes, whose order and parts vary."""
-    line = re.sub(r"(at least )?\d[\d.,]*( [KMG]?i?B)?", "N", " ".join(line.split()))
-    return re.sub(r"^(memory cpu: N \(baseline N|peak cpu: N).*", r"\1", line)
+    """Without its figures."""
+    return re.sub(r"\d[\d.,]*( [KMG]?i?B)?", "N", " ".join(line.split()))
 
 
 @pytest.mark.slow
