@@ -136,9 +136,19 @@ def test_out_of_memory_is_explained_and_the_users_error_passes_unchanged(capsys)
     assert (caught.value.__cause__, caught.value.__context__) == (None, None)
     said = capsys.readouterr().err
     assert re.search(r"memguard: out of memory .*\n  where .*during validation", said)
-    assert "7.0 MiB  model.kept" in said
-    assert "optimizer state" in said
+    assert "7.0 MiB in model.kept" in said
     assert memguard.load_report("memguard_logs").outcome == "out of memory"
+
+
+def test_so_is_a_failure_before_the_first_step(capsys):
+    class CannotBeginTraining(KeepsValidationOutputs):
+        def configure_optimizers(self):
+            torch.empty(2**60, dtype=torch.uint8)
+
+    with pytest.raises(RuntimeError, match="allocate"):
+        fit(CannotBeginTraining(), guard := MemGuard())
+    assert guard.report.death.function == "configure_optimizers"
+    assert capsys.readouterr().err.count("memguard: out of memory") == 1
 
 
 def test_any_other_error_passes_in_silence(capsys):

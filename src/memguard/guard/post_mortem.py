@@ -31,6 +31,7 @@ _PART = "explaining the lack of memory"
 _KILL = Failure(Shortage.HOST)
 
 _in_doubt: list[Death] = []  # their errors may yet be caught
+_explained: list[int] = []  # the id of the latest error, which may pass through several guards
 _last_look = [math.inf, 0.0]  # ahead of a kill, by anyone in this process: the room, and the time
 
 
@@ -51,8 +52,11 @@ class PostMortem:
                 is_in_doubt = error is not _uncaught() and may_be_caught(error)
                 reading = replace(reading, workers=history.readings.counters.read_workers())
                 scene = self._examine(partial(calls_of, link))
-            history.death = self._death(failure, scene, reading)
-            (_in_doubt.append if is_in_doubt else _tell)(history.death)
+            with history.faults.contain(_PART, then="the error goes on"):
+                history.death = self._death(failure, scene, reading)
+                if is_unexplained(error):
+                    (_in_doubt.append if is_in_doubt else _tell)(history.death)
+        _explained[:] = [id(link)]
         return scene
 
     def foresee(self, reading: Reading) -> Death | None:
@@ -98,9 +102,15 @@ class PostMortem:
         return history.with_task(death_of(rows, history.readings.phase, history.rank))
 
 
+def is_unexplained(error: BaseException | None) -> bool:
+    found = failure_of(error)
+    return found is not None and id(found[1]) not in _explained
+
+
 def withdraw_deaths() -> None:
     """The program has caught their errors and gone on."""
     _in_doubt.clear()
+    _explained.clear()
     for history in History.alive():
         if history.death is not None:
             history.death = None

@@ -12,6 +12,7 @@ from memguard.guard.history import History
 from memguard.guard.monitor import Monitor
 from memguard.guard.notifier import Notifier
 from memguard.guard.position import Position
+from memguard.guard.post_mortem import is_unexplained, withdraw_deaths
 from memguard.interpreter.memory_errors import failure_of
 from memguard.measure.counters import reserve
 from memguard.measure.counters.process import anonymous_rss
@@ -87,7 +88,8 @@ class Program:
             if error and failure_of(error):
                 for monitor in Monitor.running():
                     monitor.fail(error)
-                if not any(each.death for each in History.alive()):
+                if is_unexplained(error):
+                    withdraw_deaths()
                     self._cycle.observe_death(error, reserved)
             elif self._began_at is not None and self._silence.holds(now := self._clock()):
                 # A function's variables are gone by now, which would read as growth that ended.

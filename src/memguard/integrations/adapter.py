@@ -13,10 +13,13 @@ from memguard.errors import LeakError, LimitError, RestartError
 from memguard.guard.faults import Faults
 from memguard.guard.fit import Fit, Halt
 from memguard.guard.monitor import Monitor
+from memguard.guard.post_mortem import is_unexplained
 from memguard.integrations.metrics_feed import MetricsFeed
 from memguard.integrations.options import Configured
+from memguard.integrations.ranks import torch_ranks
 from memguard.integrations.restart.point import DECLINED, EXIT_STATUS
 from memguard.integrations.restart.restarter import Restarter, Resumable, SaveError
+from memguard.measure.walk.roots import Subject
 from memguard.records import Outcome
 
 _AGREEING = "agreeing with the other ranks"
@@ -85,7 +88,13 @@ class Adapter(Configured):
             self._let_go()
 
     def _fail(self, error: BaseException) -> None:
-        if monitor := self._let_go():
+        monitor = self._let_go()
+        if monitor is None and is_unexplained(error):  # as in moving a model, before its fit begins
+            rank, ranks = torch_ranks()
+            monitor = self._session.begin(
+                lambda: Fit(lambda: Subject(None), rank=rank, ranks=ranks)
+            )
+        if monitor:
             monitor.fail(error)
 
     def _let_go(self) -> Monitor | None:
