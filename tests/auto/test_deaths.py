@@ -51,6 +51,11 @@ def dies(cause, program, **settings):
     return death
 
 
+def finishes(program, **settings):
+    done = watched(program, **settings)
+    assert done.returncode == 0, done.stderr
+
+
 def number_in(death, pattern):
     return int(re.search(pattern, " ".join(death.help))[1].replace(",", ""))
 
@@ -65,8 +70,8 @@ def test_the_model():
     """
     death = dies("model", program, OPTIMIZER="Adam", PERCENT=100)
     assert "plain SGD" in " ".join(death.help)
-    assert watched(program, OPTIMIZER="SGD", PERCENT=100).returncode == 0
-    assert watched(program, OPTIMIZER="Adam", PERCENT=number_in(death, r"(\d+)%")).returncode == 0
+    finishes(program, OPTIMIZER="SGD", PERCENT=100)
+    finishes(program, OPTIMIZER="Adam", PERCENT=number_in(death, r"(\d+)%"))
 
 
 def test_a_step():
@@ -78,7 +83,7 @@ def test_a_step():
     death = dies("step", program, SIZE=65536)
     assert (death.requested_bytes, death.largest[0].shape) == (2**24, (65536, 64))
     assert re.fullmatch(r"net\[\d+\]\[[01]\] \((Linear|ReLU)\)", death.module)
-    assert watched(program, SIZE=number_in(death, r" to ([\d,]+)")).returncode == 0
+    finishes(program, SIZE=number_in(death, r" to ([\d,]+)"))
 
 
 def test_a_batch():
@@ -90,7 +95,7 @@ def test_a_batch():
     """
     death = dies("batch", program, CAP=9999)
     assert death.batch == "[2, 2500, 32]; the largest of 5 before was [2, 40, 32]"
-    assert watched(program, CAP=number_in(death, r"about \[2, (\d+)")).returncode == 0
+    finishes(program, CAP=number_in(death, r"about \[2, (\d+)"))
 
 
 def test_what_is_kept():
@@ -104,7 +109,7 @@ def test_what_is_kept():
     """
     death = dies("kept", program, IS_DETACHED=False)
     assert re.match(r"at .*:\d+, total .*\.item\(\)", death.help[0])
-    assert watched(program, IS_DETACHED=True).returncode == 0
+    finishes(program, IS_DETACHED=True)
 
 
 def test_a_copy():
@@ -116,7 +121,7 @@ def test_a_copy():
     train(net, torch.optim.Adam(net.parameters()), [torch.ones(2, 1024)] * 3)
     """
     line = re.match(r"del \w+", dies("copy", program, LINE="").help[0])[0]
-    assert watched(program, LINE=line).returncode == 0
+    finishes(program, LINE=line)
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ PARTS = [
     "measure.walk.walker:Walk.run",
     "measure.walk.resolve:Resolver.level",
     "guard.probes.source:usage_search",
-    "analysis.assessment:diagnose",
+    "guard.cycle:assess",
     "analysis.waste:stale_state",
     "analysis.kinds.validation_leak:fits",
     "analysis.limit_risk:LimitRisk.danger",
