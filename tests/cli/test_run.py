@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from memguard.cli import attach
 from memguard.config import resolve_config
 from tests.cli.launch import MEMGUARD, memguard_run, run, write_script
 
@@ -170,3 +171,9 @@ def test_killing_the_command_leaves_no_orphan(tmp_path):
     with started(tmp_path, source) as process:
         process.kill()
         assert process.stdout.read() == ""
+
+
+def test_why_a_fit_runs_unguarded_is_said_without_secrets(capsys):
+    with attach._or_unguarded():
+        raise KeyError("hf_x9Qz7KpLm3VbT1aWc8")
+    assert "unguarded: KeyError(<hidden>)" in capsys.readouterr().err

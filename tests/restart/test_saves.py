@@ -1,0 +1,45 @@
+"""How a checkpoint is written, what that costs, and which one a resume takes."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from memguard.durable import drafted
+from memguard.integrations import checkpoints
+
+
+def test_a_write_that_fails_leaves_what_was_there_and_no_draft():
+    def write(content, failure=None):
+        with drafted(Path("state")) as draft:
+            draft.mkdir()
+            (draft / "weights").write_text(content)
+            if failure:
+                raise failure
+
+    write("first")
+    write("second")
+    with pytest.raises(OSError, match="full"):
+        write("third", OSError("full"))
+    assert list(map(str, Path().rglob("*"))) == ["state", str(Path("state/weights"))]
+    assert Path("state/weights").read_text() == "second"
+
+
+def test_a_save_needs_one_tensor_on_the_host_and_one_sharded_unit_on_its_device():
+    nn = pytest.importorskip("torch").nn
+    unit = type("FSDPModule", (nn.Sequential,), {})
+    layers = [nn.Linear(10, width, bias=False, device="meta") for width in (10, 20, 25)]
+    model = unit(layers[0], layers[1], unit(layers[2]))
+    assert checkpoints.largest_tensor(model) == {"cpu": 4 * 250}
+    assert checkpoints.largest_unit(model, ranks=2) == {"meta": 3 * 4 * 300}  # with Adam's state
+
+
+@pytest.mark.slow
+def test_hugging_face_resumes_from_the_later_of_the_point_and_its_own_checkpoint():
+    resume = pytest.importorskip("memguard.transformers.resume")
+    for folder, step in (("point", 80), ("out", 70), ("out", 110)):
+        (checkpoint := Path(folder, f"checkpoint-{step}")).mkdir(parents=True)
+        (checkpoint / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+    given = None, "out/checkpoint-70", True
+    chosen = [Path(resume.later_checkpoint(Path("point"), each, "out")).name for each in given]
+    assert chosen == ["checkpoint-80", "checkpoint-80", "checkpoint-110"]
