@@ -14,8 +14,9 @@ from tests.programs import KERAS, ROOT, TORCH, first_only, result_of, run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
 
-LIGHTNING, KERAS_RUN, LOOP = (
-    Path(__file__).with_name(f"{name}_run.py") for name in ("lightning", "keras", "loop")
+LIGHTNING, KERAS_RUN, LOOP, CHECKPOINTED = (
+    Path(__file__).with_name(f"{name}_run.py")
+    for name in ("lightning", "keras", "loop", "checkpointed")
 )
 PERSISTENT = {"num_workers": 1, "persistent_workers": True}
 RELEASE = "6b643fe"  # 0.2.0
@@ -131,7 +132,7 @@ def test_an_epoch_that_would_be_repeated_for_ever_ends_in_a_stop():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", [LOOP, KERAS_RUN], ids=["loop", "keras"])
+@pytest.mark.parametrize("script", [LOOP, KERAS_RUN, CHECKPOINTED], ids=lambda path: path.stem)
 def test_a_point_that_the_last_release_left_is_resumed(script):
     archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE, "src"], capture_output=True)
     if archive.returncode:
