@@ -122,6 +122,20 @@ def test_a_loop_that_marks_no_steps_restarts_when_its_leak_is_first_confirmed():
     assert plain.resumed(done).stdout == plain.unbroken()
 
 
+def test_a_halt_late_in_an_epoch_waits_for_its_end_if_that_fits():
+    plain.write(
+        """
+        from memguard.guard.fit import Halt
+        def leak():
+            if (epoch, _) == (2, 6):
+                guard._loop._monitor._notifier.halt = Halt(save=True)
+        """
+    )
+    first = plain.once()
+    assert first.returncode == 75, first.stderr
+    assert "saved for restart 1, in epoch 3" in first.stderr
+
+
 def test_an_epoch_that_never_fits_is_not_tried_without_end():
     plain.write()
     done = plain.launch(ROOM="30")

@@ -143,7 +143,9 @@ def test_a_point_that_the_last_release_left_is_resumed(script):
     done = once(script, {}, leaky="")
     assert "restart 1 resumed" in done.stderr
     assert "0.2.0 saved none of the program's own state" in done.stderr
-    assert result(done)[0] == unbroken(script, {})[0]
+    # The release may repeat a part of an epoch, and then its doubt is passed on.
+    is_same = result(done)[0] == unbroken(script, {})[0]
+    assert is_same != ("in the middle of an epoch" in done.stderr)
 
 
 @pytest.mark.slow

@@ -55,10 +55,10 @@ class LimitWatch:
             self._kept.append({d: now.allocated(d) - before.allocated(d) for d in now.memory})
         self.check()
 
-    def ends_this_validation(self, *, is_saved: bool) -> bool:
-        """Whether the rest of the pass would not fit, with the save that is to follow it."""
-        save = {} if is_saved else self._save_size()
-        outlook = Outlook(self._validation.left, self._leaking(), save, saves_at_the_end=True)
+    def ends_this_pass(self, *, is_saved: bool) -> bool:
+        """Whether the rest of it would not fit, with the save that is to follow it."""
+        left, save = self._position.batches.left, {} if is_saved else self._save_size()
+        outlook = Outlook(left, self._leaking(), save, saves_at_the_end=True)
         return self._history.limits.risk.danger(outlook) is not None
 
     def _outlook(self, whole_epoch: bool) -> Outlook:

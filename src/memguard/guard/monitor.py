@@ -164,7 +164,13 @@ class Monitor:
     def must_cut_validation(self, *, is_saved: bool) -> bool:
         """Whether a run that is out of room would not live to the end of this pass."""
         is_out_of_room = self.halt is not None and self.halt.save
-        return is_out_of_room and self._cycle.limit.ends_this_validation(is_saved=is_saved)
+        return is_out_of_room and self._cycle.limit.ends_this_pass(is_saved=is_saved)
+
+    @property
+    def can_end_the_pass(self) -> bool:
+        """Whether a run that is out of room is known to live that long, and to a save after it."""
+        is_counted = self.position.batches.left is not None
+        return is_counted and not self._cycle.limit.ends_this_pass(is_saved=False)
 
     def resume_at(self, index: int) -> None:
         """The fit's first batch is not the epoch's first."""

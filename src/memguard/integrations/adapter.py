@@ -55,6 +55,7 @@ class Adapter(Configured):
     _monitor: Monitor | None = None
     _restarter: Restarter | None = None  # for a fit that trains under ``on_limit: restart``
     _has_stopped = _has_saved = _may_halt = _trains = False
+    _resumes_inside_an_epoch = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy takes no part in a fit that is under way."""
@@ -113,6 +114,8 @@ class Adapter(Configured):
             if self._restarter and not halt.message:
                 if in_validation:
                     self._refuse(controls, "a fit cannot be taken up inside a validation")
+                if self._waits_for_the_epochs_end(controls):
+                    return False
                 self._restart(controls, between_epochs=False)
             self._save(controls)
         _raise_for(halt)
@@ -121,6 +124,12 @@ class Adapter(Configured):
         self._has_stopped = True
         controls.stop(at_once=halt.save)
         return True
+
+    def _waits_for_the_epochs_end(self, controls: Controls) -> bool:
+        """A halt keeps a margin, which is better spent than the restart given up."""
+        if self._resumes_inside_an_epoch:
+            return False
+        return not _on_any_rank(controls, not (self._monitor and self._monitor.can_end_the_pass))
 
     def _raise_if_stopped_before(self) -> None:
         """Or a search would go on to score trials that took a step or two."""

@@ -28,6 +28,7 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
     clean-up and the checkpoint callbacks.
     """
 
+    _resumes_inside_an_epoch = True
     _in_epoch = _has_trained = False
     _set_up: str | None = None  # until the first pass begins; see ``EpochStart``
     _controls: Any = None  # those of the fit that is under way

@@ -47,6 +47,7 @@ class MemGuard(Adapter, TrainerCallback):  # type: ignore[misc]
     _feed: MetricsFeed | None = None
     _length: int | None = None  # of an epoch, in steps
     _epoch = _step = 0  # the next to begin
+    _resumes_inside_an_epoch = True
     _has_begun = _can_cut = False
     _pending: Callable[[], None] | None = None  # a resume that waits for the first step
     _evaluated = _sets_left = 0  # of the evaluation that is under way: batches, and datasets
