@@ -52,7 +52,7 @@ _MACHINERY = re.compile(
     )\b""",
     re.VERBOSE,
 )
-_STANDARD_RECORDS = ("Namespace", "SimpleNamespace", "UserDict", "UserList")
+_STANDARD_RECORDS = re.compile(r"\w+\.\w*Namespace|queue\.\w*Queue|collections\.\w+")
 _WRAPPED = ("_modules", "_parameters", "_buffers", "training")  # of a wrapper of a module
 _TABLES = ("pandas", "polars", "pyarrow", "scipy", "PIL")  # compared whole, and replaced whole
 _GENERATORS = (
@@ -152,7 +152,9 @@ def members(obj: Any, assigned: Collection[str]) -> dict[Any, object] | None:
         is_function = obj.f_code.co_flags & inspect.CO_OPTIMIZED
         return read_locals(obj) if is_function else public(obj.f_locals)
     if cls is CellType:
-        return dict(filled(obj, {"cell_contents": class_dict(CellType)["cell_contents"]}))
+        with suppress(ValueError):
+            return {"cell_contents": obj.cell_contents}
+        return {}
     if cls is FunctionType and is_user_file(obj.__code__.co_filename):
         cells = zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True)
         return {"__defaults__": obj.__defaults__, **dict(cells), **own_attributes(obj)}
@@ -164,7 +166,8 @@ def members(obj: Any, assigned: Collection[str]) -> dict[Any, object] | None:
         return (
             {"__bases__": obj.__bases__, **public(class_dict(obj))} if is_user_class(obj) else None
         )
-    if class_package(cls) in sys.stdlib_module_names and cls.__name__ not in _STANDARD_RECORDS:
+    is_record = _STANDARD_RECORDS.fullmatch(f"{class_module(cls)}.{class_name(cls)}")
+    if class_package(cls) in sys.stdlib_module_names and not is_record:
         return None
     attributes = {**own_attributes(obj), **dict(filled(obj, slots(cls)))}
     if is_machinery(cls):

@@ -1,0 +1,112 @@
+"""The shapes that a program's own state takes, saved and put back into a new set-up."""
+
+import collections
+import dataclasses
+import enum
+import heapq
+import itertools
+import logging
+import pickle
+import queue
+import random
+import re
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from memguard import RestartError
+from memguard.integrations.restart import files
+from memguard.integrations.restart.inventory import Scope
+from memguard.integrations.restart.point import Point
+from memguard.integrations.restart.program import Program
+
+np = pytest.importorskip("numpy")
+Stage = enum.Enum("Stage", "WARM MAIN", module=__name__)
+
+
+@dataclasses.dataclass(slots=True)
+class Meter:
+    total: float = 0
+    stage: object = None
+
+
+def counter():
+    def count():
+        nonlocal seen
+        seen += 1
+        return seen
+
+    def never_bound():
+        return late
+
+    seen, count.sibling = 0, never_bound
+    if seen:
+        late = None
+    return count
+
+
+def resumed(set_up, train):
+    """The state of a new set-up, after what ``train`` did to the first has been put back."""
+
+    def begin():
+        state = SimpleNamespace(x=set_up())
+        return state, Scope({"state": state}, with_variables=False)
+
+    state, scope = begin()
+    program = Program(scope, {})
+    train(state)
+    program.save(scope, stem := Path("rank0"), ())
+    stem.with_suffix(".pickle").write_bytes(pickle.dumps((None, {})))
+    stem.with_suffix(".ahead").write_bytes(pickle.dumps(None))
+    new, scope = begin()
+    Program(scope, {}).resume(Point("", 1, [1], []), stem).put_back()
+    return state, new
+
+
+@pytest.fixture(autouse=True)
+def _no_sources(monkeypatch):
+    monkeypatch.setattr(files, "journal", type(files.journal)())
+    monkeypatch.setattr("memguard.integrations.restart.sources.user_modules", list)
+
+
+def nothing(_):
+    """For state that the fit leaves alone."""
+
+
+SHAPES = {  # the set-up, a step of the fit that may return a value, and what to compare
+    "a closure": (counter, lambda s: s.x(), nothing),
+    "slots": (Meter, lambda s: setattr(s.x, "stage", Stage.MAIN), repr),
+    "new objects": (list, lambda s: s.x.append(Meter(len(s.x))), repr),
+    "a heap": (lambda: [(1, "a")], lambda s: heapq.heappush(s.x, (0, "b")), repr),
+    "a counter": (collections.Counter, lambda s: s.x.update([1, 1, 2]), repr),
+    "a factory": (lambda: collections.defaultdict(lambda: [0]), lambda s: s.x["a"].append(1), repr),
+    "a ring": (lambda: collections.deque([1], 2), lambda s: s.x.append(s.x[-1] + 1), repr),
+    "a set": (lambda: {1}, lambda s: s.x.add(len(s.x) + 1), sorted),
+    "numbered": (lambda: {0: 1, 1: 1}, lambda s: s.x.update({1: s.x[1] + 1}), repr),
+    "a tuple": (lambda: (1, [2]), lambda s: s.x[1].append(3), repr),
+    "a shuffle": (lambda: list(range(3000)), lambda s: random.Random(0).shuffle(s.x), repr),
+    "an array": (lambda: np.zeros(3), lambda s: s.x.__iadd__(1).sum(), repr),
+    "a generator": (lambda: np.random.default_rng(0), lambda s: s.x.random(), nothing),
+    "a count": (itertools.count, lambda s: next(s.x), nothing),
+    "an iterator": (lambda: iter([1, 2, 3]), lambda s: next(s.x), nothing),
+    "a queue": (queue.Queue, lambda s: (s.x.put(1), s.x.qsize()), nothing),
+    "tools": (lambda: [threading.Lock(), logging.getLogger(), re.compile("a")], nothing, len),
+    "the time": (lambda: {"began": time.time(), "name": f"run{time.time_ns()}"}, nothing, len),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_new_process_goes_on_as_the_old_one_would(shape):
+    set_up, step, show = SHAPES[shape]
+    old, new = resumed(set_up, step)
+    assert step(new) == step(old)
+    assert re.sub("0x\\w+", "", str(show(new.x))) == re.sub("0x\\w+", "", str(show(old.x)))
+
+
+def test_a_table_in_another_order_is_refused():
+    orders = iter([{"cat": 0, "dog": 1}, {"dog": 0, "cat": 1}])
+    with pytest.raises(RestartError, match=r"the set-up gave another state\.x"):
+        resumed(orders.__next__, nothing)
