@@ -6,6 +6,7 @@ import psutil
 
 from memguard.analysis.thresholds import LOOKS_PER_SECOND, SHORT_ROOM, TICK
 from memguard.config import Config
+from memguard.errors import LeakWarning
 from memguard.guard.cycle import Cycle
 from memguard.guard.fit import Fit
 from memguard.guard.history import History
@@ -19,6 +20,7 @@ from memguard.measure.counters.process import anonymous_rss
 from memguard.measure.walk.roots import Subject
 from memguard.records import Outcome, Phase
 from memguard.records.observations import Mark
+from memguard.reporting import console
 
 
 class _Silence:
@@ -62,7 +64,7 @@ class Program:
     def look(self, *, is_importing: bool) -> None:
         """Called ten times a second. Most calls read one counter."""
         history, now = self._history, self._clock()
-        with history.budget.doing("a glance"), history.faults.contain("watching"):
+        with history.budget.doing(Program), history.faults.contain("watching"):
             is_silent, resident = self._silence.holds(now), anonymous_rss(self._process)
             # A library's own memory is no growth, and its objects are only half made.
             if not is_silent or (is_importing and not history.entries):
@@ -79,7 +81,10 @@ class Program:
             elif resident >= self._highest + floor and (monitors := Monitor.running()):
                 self._highest = resident
                 self._look_inside_a_step(monitors[-1])
-        self._notifier.speak()
+        try:
+            self._notifier.speak()
+        except LeakWarning as warning:  # a filter has made it an error, which would reach nobody
+            console.say(str(warning))
 
     def end(self, error: BaseException | None) -> None:
         """``error`` is the one that nothing caught."""
