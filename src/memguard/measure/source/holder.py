@@ -59,11 +59,9 @@ class Sought:
         if level:
             return Match.NONE
         if self.scope:
-            scope = self.scope.rpartition(".")[2]
-            if target.home.node is None:
-                return Match.CERTAIN if scope == "<module>" else Match.NONE
             # A closure variable belongs both to the function that binds it and to its users.
-            return Match.CERTAIN if scope in (target.home.name, write.scope.name) else Match.NONE
+            is_local = target.home.node and self.scope in (target.home.name, write.scope.name)
+            return Match.CERTAIN if is_local else Match.NONE
         is_attribute = bool(self.owners) and len(self.names) == 1
         if target.home.node is None:
             return Match.DOUBTFUL if is_attribute else Match.CERTAIN

@@ -22,7 +22,6 @@ from memguard.measure.walk.members import may_hold_data
 from memguard.records.paths import LAST_ERROR, LOCALS
 from memguard.runtimes.base import Edge
 
-_FUNCTION_FRAME = 0x1  # CO_OPTIMIZED; other frames keep their variables in a namespace
 _WARNINGS_SEEN = "__warningregistry__"  # gains an entry for each distinct text
 # What a shell calls its results beside ``Out``, each anew, and its own ways to the same objects.
 _SECOND_NAME = re.compile(r"_\d*|_[io]h|get_ipython|exit|quit")
@@ -124,7 +123,7 @@ class Roots:
     def _locals(self, frames: Sequence[FrameType], taken: set[str] | None) -> Iterator[Edge]:
         """With the function's name where theirs is ``taken``, which a library's always is."""
         for frame in frames:
-            for name, value in _frame_variables(frame).items():
+            for name, value in read_locals(frame).items():
                 function = frame.f_code.co_name
                 label = f"{function}{LOCALS}{name}" if taken is None or name in taken else name
                 if taken is not None:
@@ -145,7 +144,7 @@ def _last_error() -> list[Edge]:
         (LAST_ERROR + LOCALS + name, value)
         for frame in frames
         if user_code.is_user_file(frame.f_code.co_filename)
-        for name, value in _frame_variables(frame).items()
+        for name, value in read_locals(frame).items()
     ]
     return [*variables, (LAST_ERROR, error)]
 
@@ -201,7 +200,7 @@ def find_variable(name: str, thread: int) -> object:
 
 def visible_variables(thread: int) -> Iterator[Edge]:
     for frame in user_code.user_frames(thread):
-        yield from _frame_variables(frame).items()
+        yield from read_locals(frame).items()
         yield from _variables(frame.f_globals, _is_the_programs)
 
 
@@ -216,7 +215,3 @@ def _variables(namespace: dict[str, Any], wanted: Callable[[Any], bool]) -> list
 def _is_the_programs(value: Any) -> bool:
     """False for what an import brings in: modules, and libraries' classes."""
     return user_code.is_user_class(value) if is_a(value, type) else not is_a(value, ModuleType)
-
-
-def _frame_variables(frame: FrameType) -> dict[str, object]:
-    return read_locals(frame) if frame.f_code.co_flags & _FUNCTION_FRAME else {}
