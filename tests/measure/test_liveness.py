@@ -4,10 +4,10 @@ import textwrap
 
 import pytest
 
-from memguard.measure.source import find_store
 from memguard.measure.source.holder import Sought
 from memguard.measure.source.liveness import Running
 from memguard.measure.source.program import Program
+from memguard.measure.source.search import find_store
 
 PROGRAM = """
 class Net:

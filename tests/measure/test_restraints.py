@@ -5,10 +5,10 @@ import textwrap
 
 import pytest
 
-from memguard.measure.source import find_store
 from memguard.measure.source.holder import Sought
 from memguard.measure.source.program import Program
 from memguard.measure.source.restraints import LiveFacts, find_usage
+from memguard.measure.source.search import find_store
 from memguard.records import Phase
 from memguard.records.observations import Release
 

@@ -7,9 +7,9 @@ import warnings
 
 import pytest
 
-from memguard.measure.source import find_store
 from memguard.measure.source.holder import Sought
 from memguard.measure.source.program import Program
+from memguard.measure.source.search import find_store
 from memguard.records import Phase
 
 

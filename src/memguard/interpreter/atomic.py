@@ -31,15 +31,11 @@ def holds(checks: Iterable[Check]) -> bool:
     return all(chain.from_iterable(checks))
 
 
-def provided(checks: Iterable[Check], values: Iterable[Any]) -> list[Any] | None:
-    """The lazy ``values`` if every check holds. Otherwise None, and none is computed."""
-    verdict = map(all, [chain.from_iterable(checks)])
-    return next(map(list, compress([values], verdict)), None)
-
-
 def commit(checks: list[Check], changes: list[Change]) -> bool:
     """Make all of the changes if every check holds, or else none."""
+    verdict = map(all, [chain.from_iterable(checks)])
+    calls = map(methodcaller("__call__"), changes)
     try:
-        return provided(checks, map(methodcaller("__call__"), changes)) is not None
+        return next(map(list, compress([calls], verdict)), None) is not None
     except (LookupError, AttributeError):  # a check looked for an entry that has since gone
         return False

@@ -13,19 +13,17 @@ from memguard.fixes.spill.segments import Segment
 from memguard.fixes.spill.tensors import Tensors
 from memguard.interpreter.atomic import Change, Check, commit, expect, holds
 from memguard.interpreter.introspect import is_a
+from memguard.runtimes.mapped import is_mapped
 
 
 class Arrays:
     noun = "array"
 
-    def __init__(
-        self, numpy: Any, tensors: Tensors | None, is_spilled: Callable[[int], bool]
-    ) -> None:
+    def __init__(self, numpy: Any, tensors: Tensors | None) -> None:
         self.value_type: type = numpy.ndarray
         self._numpy = numpy
         self._is_supported = ndarrays.is_supported(numpy)
         self._tensors = tensors
-        self._is_spilled = is_spilled
         self._loans: dict[Segment, ndarrays.Loan] = {}
 
     def screen(self, value: Any) -> Obstacle | None:
@@ -35,7 +33,7 @@ class Arrays:
             return Obstacle.OLD_NUMPY
         if value.dtype.hasobject:
             return Obstacle.OBJECTS
-        if self._is_spilled(ndarrays.address(value)):
+        if is_mapped(ndarrays.address(value)):
             return Obstacle.SPILLED
         owner = value
         while self._is_plain(owner) and not owner.flags.owndata:

@@ -103,13 +103,10 @@ def _hashes_natively(key: object) -> bool:
     pending = [key]
     while pending:
         part = pending.pop()
-        hasher = next(class_dict(c)["__hash__"] for c in mro(type(part)) if _defines_hash(c))
+        tables = map(class_dict, mro(type(part)))
+        hasher = next(table["__hash__"] for table in tables if "__hash__" in table)
         if type(hasher) is not types.WrapperDescriptorType:
             return False
         if derives(type(part), tuple):
             pending.extend(tuple.__iter__(part))  # type: ignore[arg-type]
     return True
-
-
-def _defines_hash(cls: type) -> bool:
-    return "__hash__" in class_dict(cls)

@@ -22,7 +22,6 @@ from memguard.fixes.spill.tensors import Tensors
 from memguard.interpreter import turns
 from memguard.interpreter.introspect import is_a
 from memguard.records.units import MIB, counted, format_bytes
-from memguard.runtimes.mapped import is_mapped
 
 _Queue = deque[tuple[str, Allocation]]
 
@@ -175,10 +174,10 @@ def _obstacle() -> str | None:
 def _libraries(stack: ExitStack) -> list[Library]:
     """The imported libraries. The user's torch function modes are off until ``stack`` closes."""
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
-    tensors = Tensors(torch, is_mapped) if torch else None
+    tensors = Tensors(torch) if torch else None
     if tensors:
         stack.enter_context(tensors.storages.unobserved())
-    arrays = Arrays(numpy, tensors, is_mapped) if numpy else None
+    arrays = Arrays(numpy, tensors) if numpy else None
     return [library for library in (tensors, arrays) if library]
 
 

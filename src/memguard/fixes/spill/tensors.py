@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from itertools import chain, starmap
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -13,6 +12,7 @@ from memguard.fixes.spill.references import Held
 from memguard.fixes.spill.segments import Segment
 from memguard.fixes.spill.storages import Storages
 from memguard.interpreter.atomic import Check, commit, expect, holds
+from memguard.runtimes.mapped import is_mapped
 
 _WAITING_PLACES = {
     ("threading", "wait"),
@@ -26,11 +26,10 @@ _WAITING_PLACES = {
 class Tensors:
     noun = "tensor"
 
-    def __init__(self, torch: Any, is_spilled: Callable[[int], bool]) -> None:
+    def __init__(self, torch: Any) -> None:
         self.value_type: type = torch.Tensor
         self.storages = Storages(torch)
         self._torch = torch
-        self._is_spilled = is_spilled
 
     def screen(self, value: Any) -> Obstacle | None:
         if type(value) is not self._torch.Tensor and type(value) is not self._torch.nn.Parameter:
@@ -43,7 +42,7 @@ class Tensors:
             storage = self._torch.Tensor.untyped_storage(value)
         except (RuntimeError, ValueError):  # sparse, mkldnn and functorch tensors have none
             return Obstacle.EXOTIC
-        if self._is_spilled(self.storages.address(storage)):
+        if is_mapped(self.storages.address(storage)):
             return Obstacle.SPILLED
         if storage.nbytes() < SMALLEST:
             return Obstacle.SMALL

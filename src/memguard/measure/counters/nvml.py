@@ -51,10 +51,8 @@ def _handle(uuid: str) -> Any:
         return None
     # torch leaves the prefix out, so a bare UUID may be of either sort.
     for prefix in ("",) if uuid.startswith(("GPU-", "MIG-")) else ("GPU-", "MIG-"):
-        try:
+        with suppress(nvml.NVMLError):
             return nvml.nvmlDeviceGetHandleByUUID(prefix + uuid)
-        except nvml.NVMLError:
-            continue
     return None
 
 

@@ -49,16 +49,12 @@ def active_profilers() -> Iterator[str]:
 def variable_shapes(subject: Subject, thread: int) -> dict[str, Shape]:
     """Those of the tensors that the program's own variables name."""
     with resolving(subject, thread, "shapes") as resolver:
-        return _variable_shapes(resolver)
-
-
-def _variable_shapes(resolver: Resolver) -> dict[str, Shape]:
-    return {
-        name: array.shape(obj)
-        for tier in resolver.roots.tiers
-        for name, obj in tier
-        if (array := resolver.catalogue.of(obj).reader.array)
-    }
+        return {
+            name: array.shape(obj)
+            for tier in resolver.roots.tiers
+            for name, obj in tier
+            if (array := resolver.catalogue.of(obj).reader.array)
+        }
 
 
 def loop_over_cycle(thread: int) -> tuple[str, str | None] | None:

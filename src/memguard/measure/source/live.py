@@ -83,10 +83,6 @@ def contents(resolver: Resolver, trail: Trail) -> tuple[frozenset[str], bool]:
     bases = [base for cls in classes.values() for base in mro(cls) if not is_user_class(base)]
     arrays = [type(obj) for obj in below if resolver.catalogue.of(obj).reader.array]
     return (
-        frozenset(f"{_package(base)}.{class_name(base)}" for base in bases),
-        bool(arrays) and all(_package(cls) in _ARRAY_LIBRARIES for cls in arrays),
+        frozenset(f"{class_package(base)}.{class_name(base)}" for base in bases),
+        bool(arrays) and all(class_package(cls) in _ARRAY_LIBRARIES for cls in arrays),
     )
-
-
-def _package(cls: type) -> str:
-    return class_package(cls)

@@ -9,12 +9,13 @@ from types import FunctionType, GeneratorType
 from typing import Any
 
 from memguard.interpreter.introspect import class_name, is_a, mro
-from memguard.measure.source import find_store, live
+from memguard.measure.source import live
 from memguard.measure.source.holder import Sought
 from memguard.measure.source.live import Trail
 from memguard.measure.source.program import Program
 from memguard.measure.source.registries import filling_calls
 from memguard.measure.source.restraints import LiveFacts, find_usage
+from memguard.measure.source.search import find_store
 from memguard.measure.user_code import is_user_class, is_user_file, methods
 from memguard.measure.walk.fields import fields_in
 from memguard.measure.walk.resolve import Resolver

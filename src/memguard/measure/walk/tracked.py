@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, compress, repeat, starmap
 from operator import is_, is_not, itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from memguard.interpreter import atomic
 from memguard.measure.walk.containers import container_for
@@ -24,13 +24,11 @@ _HAS_GENERATIONS = not sysconfig.get_config_var("Py_GIL_DISABLED")
 BYTES_PER_LISTED = 9 if _HAS_GENERATIONS else 24
 
 
-class Tracked(NamedTuple):
-    objects: list[Any]
-    is_all: bool
+def list_tracked(most: int, *, young_only: bool) -> tuple[list[Any], bool]:
+    """The objects, and whether they are all that there are.
 
-
-def list_tracked(most: int, *, young_only: bool) -> Tracked:
-    """Listing the old generation takes ``BYTES_PER_LISTED`` for each, whatever ``most`` is."""
+    Listing the old generation takes ``BYTES_PER_LISTED`` for each, whatever ``most`` is.
+    """
     generations: tuple[int | None, ...] = (0, 1) if young_only else (0, 1, 2)
     if not _HAS_GENERATIONS:
         generations = () if young_only else (None,)
@@ -46,7 +44,7 @@ def list_tracked(most: int, *, young_only: bool) -> Tracked:
             newest.clear()
     objects, is_whole = _with_tuples(listed, most)
     listed.clear()
-    return Tracked(objects, is_all and is_whole)
+    return objects, is_all and is_whole
 
 
 def list_instances(types: Iterable[type], most: int) -> list[Any]:
