@@ -39,6 +39,11 @@ def class_package(cls: type) -> str:
     return class_module(cls).partition(".")[0]
 
 
+def class_names(cls: type, within: str | tuple[str, ...] = "") -> list[str]:
+    """Of a class and its bases, nearest first: those whose module's name starts ``within``."""
+    return [class_name(base) for base in mro(cls) if class_module(base).startswith(within)]
+
+
 def derives(cls: type, base: type) -> bool:
     """``issubclass`` without a metaclass's say."""
     return type.__subclasscheck__(base, cls)

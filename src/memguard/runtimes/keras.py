@@ -14,10 +14,10 @@ from memguard.interpreter.introspect import (
     by_type,
     class_module,
     class_name,
+    class_names,
     instance_dict,
     instance_dicts,
     is_a,
-    mro,
     own_attributes,
 )
 from memguard.records.paths import UNNAMED
@@ -179,14 +179,11 @@ def _parameters_of(optimizer: Any) -> list[Any]:
     return _values(_listed([instance_dict(optimizer)], "_trainable_variables"))
 
 
+_OPTIMIZER = Reader(members=_members, state=_optimizer_state, model=True, trains=_parameters_of)
 _READERS = {
     "Layer": Reader(members=_members, state=_layer_state, model=True),
-    "BaseOptimizer": Reader(
-        members=_members, state=_optimizer_state, model=True, trains=_parameters_of
-    ),
-    "_BaseOptimizer": Reader(
-        members=_members, state=_optimizer_state, model=True, trains=_parameters_of
-    ),
+    "BaseOptimizer": _OPTIMIZER,
+    "_BaseOptimizer": _OPTIMIZER,
     "PyDataset": Reader(feeds=True),
     "Metric": Reader(members=_members),
     "Variable": Reader(members=lambda variable: [(UNNAMED, _value(variable))]),
@@ -196,11 +193,7 @@ _READERS = {
 
 class Keras(Runtime):
     def reader(self, cls: type) -> Reader | None:
-        names = (
-            class_name(base)
-            for base in mro(cls)
-            if class_module(base).startswith(("keras.", "tf_keras."))
-        )
+        names = class_names(cls, ("keras.", "tf_keras."))
         return next((_READERS[name] for name in names if name in _READERS), None)
 
 

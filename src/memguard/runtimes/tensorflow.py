@@ -15,13 +15,11 @@ import tensorflow as tf
 
 from memguard.interpreter import turns
 from memguard.interpreter.introspect import (
-    class_module,
-    class_name,
+    class_names,
     derives,
     instance_dict,
     instance_dicts,
     is_a,
-    mro,
     own_attributes,
 )
 from memguard.records import HOST
@@ -201,9 +199,7 @@ class TensorFlow(Runtime):
         for base, reader in _READERS:
             if derives(cls, base):
                 return reader
-        ours = (
-            class_name(base) for base in mro(cls) if class_module(base).startswith("tensorflow.")
-        )
+        ours = class_names(cls, "tensorflow.")
         return next((_READERS_BY_NAME[name] for name in ours if name in _READERS_BY_NAME), None)
 
     def device_readers(self) -> Iterator[DeviceReader]:

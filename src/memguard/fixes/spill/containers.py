@@ -15,6 +15,7 @@ from memguard.interpreter.introspect import (
     class_dict,
     class_module,
     class_name,
+    class_names,
     derives,
     dict_offset,
     filled,
@@ -60,7 +61,7 @@ def layout(cls: type) -> Contents | None:
     """None for a class to stay out of."""
     if _is_off_limits(cls):
         return None
-    if any(class_name(base) in _OPAQUE_CLASSES for base in mro(cls)):
+    if any(name in _OPAQUE_CLASSES for name in class_names(cls)):
         return Contents([_referents])
     parts: list[Callable[[Any], Iterator[Reference]]] = [_attributes] if dict_offset(cls) else []
     if descriptors := slots(cls):

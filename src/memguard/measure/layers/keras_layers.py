@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
 from typing import Any
 
-from memguard.interpreter.introspect import is_a
+from memguard.interpreter.introspect import class_names, is_a
 from memguard.measure.layers.calls import Call, Shape, describe, leaves
 from memguard.measure.layers.torch_layers import run_backward, without_collectives
 
@@ -40,8 +40,7 @@ class KerasLayers:
 
     def children(self, layer: Any) -> Iterator[tuple[str, Any]]:
         is_model = isinstance(layer, self._keras.Model)
-        is_graph = any(cls.__name__ in ("Functional", "Sequential") for cls in type(layer).__mro__)
-        if not is_graph:
+        if {"Functional", "Sequential"}.isdisjoint(class_names(type(layer))):
             yield from self._attribute_layers(layer)
         for child in layer.layers if is_model else ():
             yield f".get_layer({child.name!r})", child

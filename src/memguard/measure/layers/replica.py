@@ -20,11 +20,11 @@ from typing import Any
 
 from memguard.interpreter.introspect import (
     class_module,
+    class_names,
     class_package,
     filled,
     instance_dict,
     is_a,
-    mro,
     slots,
 )
 from memguard.records.units import MIB, format_bytes
@@ -165,9 +165,9 @@ class Replicator:
             return self._copy_container(value, container)
         if cls is SimpleNamespace:
             return self._copy_attributes(value, SimpleNamespace())
-        if _class_names(cls) & _DROPPED_CLASSES:
+        if _DROPPED_CLASSES.intersection(class_names(cls)):
             return None
-        is_layer = bool(_class_names(cls) & {"Layer", "Module"})
+        is_layer = any(name in ("Layer", "Module") for name in class_names(cls))
         if _is_shared(cls) and not is_layer:
             return value
         try:
@@ -228,13 +228,9 @@ def compiled_source(module: Any) -> Any:
     return instance_dict(module).get("_modules", {}).get("_orig_mod")
 
 
-def _class_names(cls: type) -> set[str]:
-    return {base.__name__ for base in mro(cls)}
-
-
 def _is_shared(cls: type) -> bool:
     # A functional Keras model finds its symbolic tensors by ``id``.
-    if issubclass(cls, type | Enum) or "KerasTensor" in _class_names(cls):
+    if issubclass(cls, type | Enum) or "KerasTensor" in class_names(cls):
         return True
     package = class_package(cls)
     is_loop = "lightning" in package and cls.__name__ in ("Fabric", "Trainer")

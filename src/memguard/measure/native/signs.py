@@ -11,7 +11,10 @@ from typing import Any
 
 import psutil
 
-from memguard.interpreter.introspect import class_module, class_name, instance_dict, mro
+from memguard.interpreter.introspect import (
+    class_names,
+    instance_dict,
+)
 from memguard.measure.source.names import last_name
 from memguard.measure.source.program import Program
 from memguard.measure.user_code import user_frames
@@ -119,10 +122,7 @@ def _is_empty_text(tensor: Any) -> bool:
 
 
 def _is_tensorflows(obj: object, name: str) -> bool:
-    return any(
-        class_name(cls) == name and class_module(cls).startswith("tensorflow.")
-        for cls in mro(type(obj))
-    )
+    return name in class_names(type(obj), "tensorflow.")
 
 
 def _global(module: str, name: str) -> object:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
-from memguard.interpreter.introspect import class_name, mro
+from memguard.interpreter.introspect import class_names
 from memguard.measure.source.statement import may_go_on, names_at
 from memguard.measure.user_code import is_our_file, is_user_file
 from memguard.records.scene import Activity, Statement
@@ -83,7 +83,7 @@ def may_be_caught(error: BaseException) -> bool:
     """By the user's own ``except``, or by a library that calls their function until it fits."""
     calls = _from(error.__traceback__ and error.__traceback__.tb_frame)
     own = [position for position, call in enumerate(calls) if call.is_users]
-    classes = set(map(class_name, mro(type(error))))
+    classes = class_names(type(error))
     return any(
         may_go_on(call.path, call.line, classes, only_to_retry=not call.is_users)
         for call in (calls[own[0] : own[-1] + 1] if own else ())

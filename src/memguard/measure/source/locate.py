@@ -8,7 +8,7 @@ from functools import partial
 from types import FunctionType, GeneratorType
 from typing import Any
 
-from memguard.interpreter.introspect import class_name, is_a, mro
+from memguard.interpreter.introspect import class_name, class_names, is_a, mro
 from memguard.measure.source import live
 from memguard.measure.source.holder import Sought
 from memguard.measure.source.live import Trail
@@ -33,7 +33,7 @@ def usage_search(resolver: Resolver, route: Route, phase: Phase) -> Callable[[],
     holder, defining = _holder_in_source(resolver, route, trail)
     files = list(filter(is_user_file, dict.fromkeys([*defining, *resolver.roots.files()])))
     library_files = [f for f in (*defining[:1], *_files_of_owner(trail)) if not is_user_file(f)]
-    library_owners = [class_name(cls) for obj in _owner(trail) for cls in mro(type(obj))]
+    library_owners = [name for obj in _owner(trail) for name in class_names(type(obj))]
     classes, has_only_arrays = live.contents(resolver, trail)
     fields = fields_in(resolver, trail[-1])
     calls = filling_calls(route, trail, classes)
