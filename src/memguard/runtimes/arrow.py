@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import sys
 
-from memguard.runtimes.base import Reader, Runtime
+from memguard.runtimes.base import Runtime
 
 
 class _Arrow(Runtime):
-    def reader(self, cls: type) -> Reader | None:
-        """Its arrays may as well lie in a mapped file, so the counters size them."""
-        return None
+    """It has no reader: an array may as well lie in a mapped file, so the counters size them."""
 
     def outside_malloc(self) -> int:
         pool = sys.modules["pyarrow.lib"].default_memory_pool()

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
+from memguard.interpreter.introspect import instance_dict, own_attributes
+from memguard.records.paths import UNNAMED
 from memguard.records.units import KIB
 
 Block = tuple[int, str, int]  # address (or another identity), device, bytes
@@ -129,11 +131,12 @@ class Pool(NamedTuple):
     peak: int = 0
 
 
-class Runtime(Protocol):
+class Runtime:
     """What one library knows. Nothing here may run user code or start a device."""
 
     def reader(self, cls: type) -> Reader | None:
         """How to read instances of ``cls``, if it is one of this library's types."""
+        return None
 
     def natively_held(self) -> tuple[type, ...]:
         """The types of array whose Python objects its native code may keep alive."""
@@ -179,7 +182,6 @@ class Runtime(Protocol):
 
     def release_cache(self) -> None:
         """Return a caching allocator's free blocks to the device."""
-        return
 
 
 def holds_nothing(member: Any) -> bool:
@@ -209,6 +211,15 @@ def by_device(blocks: Iterable[Block]) -> Storages:
 
 def named(attributes: dict[Any, Any]) -> list[Edge]:
     return [("." + name, value) for name, value in attributes.items() if type(name) is str]
+
+
+def attributes(obj: object) -> list[Edge]:
+    return named(own_attributes(obj))
+
+
+def wrapping(attribute: str) -> Callable[[Any], list[Edge]]:
+    """The members of a wrapper, which a route passes through without a step."""
+    return lambda wrapper: [(UNNAMED, instance_dict(wrapper).get(attribute))]
 
 
 def stride_for(length: int, most: int) -> int:

@@ -10,18 +10,17 @@ from typing import Any
 
 import jax
 
-from memguard.interpreter.introspect import class_module, class_name, derives, instance_dict
+from memguard.interpreter.introspect import class_module, class_name, derives
 from memguard.records import HOST
-from memguard.records.paths import UNNAMED
 from memguard.runtimes.base import (
     INERT,
     Array,
     Block,
     DeviceCounters,
     DeviceReader,
-    Edge,
     Reader,
     Runtime,
+    wrapping,
 )
 from memguard.runtimes.cuda_driver import uuid_of
 
@@ -42,14 +41,10 @@ def _traces(function: Any) -> int:
     return int(function._cache_size()) if hasattr(function, "_cache_size") else 0
 
 
-def _function_members(function: Any) -> Iterator[Edge]:
-    yield UNNAMED, instance_dict(function).get("__wrapped__")
-
-
 # Types that JAX does not export. ``jax.Array`` itself also covers tracers.
 _READERS = {
     "ArrayImpl": Reader(array=Array(_blocks, lambda array: tuple(array.shape), overhead=900)),
-    "PjitFunction": Reader(traces=_traces, members=_function_members),
+    "PjitFunction": Reader(traces=_traces, members=wrapping("__wrapped__")),
 }
 
 

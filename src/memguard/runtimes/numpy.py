@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from memguard.interpreter.introspect import class_name, derives, instance_dict, is_a, own_attributes
+from memguard.interpreter.introspect import class_name, derives, instance_dict, is_a
 from memguard.records import HOST
 from memguard.records.paths import ANY_ITEM, UNNAMED
 from memguard.runtimes.base import (
@@ -19,7 +19,7 @@ from memguard.runtimes.base import (
     Edge,
     Reader,
     Runtime,
-    named,
+    attributes,
     stride_for,
 )
 from memguard.runtimes.mapped import DISK, is_mapped
@@ -76,7 +76,7 @@ def _sharers(array: Any) -> int:
 
 def _members(array: Any) -> list[Edge]:
     """A subclass's attributes, such as a mask, and the entries of an array of objects."""
-    edges = [] if type(array) is np.ndarray else named(own_attributes(array))
+    edges = [] if type(array) is np.ndarray else attributes(array)
     if _dtype(array).kind == "O":
         edges.append((UNNAMED, np.ndarray.view(array, np.ndarray).flat))
     return edges

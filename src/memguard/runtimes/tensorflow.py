@@ -20,7 +20,6 @@ from memguard.interpreter.introspect import (
     instance_dict,
     instance_dicts,
     is_a,
-    own_attributes,
 )
 from memguard.records import HOST
 from memguard.records.paths import UNNAMED
@@ -37,8 +36,9 @@ from memguard.runtimes.base import (
     Role,
     Runtime,
     Storages,
+    attributes,
     by_device,
-    named,
+    wrapping,
 )
 from memguard.runtimes.cuda_driver import uuid_of
 
@@ -81,9 +81,9 @@ def _text_size(tensor: Any, count: int) -> int:
 def _components(variables: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The attributes of each real variable: one for each replica of a distributed one."""
     parts: list[dict[str, Any]] = []
-    for attributes in variables:
-        replicas = attributes.get("_values")
-        parts += map(instance_dict, replicas) if type(replicas) is tuple else [attributes]
+    for variable in variables:
+        replicas = variable.get("_values")
+        parts += map(instance_dict, replicas) if type(replicas) is tuple else [variable]
     return [part for part in parts if type(part.get("_handle")) is _EAGER_TENSOR]
 
 
@@ -128,10 +128,6 @@ def _traces(function: Any) -> int:
     return sum(int(each.experimental_get_tracing_count()) for each in (function, *copies))
 
 
-def _function_members(function: Any) -> Iterator[Edge]:
-    yield UNNAMED, instance_dict(function).get("_python_function")
-
-
 def _module_state(modules: list[Any]) -> Iterator[Part]:
     found: dict[Role, list[tuple[str, Any]]] = defaultdict(list)
     pending: list[tuple[str, Any]] = [edge for each in modules for edge in _public_members(each)]
@@ -149,11 +145,7 @@ def _module_state(modules: list[Any]) -> Iterator[Part]:
 
 def _public_members(obj: Any) -> list[Edge]:
     """Attributes without the checkpoint bookkeeping, which is a second route to each of them."""
-    return [edge for edge in named(own_attributes(obj)) if not edge[0].startswith("._self_")]
-
-
-def _list_members(wrapper: Any) -> Iterator[Edge]:
-    yield UNNAMED, instance_dict(wrapper).get("_storage")
+    return [edge for edge in attributes(obj) if not edge[0].startswith("._self_")]
 
 
 def _dict_members(wrapper: Any) -> Iterator[Edge]:
@@ -187,8 +179,8 @@ _READERS = (
 )
 # Types that TensorFlow does not export.
 _READERS_BY_NAME = {
-    "Function": Reader(traces=_traces, members=_function_members),
-    "ListWrapper": Reader(members=_list_members),
+    "Function": Reader(traces=_traces, members=wrapping("_python_function")),
+    "ListWrapper": Reader(members=wrapping("_storage")),
     "_DictWrapper": Reader(members=_dict_members),
     "_TupleWrapper": Reader(members=_dict_members),
 }

@@ -10,13 +10,12 @@ from memguard.interpreter.introspect import (
     class_name,
     class_package,
     mro,
-    own_attributes,
 )
 from memguard.measure.source.liveness import Running
 from memguard.measure.user_code import is_user_class
 from memguard.measure.walk.resolve import Resolver
 from memguard.records import paths
-from memguard.runtimes.base import Edge, named
+from memguard.runtimes.base import Edge, attributes
 
 Trail = list[list[object]]
 
@@ -32,16 +31,16 @@ def nearby(resolver: Resolver, trail: Trail) -> list[Edge]:
     near = [obj for objects in reversed(trail[:-1]) for obj in objects[:1]]
     variables = [edge for tier in resolver.roots.tiers for edge in tier]
 
-    def attributes(obj: object) -> list[Edge]:
+    def parts(obj: object) -> list[Edge]:
         """A walk passes over a layer's settings."""
-        return [*resolver.edges(obj, _SETTINGS_READ), *named(own_attributes(obj))]
+        return [*resolver.edges(obj, _SETTINGS_READ), *attributes(obj)]
 
-    own = [edge for obj in near for edge in attributes(obj)]
+    own = [edge for obj in near for edge in parts(obj)]
     settings = (  # in ``self.config`` or ``args``
         edge
         for _, obj in (*own, *variables)[:_MOST_OWNERS]
         if not resolver.catalogue.of(obj).leaf
-        for edge in attributes(obj)
+        for edge in parts(obj)
     )
     return [*own, *variables, *settings]
 

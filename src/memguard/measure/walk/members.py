@@ -22,13 +22,12 @@ from memguard.interpreter.introspect import (
     is_a,
     is_pure_python,
     mro,
-    own_attributes,
     slots,
 )
 from memguard.measure.walk.containers import DICT, container_for
 from memguard.measure.walk.frame_locals import read_generator
 from memguard.records.paths import ANY_ITEM, CLOSURE, DEFAULT, LOCALS, UNNAMED
-from memguard.runtimes.base import Container, Edge, named
+from memguard.runtimes.base import Container, Edge, attributes, named
 
 Members = Callable[[Any], Iterable[Edge]]
 
@@ -45,10 +44,6 @@ _STATELESS = {
 }
 _MUTABLE = {id(cls) for cls in (list, dict, set, deque, defaultdict, OrderedDict, CACHED_FUNCTION)}
 _CODE = {id(types.CodeType), id(types.FunctionType)}
-
-
-def attributes(obj: object) -> list[Edge]:
-    return named(own_attributes(obj))
 
 
 def class_attributes(cls: type, *, only_data: bool) -> list[Edge]:
