@@ -84,6 +84,10 @@ def last_name(node: ast.AST) -> str:
     return node.id if isinstance(node, ast.Name) else ""
 
 
+def spans(block: ast.stmt | ast.ExceptHandler, line: int) -> bool:
+    return block.lineno <= line <= (block.end_lineno or 0)
+
+
 def key_step(key: ast.expr, *, is_key: bool = True) -> Step:
     literal = key.value if isinstance(key, ast.Constant) else None
     return Step(literal if isinstance(literal, str) else ANY, is_key)

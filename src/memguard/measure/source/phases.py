@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from enum import IntEnum
 
-from memguard.measure.source.names import Names, Scope, last_name
+from memguard.measure.source.names import Names, Scope, last_name, spans
 from memguard.records import Phase
 
 
@@ -100,7 +100,7 @@ class Phases:
 
     def blocks_around(self, line: int) -> list[ast.If | ast.For | ast.While]:
         """Outermost first."""
-        return [each for each in self._statements if each.lineno <= line <= (each.end_lineno or 0)]
+        return [each for each in self._statements if spans(each, line)]
 
     def innermost_loop(self, line: int) -> ast.stmt | None:
         return next(
@@ -108,10 +108,7 @@ class Phases:
         )
 
     def own_phase(self, scope: Scope) -> Phase | None:
-        """That of the hook which a function is, or is given as."""
-        name = getattr(scope.node, "name", "")
-        roles = [name, *self._roles.get(name or scope.node or "", ())]
-        return next((phases[0] for phases in map(_hook_phases, roles) if phases), None)
+        return next((phases[0] for phases in self._hooks(scope)), None)
 
     def fit(self, scope: Scope, line: int, measured: Phase | None) -> PhaseMatch:
         if measured is None:
@@ -124,13 +121,18 @@ class Phases:
             return PhaseMatch.RIGHT
         return PhaseMatch.WRONG if measured in (Phase.TRAIN, Phase.VALIDATION) else fit
 
+    def _hooks(self, scope: Scope) -> list[tuple[Phase, ...]]:
+        """The phases of each hook that a function is, or is given as."""
+        name = getattr(scope.node, "name", "")
+        roles = [name, *sorted(self._roles.get(name or scope.node or "", ()))]
+        return list(filter(None, map(_hook_phases, roles)))
+
     def _function_fit(self, scope: Scope, measured: Phase, seen: set[Scope]) -> PhaseMatch:
         if scope.node is None:
             return PhaseMatch.UNKNOWN
         seen.add(scope)
         name = getattr(scope.node, "name", "")
-        roles = {name, *self._roles.get(name or scope.node, ())}
-        fits = [_fit(phases, measured) for phases in map(_hook_phases, roles) if phases]
+        fits = [_fit(phases, measured) for phases in self._hooks(scope)]
         if not fits and name:
             callers = self._callers.get(name, set()) - seen
             fits = [self._function_fit(caller, measured, seen) for caller in callers]

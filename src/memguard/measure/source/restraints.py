@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from memguard.measure.source.holder import Match, Sought
 from memguard.measure.source.liveness import Liveness, Running
-from memguard.measure.source.names import ANY, last_name
+from memguard.measure.source.names import ANY, last_name, spans
 from memguard.measure.source.program import File, Program
 from memguard.measure.source.search import Store
 from memguard.measure.source.uses import Act, Use, period_of
@@ -56,7 +56,7 @@ def find_usage(
     restraints += [Restraint(Release.INDEXES, _place(f, u)) for f, u in own if u.act is Act.INDEXES]
     guarded = [(f, u.block) for f, u in own if u.act is Act.MEASURES and u.block]
     for file, use in removals:
-        is_guarded = any(f is file and _within(use.line, block) for f, block in guarded)
+        is_guarded = any(f is file and spans(block, use.line) for f, block in guarded)
         is_partial = use.act is Act.EVICTS and (file, use) in own
         if not is_guarded and (found := _by_removal(file, use, store, live.numbers, is_partial)):
             restraints.append(found)
@@ -125,16 +125,14 @@ def _limits(file: File, use: Use, removals: list[tuple[File, Use]], store: Store
     """Whether a comparison of the length decides on the store or on a removal."""
     assert use.block is not None
     called = {last_name(node) for node in ast.walk(use.block) if isinstance(node, ast.Call)}
-    if any(
-        (f is file and _within(r.line, use.block)) or r.scope.name in called for f, r in removals
-    ):
+    if any((f is file and spans(use.block, r.line)) or r.scope.name in called for f, r in removals):
         return True
     if store is None:
         return False
     if store.scope is not use.scope:
         return store.function in called
     exits = isinstance(use.block.body[-1], ast.Return | ast.Continue | ast.Break)
-    return _within(store.line, use.block) or (exits and use.line < store.line)
+    return spans(use.block, store.line) or (exits and use.line < store.line)
 
 
 def _by_removal(
@@ -175,10 +173,6 @@ def _evaluate(node: ast.expr | None, numbers: Numbers) -> float | None:
         left, right = _evaluate(node.left, numbers), _evaluate(node.right, numbers)
         return float(_OPERATORS[type(node.op)](left, right)) if left and right else math.nan
     return math.nan
-
-
-def _within(line: int, block: ast.stmt) -> bool:
-    return block.lineno <= line <= (block.end_lineno or 0)
 
 
 def _place(file: File, use: Use) -> str:

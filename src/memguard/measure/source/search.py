@@ -17,28 +17,22 @@ from memguard.records import Phase
 
 @dataclass(frozen=True)
 class Store:
-    path: str
-    line: int
-    scope: Scope
-    force: Force
+    """A statement that may store into a holder."""
 
-    @property
-    def location(self) -> str:
-        return f"{self.path}:{self.line}"
-
-    @property
-    def function(self) -> str | None:
-        return self.scope.name
-
-
-@dataclass(frozen=True)
-class _Candidate:
     file: File
     scope: Scope
     line: int
     force: Force
     match: Match
     fit: PhaseMatch
+
+    @property
+    def location(self) -> str:
+        return f"{self.file.path}:{self.line}"
+
+    @property
+    def function(self) -> str | None:
+        return self.scope.name
 
     @property
     def is_convincing(self) -> bool:
@@ -97,7 +91,7 @@ def find_store(
         for _, candidates in levels:
             if certain := [candidate for candidate in candidates if candidate.is_certain]:
                 return _choose(certain, owners)
-    last_resort: list[_Candidate] = []
+    last_resort: list[Store] = []
     for level, candidates in levels:
         if any(candidate.is_convincing for candidate in candidates):
             return _choose(candidates, owners)
@@ -108,7 +102,7 @@ def find_store(
     return _choose(last_resort, owners)
 
 
-def _live(candidates: Iterable[_Candidate], liveness: Liveness | None) -> list[_Candidate]:
+def _live(candidates: Iterable[Store], liveness: Liveness | None) -> list[Store]:
     """Those that may be running. One that only sounds like a store must be seen to be called."""
     if liveness is None:
         return list(candidates)
@@ -119,21 +113,19 @@ def _live(candidates: Iterable[_Candidate], liveness: Liveness | None) -> list[_
     return [c for c in alive if c in called or c.force > Force.FEEDS]
 
 
-def _stores(
-    program: Program, holder: Sought, level: int, phase: Phase | None
-) -> Iterator[_Candidate]:
+def _stores(program: Program, holder: Sought, level: int, phase: Phase | None) -> Iterator[Store]:
     for file, write in program.writes_through(holder.names[level], lambda file: file.writes):
         if match := holder.match(write, level, file.names):
             fit = file.phases.fit(write.scope, write.line, phase)
             # What fills a holder once, before the loop, is not what makes it grow.
             is_setup = not write.target.is_cache and file.phases.runs_once(write.scope, write.line)
             force = min(write.force, Force.USES) if is_setup else write.force
-            yield _Candidate(file, write.scope, write.line, force, match, fit)
+            yield Store(file, write.scope, write.line, force, match, fit)
 
 
 def _registrations(
     program: Program, holder: Sought, calls: Sequence[str], phase: Phase | None
-) -> Iterator[_Candidate]:
+) -> Iterator[Store]:
     names, owners = holder.names, holder.owners
     for file in program.mentioning(*calls):
         for node, scope in file.names.nodes:
@@ -146,7 +138,7 @@ def _registrations(
                 is_named = any(step.name in names for each in receivers for step in each.steps)
                 if any(w.line == use.lineno and w.target.variable in names for w in file.writes):
                     is_named, runs_once = True, False  # this is the call that made the holder
-                yield _Candidate(
+                yield Store(
                     file,
                     scope,
                     line_of(use),
@@ -156,7 +148,7 @@ def _registrations(
                 )
 
 
-def _choose(candidates: list[_Candidate], owners: Sequence[str]) -> Store | None:
+def _choose(candidates: list[Store], owners: Sequence[str]) -> Store | None:
     if not candidates:
         return None
     best = max(candidate.rank for candidate in candidates)
@@ -165,7 +157,7 @@ def _choose(candidates: list[_Candidate], owners: Sequence[str]) -> Store | None
     first = min(tied, key=lambda candidate: candidate.line)
     if any(other.scope is not first.scope and other.line != first.line for other in tied):
         return None
-    return Store(first.file.path, first.line, first.scope, first.force)
+    return first
 
 
 def _overrides(method: Scope, other: Scope, owners: Sequence[str]) -> bool:

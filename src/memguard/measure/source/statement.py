@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Collection
 
+from memguard.measure.source.names import last_name, spans
 from memguard.measure.source.program import parse_file
 
 _EXITS = ("exit", "_exit", "abort")
@@ -18,8 +19,8 @@ def names_at(path: str, line: int) -> tuple[frozenset[str], frozenset[str]]:
     own = (part for part in ast.iter_child_nodes(statements[-1]) if not isinstance(part, ast.stmt))
     nodes = [n for part in own for n in ast.walk(part) if isinstance(n, ast.Name | ast.Attribute)]
     return (
-        frozenset(_name(node) for node in nodes if isinstance(node.ctx, ast.Load)),
-        frozenset(_name(node) for node in nodes if isinstance(node.ctx, ast.Store)),
+        frozenset(last_name(node) for node in nodes if isinstance(node.ctx, ast.Load)),
+        frozenset(last_name(node) for node in nodes if isinstance(node.ctx, ast.Store)),
     )
 
 
@@ -47,21 +48,17 @@ def _around(path: str, line: int) -> list[ast.AST]:
         below = (
             n for n in ast.iter_child_nodes(node) if isinstance(n, ast.stmt | ast.ExceptHandler)
         )
-        node = next((n for n in below if n.lineno <= line <= (n.end_lineno or 0)), None)
+        node = next((n for n in below if spans(n, line)), None)
     return found
 
 
-def _name(node: ast.AST) -> str:
-    return str(getattr(node, "id", None) or getattr(node, "attr", ""))
-
-
 def _catches(handler: ast.ExceptHandler, error: Collection[str]) -> bool:
-    return handler.type is None or any(_name(node) in error for node in ast.walk(handler.type))
+    return handler.type is None or any(last_name(node) in error for node in ast.walk(handler.type))
 
 
 def _ends(statement: ast.stmt) -> bool:
     call = statement.value if isinstance(statement, ast.Expr) else None
-    is_exit = isinstance(call, ast.Call) and _name(call.func) in _EXITS
+    is_exit = isinstance(call, ast.Call) and last_name(call) in _EXITS
     return is_exit or isinstance(statement, ast.Raise)
 
 
