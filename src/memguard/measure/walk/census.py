@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 
 from memguard.measure.walk.catalogue import Catalogue
 from memguard.measure.walk.garbage import Scan
@@ -36,39 +35,30 @@ def take_census(
     that a collection has let live. ``earlier_models`` are ids. Holdings equal to those in
     ``previous`` share their memory. ``model`` numbers the one in training.
     """
+
+    def take(catalogue: Catalogue) -> Census:
+        # The scan goes first: the walk's own objects would only add to its work.
+        scan = Scan(catalogue, young_only=young_only) if garbage else None
+        walk = _walk_owners(subject, thread, catalogue)
+        census = census_of(walk, previous.holdings if previous else {})
+        parts = {}
+        if previous and previous.model == model:
+            now, before = _parameters(census.breakdown), _parameters(previous.breakdown)
+            parts = dict(previous.model_parts)
+            if now > before or (now != before and parts):
+                parts = model_parts(subject.model, walk.live, catalogue)
+        return replace(
+            census,
+            garbage=scan.garbage(walk.counted) if scan else None,
+            stranded=sum(model not in walk.seen for model in earlier_models),
+            skipped=tuple(sorted(catalogue.turn.skipped)),
+            model=model,
+            model_parts=parts,
+        )
+
     with Catalogue().reading("walk and scan" if garbage else "walk") as catalogue:
         # In a call of its own, so that its many objects are gone before the turn ends.
-        scan = partial(Scan, catalogue, young_only=young_only) if garbage else None
-        return _take(subject, thread, catalogue, scan, earlier_models, previous, model)
-
-
-def _take(
-    subject: Subject,
-    thread: int,
-    catalogue: Catalogue,
-    make_scan: Callable[[], Scan] | None,
-    earlier_models: Iterable[int],
-    previous: Census | None,
-    model: int,
-) -> Census:
-    # The scan goes first: the walk's own objects would only add to its work.
-    scan = make_scan() if make_scan else None
-    walk = _walk_owners(subject, thread, catalogue)
-    census = census_of(walk, previous.holdings if previous else {})
-    parts = {}
-    if previous and previous.model == model:
-        now, before = _parameters(census.breakdown), _parameters(previous.breakdown)
-        parts = dict(previous.model_parts)
-        if now > before or (now != before and parts):
-            parts = model_parts(subject.model, walk.live, catalogue)
-    return replace(
-        census,
-        garbage=scan.garbage(walk.counted) if scan else None,
-        stranded=sum(model not in walk.seen for model in earlier_models),
-        skipped=tuple(sorted(catalogue.turn.skipped)),
-        model=model,
-        model_parts=parts,
-    )
+        return take(catalogue)
 
 
 def census_of(walk: Walk, known: Mapping[Route, Holding]) -> Census:
