@@ -1,4 +1,4 @@
-"""The shapes of the batches that the program draws, at a few microseconds each."""
+"""The shapes of the batches that the program draws."""
 
 from __future__ import annotations
 
@@ -12,14 +12,17 @@ from typing import Any
 from memguard.interpreter import signals
 from memguard.interpreter.introspect import instance_dict, is_a
 from memguard.measure.counters.reader import high_water_marks
+from memguard.measure.walk.catalogue import Catalogue
+from memguard.records.observations import Shapes
 from memguard.records.scene import BatchHistory
 
 _MOST_PARTS = 8
+_MOST_SHAPES = 4
 _Shape = tuple[int, ...]
 
 
 class BatchShapes:
-    """Only a batch that sets a record costs a reading, of the peaks before and after it."""
+    """A few microseconds for each. Only one that sets a record costs a reading of the peaks."""
 
     def __init__(self) -> None:
         self.forget()
@@ -51,6 +54,21 @@ class BatchShapes:
 
 
 OF_THIS_PROCESS = BatchShapes()
+
+
+def shapes_in(batch: object) -> Shapes:
+    """The shapes of the first few tensors in a batch, of any library. It takes a turn."""
+    shapes = []
+    with Catalogue().reading("shapes") as catalogue:
+        pending = [batch]
+        for obj in pending:
+            layout = catalogue.of(obj)
+            if layout.reader.array:
+                shapes.append(layout.reader.array.shape(obj))
+            elif len(pending) < 8 * _MOST_SHAPES and not is_a(obj, type):
+                edges = layout.container.sample(obj, 8)[0] if layout.container else []
+                pending += [child for _, child in edges or layout.edges(obj, 0)][:16]
+    return tuple(shapes[:_MOST_SHAPES])
 
 
 def _marks() -> dict[str, int]:

@@ -12,7 +12,7 @@ from memguard.analysis.timeline import Timeline
 from memguard.guard.fit import Fit
 from memguard.guard.position import Batches
 from memguard.guard.probes.base import Probe
-from memguard.measure.counters.peaks import shapes_in
+from memguard.measure.batches import shapes_in
 from memguard.measure.native import signs
 from memguard.records import Phase
 from memguard.records.observations import Clues, Pointer

@@ -15,7 +15,8 @@ from memguard.guard.budget import Budget
 from memguard.guard.fit import Fit
 from memguard.guard.position import Batches
 from memguard.guard.probes.base import Probe
-from memguard.measure.counters.peaks import PeakWatch, shapes_in
+from memguard.measure.batches import shapes_in
+from memguard.measure.counters.peaks import PeakWatch
 from memguard.measure.counters.reader import Counters, device_counters
 from memguard.records import Phase
 from memguard.records.observations import Batch, BatchPair, Clues, Shapes

@@ -7,17 +7,14 @@ import time
 
 import psutil
 
-from memguard.interpreter.introspect import is_a
 from memguard.measure.counters.heap import Heap, heap_is_counted
 from memguard.measure.counters.process import anonymous_rss
 from memguard.measure.counters.reader import device_counters
-from memguard.measure.walk.catalogue import Catalogue
 from memguard.records import HOST
 from memguard.records.observations import Batch, Shapes
 
 _SHORTEST_PAUSE = 0.002
 _LONGEST_WATCH = 60.0  # seconds; Keras never says that a fit has failed
-_MOST_SHAPES = 4
 
 
 class PeakWatch:
@@ -78,22 +75,3 @@ class PeakWatch:
             return
         finally:
             self.seconds = time.thread_time()
-
-
-def shapes_in(batch: object) -> Shapes:
-    """The shapes of the first few tensors in a batch."""
-    shapes = []
-    with Catalogue().reading("shapes") as catalogue:
-        pending = [batch]
-        for obj in pending:
-            layout = catalogue.of(obj)
-            if layout.reader.array:
-                shapes.append(layout.reader.array.shape(obj))
-            elif len(pending) < 8 * _MOST_SHAPES and not is_a(obj, type):
-                edges = layout.container.sample(obj, 8)[0] if layout.container else []
-                pending += [child for _, child in edges or (layout.members or _nothing)(obj)][:16]
-    return tuple(shapes[:_MOST_SHAPES])
-
-
-def _nothing(_: object) -> list[tuple[str, object]]:
-    return []

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from memguard.interpreter.introspect import class_dict, instance_dict, mro
-from memguard.measure.counters.peaks import shapes_in
+from memguard.measure.batches import shapes_in
 from memguard.measure.scene import models
 from memguard.measure.scene.stack import Call, activity_of, statement_of
 from memguard.measure.source.locate import usage_search
