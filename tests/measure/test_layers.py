@@ -88,7 +88,7 @@ def search(model, *inputs, training=True):
 
 def test_the_deepest_leaking_module_is_named_with_its_rate():
     found = search(Net(Leaky())).leak
-    assert (found.path, found.type_name, found.device) == (".net[3]", "Leaky", "cpu")
+    assert found.path == ".net[3]"
     assert found.bytes_per_call == pytest.approx(LEAK, rel=0.1)
 
 
@@ -117,7 +117,7 @@ def test_a_leak_in_a_parents_own_code_names_the_parent():
 
 def test_a_list_that_grows_in_a_layer_is_no_native_leak():
     result = search(Net(Stateful()))
-    assert (result.leak, result.searched, result.skipped) == (None, 8, 0)
+    assert (result.leak, result.note) == (None, "ran 8 layers in isolation, eagerly")
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -135,7 +135,7 @@ def test_stock_modules_are_searched_and_found_healthy(training):
 
     result = search(Zoo().train(training), torch.ones(2, 5, dtype=torch.long), training=training)
     assert result.leak is None
-    assert result.searched >= 13
+    assert int(result.note.split()[1]) >= 13
 
 
 def test_training_is_the_same_with_a_search_between_backward_and_step():
@@ -148,7 +148,7 @@ def test_training_is_the_same_with_a_search_between_backward_and_step():
         for _ in range(2):
             model(torch.randn(8, 4)).sum().backward()
             if inspect:
-                assert find_leaking_layer(model, training=True, inputs=shapes).searched == 8
+                assert "ran 8 " in find_leaking_layer(model, training=True, inputs=shapes).note
             optimizer.step()
         return [value.tolist() for value in model.state_dict().values()], hooked
 
@@ -163,7 +163,7 @@ def test_a_copy_does_not_run_the_layers_finalizer():
             closed.append(1)
 
     model = Net(Handle())
-    assert search(model).skipped == 0
+    assert search(model).note == "ran 7 layers in isolation, eagerly"
     gc.collect()
     assert not closed
 
@@ -175,7 +175,8 @@ def test_a_layer_that_refuses_made_up_inputs_is_skipped_without_its_message():
             return x
 
     result = search(nn.Sequential(Picky(), Leaky()))
-    assert (result.leak.path, result.skipped) == ("[1]", 1)
+    assert result.leak.path == "[1]"
+    assert "skipped 1 " in result.note
     assert "model[0], as it raised AssertionError" in result.note
     assert "secret" not in result.note
 
@@ -197,7 +198,8 @@ def test_a_collective_is_never_called(tmp_path):
         result = search(nn.Sequential(Synchronised(), Leaky()))
     finally:
         torch.distributed.destroy_process_group()
-    assert (result.leak.path, result.skipped) == ("[1]", 1)
+    assert result.leak.path == "[1]"
+    assert "skipped 1 " in result.note
 
 
 def test_modules_inside_a_compiled_one_are_found():
@@ -221,8 +223,7 @@ def test_the_search_declines_while_another_thread_draws_random_numbers():
     finally:
         stop.set()
         thread.join()
-    assert result.searched == 0
-    assert "another thread" in result.note
+    assert "not inspected: another thread" in result.note
 
 
 def test_what_cannot_be_searched_says_why():
@@ -281,7 +282,9 @@ def test_a_keras_layer_is_named(keras_fits, model, path):
 
 def test_every_layer_of_a_healthy_keras_model_is_searched_and_none_named(keras_fits):
     result = keras_fits["inspected"]["search"]
-    assert (result["leak"], result["searched"], result["skipped"]) == (None, 12, 0), result["note"]
+    assert result["leak"] is None
+    assert result["note"].startswith("ran 12 layers")
+    assert "skipped" not in result["note"]
 
 
 def test_a_search_in_mid_epoch_changes_no_weight_name_or_random_stream(keras_fits):

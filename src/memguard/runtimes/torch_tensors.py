@@ -43,7 +43,7 @@ _HOOK_TABLES = [
 ]
 _BY_ROW = (_BASE.crow_indices, _BASE.col_indices, _BASE.values)
 _BY_COLUMN = (_BASE.ccol_indices, _BASE.row_indices, _BASE.values)
-_SPARSE_PARTS = {
+SPARSE_PARTS = {
     torch.sparse_coo: (_BASE._indices, _BASE._values),
     torch.sparse_csr: _BY_ROW,
     torch.sparse_bsr: _BY_ROW,
@@ -121,12 +121,12 @@ def _placement(device: Any) -> tuple[str, int]:
 def _blocks_without_storage(tensor: Any) -> list[Block]:
     if _BASE.is_mkldnn.__get__(tensor):
         return [(id(tensor), HOST, _visible(tensor))]
-    if _layout(tensor) not in _SPARSE_PARTS:
+    if _layout(tensor) not in SPARSE_PARTS:
         return []
     # These getters are operators, which a dispatch mode of the user's would be shown.
     turns.share_turn()
     with torch._C._DisableTorchDispatch(), torch.no_grad():
-        parts = [get(tensor) for get in _SPARSE_PARTS[_layout(tensor)]]
+        parts = [get(tensor) for get in SPARSE_PARTS[_layout(tensor)]]
     return [block for part in parts for block in _blocks(part)]
 
 

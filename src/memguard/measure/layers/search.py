@@ -35,16 +35,12 @@ _MIN_BYTES_PER_CALL = KIB
 @dataclass(frozen=True)
 class LayerLeak:
     path: str  # what the user would type after the model; empty for the model's own code
-    type_name: str
     bytes_per_call: int
-    device: str
 
 
 @dataclass(frozen=True)
 class LayerSearch:
     leak: LayerLeak | None
-    searched: int
-    skipped: int
     note: str
 
 
@@ -82,7 +78,7 @@ def find_leaking_layer(
 
 
 def _declined(reason: str) -> LayerSearch:
-    return LayerSearch(None, 0, 0, f"layers were not inspected: {reason}")
+    return LayerSearch(None, f"layers were not inspected: {reason}")
 
 
 @dataclass
@@ -128,7 +124,7 @@ class _Search:
             if leak:
                 leaks[layer.path] = leak
         worst = max(leaks.values(), key=lambda leak: leak.bytes_per_call, default=None)
-        return LayerSearch(worst, searched, len(skipped), self._note(searched, skipped, len(leaks)))
+        return LayerSearch(worst, self._note(searched, skipped, len(leaks)))
 
     def _note(self, searched: int, skipped: list[str], leaking: int) -> str:
         parts = [f"ran {counted(searched, 'layer')} in isolation, {self._family.remark}"]
@@ -167,10 +163,8 @@ class _Search:
             rates = self._steady_growth(partial(_repeat, step))
         # What a layer keeps in its own attributes dies with its copy, and is no native leak.
         lasting = self._steady_growth(partial(self._run_new_copy, layer)) if rates else {}
-        device = max(rates.keys() & lasting.keys(), key=rates.__getitem__, default=None)
-        if device is None:
-            return None
-        return LayerLeak(redact(layer.path), type(layer.live).__name__, rates[device], device)
+        native = [rate for device, rate in rates.items() if device in lasting]
+        return LayerLeak(redact(layer.path), max(native)) if native else None
 
     @contextmanager
     def _copy_of(self, layer: _Layer) -> Iterator[Callable[[], None]]:

@@ -148,17 +148,15 @@ def _unpack(packed: tuple[Any, int]) -> Any:
 
 
 def _storages(tensor: Any) -> Iterator[Any]:
+    from memguard.runtimes.torch_tensors import SPARSE_PARTS
+
     torch = sys.modules["torch"]
     if torch.nn.parameter.is_lazy(tensor):
         return
     if hasattr(tensor, "__tensor_flatten__"):  # a DTensor's own storage has the global size
         parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-    elif tensor.layout == torch.sparse_coo:
-        parts = [tensor._indices(), tensor._values()]
-    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
-    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()]
+    elif tensor.layout in SPARSE_PARTS:
+        parts = [get(tensor.detach()) for get in SPARSE_PARTS[tensor.layout]]
     else:
         yield from [tensor.untyped_storage()] if tensor.layout == torch.strided else []
         return
