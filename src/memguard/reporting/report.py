@@ -23,7 +23,7 @@ from memguard.records import (
 )
 from memguard.reporting import text, wording
 from memguard.reporting.log.codec import encode
-from memguard.reporting.page.render import Content, render_fragment, render_page
+from memguard.reporting.page.render import render_fragment, render_page
 
 _GRAVEST_OUTCOME_FIRST = (
     Outcome.OUT_OF_MEMORY,
@@ -109,7 +109,7 @@ class Report:
 
     def to_html(self) -> str:
         """One page that works offline. Save it as UTF-8. Needs Jinja2 and plotly."""
-        return render_page(self._content())
+        return render_page(self)
 
     def closing_outside_fits(self) -> str | None:
         """The launcher's last line, if there was no fit or the program grew beside them."""
@@ -133,7 +133,7 @@ class Report:
             *self._footnotes(),
         ]
         blocks = [text.format_block(self._verdict(), facts)]
-        for finding in (*self.findings, *self.notes):
+        for finding in self._all_findings:
             blocks.append(text.format_finding(finding, distributed=self._is_distributed()))
         return "\n\n".join(blocks + ([text.format_death(self.death)] if self.death else []))
 
@@ -143,28 +143,15 @@ class Report:
     def _repr_mimebundle_(self, **_options: object) -> dict[str, str]:
         bundle = {"text/plain": str(self)}
         with suppress(ImportError):
-            bundle["text/html"] = render_fragment(self._content())
+            bundle["text/html"] = render_fragment(self)
         return bundle
 
-    def _content(self) -> Content:
-        spent = [("cost", f"{self.overhead_seconds:,.2f} s inside memguard")]
-        return Content(
-            verdict=self._verdict(),
-            outcome=self.outcome,
-            facts=self._last_seen() + self._footnotes() + (spent if self._summaries else []),
-            findings=(*self.findings, *self.notes),
-            distributed=self._is_distributed(),
-            breakdown=self.breakdown,
-            holders=self.holders,
-            peaks=self.peaks,
-            samples=self.samples,
-            summaries=self._summaries,
-            workers=self.workers,
-            death=self.death,
-        )
+    @property
+    def _all_findings(self) -> list[Finding]:
+        return [*self.findings, *self.notes]
 
     def _verdict(self) -> str:
-        return wording.verdict((*self.findings, *self.notes), self.outcome, self._summaries)
+        return wording.verdict(self._all_findings, self.outcome, self._summaries)
 
     def _is_distributed(self) -> bool:
         return any(summary.rank for summary in self._summaries)

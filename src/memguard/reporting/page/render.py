@@ -5,70 +5,34 @@ from __future__ import annotations
 import base64
 import hashlib
 import importlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from importlib import resources
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from memguard.imports import own_imports
-from memguard.records import (
-    Breakdown,
-    Death,
-    Finding,
-    Holder,
-    Outcome,
-    Peak,
-    Sample,
-    Status,
-    Summary,
-    Worker,
-    units,
-)
+from memguard.records import Status, units
 from memguard.reporting import deaths, text, wording
 from memguard.reporting.page import curve, source, timeline
 
-
-@dataclass(frozen=True)
-class Content:
-    """What a page shows."""
-
-    verdict: str
-    outcome: Outcome
-    facts: Sequence[wording.Row]
-    findings: Sequence[Finding]
-    distributed: bool
-    breakdown: Mapping[str, Breakdown]
-    holders: Sequence[Holder]
-    peaks: Sequence[Peak]
-    samples: Sequence[Sample]
-    summaries: Sequence[Summary]
-    workers: Sequence[Worker]
-    death: Death | None
-
-    @property
-    def tone(self) -> str:
-        statuses = {finding.status for finding in self.findings}
-        if Status.CONFIRMED in statuses or self.outcome in wording.DEATHS:
-            return "bad"
-        return "unsure" if Status.SUSPECTED in statuses or not self.summaries else "good"
+if TYPE_CHECKING:
+    from memguard.reporting.report import Report
 
 
-def render_page(content: Content) -> str:
+def render_page(report: Report) -> str:
     """A whole document that loads nothing, and lets no script run but its own two."""
-    panels = timeline.panels(content.samples, content.summaries, content.death)
+    panels = timeline.panels(report.samples, report._summaries, report.death)
     with own_imports:
         plotly = _require("plotly.offline")
         scripts = [plotly.get_plotlyjs(), _asset("charts.js")] if panels else []
     allowed = " ".join(f"'sha256-{_digest(script)}'" for script in scripts) or "'none'"
-    return _fill("page.html", content, panels=panels, scripts=scripts, allowed_scripts=allowed)
+    return _fill("page.html", report, panels=panels, scripts=scripts, allowed_scripts=allowed)
 
 
-def render_fragment(content: Content) -> str:
+def render_fragment(report: Report) -> str:
     """For a notebook: no timeline, since plotly's 5 MB would be saved with every cell."""
-    return _fill("report.html", content, panels=[])
+    return _fill("report.html", report, panels=[])
 
 
-def _fill(template: str, content: Content, **values: object) -> str:
+def _fill(template: str, report: Report, **values: object) -> str:
     jinja2 = _require("jinja2")
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(_asset),
@@ -83,7 +47,15 @@ def _fill(template: str, content: Content, **values: object) -> str:
         wording=wording, deaths=deaths, text=text, curve=curve.curve, excerpt=source.excerpt
     )
     with own_imports:
-        return str(environment.get_template(template).render(content=content, **values))
+        page = environment.get_template(template)
+        return str(page.render(report=report, tone=_tone(report), **values))
+
+
+def _tone(report: Report) -> str:
+    statuses = {finding.status for finding in report._all_findings}
+    if Status.CONFIRMED in statuses or report.outcome in wording.DEATHS:
+        return "bad"
+    return "unsure" if Status.SUSPECTED in statuses or not report._summaries else "good"
 
 
 def _printable(value: object) -> object:

@@ -17,7 +17,7 @@ Panel = dict[str, Any]
 
 
 def panels(
-    samples: Sequence[Sample], summaries: Sequence[Summary], death: Death | None = None
+    samples: Sequence[Sample], summaries: Sequence[Summary], death: Death | None
 ) -> list[Panel]:
     """Those with a leak come first. Times are seconds since the run's first sample."""
     places: dict[tuple[int, str], list[Sample]] = {}
