@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import memguard
 from memguard.errors import LogError
 from memguard.records import Holder, Outcome, Status
 from memguard.records.units import GIB, MIB
@@ -16,8 +17,10 @@ from memguard.reporting.log.codec import encode
 from memguard.reporting.log.format import apply_changes
 from memguard.reporting.log.reader import load_report, read_run
 from memguard.reporting.log.writer import LogWriter
+from memguard.reporting.series import SampleSeries
 from tests.reporting.made_up import FORECAST, HOSTILE, SPILL, START, finding, sample, summary
 
+FIRST = sample(0)
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals and rlimits")
 
 PRELUDE = """
@@ -27,7 +30,8 @@ from memguard.reporting.log.writer import LogWriter
 from memguard.reporting.log.reader import read_run
 from tests.reporting.made_up import *
 writer = LogWriter(Path(sys.argv[1]), "run", 0)
-writer.write([sample(0)], summary(finding(), outcome=Outcome.RUNNING))
+samples = [sample(n) for n in range(4)]
+writer.write(samples[:1], summary(finding(), outcome=Outcome.RUNNING))
 """
 
 
@@ -44,7 +48,7 @@ def writer(tmp_path):
 
 @pytest.fixture
 def file(writer):
-    writer.write([sample(0)], summary(finding(), outcome=Outcome.RUNNING))
+    writer.write([FIRST], summary(finding(), outcome=Outcome.RUNNING))
     (path,) = writer.folder.iterdir()
     return path
 
@@ -64,13 +68,22 @@ def test_every_write_can_be_read_back_at_once(writer):
         summary(),
         summary(finding(location=None)),
     ]
+    samples = []
     for n, latest in enumerate(history):
-        writer.write([sample(n)], latest)
-        assert read_run(writer.folder) == ([latest], [sample(k) for k in range(n + 1)])
+        samples.append(sample(n))
+        writer.write(samples, latest)
+        assert read_run(writer.folder) == ([latest], samples)
+
+
+def test_samples_that_were_thinned_since_the_last_write_are_not_written_twice(writer):
+    first, thinned, new = map(sample, range(3))
+    writer.write([first, thinned], summary())
+    writer.write([first, new], summary())
+    assert read_run(writer.folder)[1] == [first, new]
 
 
 def test_only_changes_are_appended(writer, file):
-    writer.write([], summary(finding(retained_bytes=5), outcome=Outcome.RUNNING, epochs=8))
+    writer.write([FIRST], summary(finding(retained_bytes=5), outcome=Outcome.RUNNING, epochs=8))
     last = json.loads(file.read_text().splitlines()[-1])
     assert last == {"summary": {"epochs": 8, "findings": [{"retained_bytes": 5}]}}
 
@@ -92,16 +105,17 @@ def test_a_root_means_its_newest_run_and_a_file_means_itself(tmp_path, file):
 
 def test_changing_directory_does_not_move_the_log(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    writer = LogWriter(Path("logs"), "run", 0)
-    monkeypatch.chdir(tmp_path.parent)
-    writer.write([sample(0)], summary())
-    assert read_run(tmp_path / "logs")[1] == [sample(0)]
+    with memguard.watch({}, log_dir="logs") as guard:
+        monkeypatch.chdir(tmp_path.parent)
+        list(guard.epochs(range(2)))
+    assert load_report(tmp_path / "logs").outcome == "finished"
 
 
 def test_the_file_stays_bounded_and_keeps_the_span_and_the_peak(writer, file):
-    latest, largest = summary(finding()), 0
+    samples, latest, largest = SampleSeries([FIRST]), summary(finding()), 0
     for n in range(1, 100_000):
-        writer.write([sample(n, 9 * GIB if n == 777 else None)], latest)
+        samples.append(sample(n, 9 * GIB if n == 777 else None))
+        writer.write(samples, latest)
         if n % 100 == 0:
             largest = max(largest, file.stat().st_size)
     summaries, samples = read_run(file)
@@ -134,7 +148,7 @@ def test_a_process_on_another_host_is_not_declared_dead(file):
 
 @posix_only
 def test_findings_survive_sigkill(tmp_path):
-    code = "writer.write([sample(1)], summary(finding(), outcome=Outcome.RUNNING, epochs=9))\n"
+    code = "writer.write(samples[:2], summary(finding(), outcome=Outcome.RUNNING, epochs=9))\n"
     assert in_child(code + "os.kill(os.getpid(), 9)", tmp_path).returncode == -9
     report = load_report(tmp_path)
     assert (report.outcome, len(report.findings), len(report.samples)) == ("killed", 1, 2)
@@ -144,10 +158,10 @@ def test_findings_survive_sigkill(tmp_path):
 def test_a_forked_child_writes_nothing(tmp_path):
     code = """
 if os.fork() == 0:
-    writer.write([sample(1)], summary())
+    writer.write(samples[:2], summary())
     os._exit(0)
 os.wait()
-writer.write([sample(2)], summary())
+writer.write(samples[::2], summary())
 """
     assert in_child(code, tmp_path).stderr == ""
     assert read_run(tmp_path)[1] == [sample(0), sample(2)]
@@ -162,11 +176,11 @@ soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
 resource.setrlimit(resource.RLIMIT_FSIZE, (file.stat().st_size + 40, hard))
 for n in (1, 2):
     try:
-        writer.write([sample(n)], summary(finding()))
+        writer.write(samples[: n + 1], summary(finding()))
     except OSError:
         print("refused", len(read_run(file)[1]), len(os.listdir(writer.folder)))
 resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
-writer.write([sample(3)], summary())
+writer.write(samples, summary())
 """
     assert in_child(code, tmp_path).stdout == "refused 1 1\nrefused 1 1\n"
     assert read_run(tmp_path) == ([summary()], [sample(n) for n in range(4)])
@@ -176,7 +190,7 @@ def test_removed_files_are_written_anew_and_each_keeps_its_name(tmp_path, writer
     shutil.rmtree(writer.folder)
     later = LogWriter(tmp_path, "run", 0)
     assert not later.write([], summary(epochs=1))
-    assert writer.write([sample(1)], summary(epochs=2))
+    assert writer.write([FIRST, sample(1)], summary(epochs=2))
     assert read_run(file) == ([summary(epochs=2)], [sample(0), sample(1)])
     assert sorted(each.epochs for each in read_run(tmp_path)[0]) == [1, 2]
 

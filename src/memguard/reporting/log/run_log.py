@@ -35,7 +35,6 @@ class RunLog:
         self._always = config.log_dir != "auto" or self.folder is not None
         self._rank, self._ranks = rank, ranks
         self._writer: LogWriter | None = None
-        self._unwritten: list[Sample] = []
         self._pending: Sample | None = None
         self._last_time = 0.0
         self._retry_at: float | None = None  # after a failed write
@@ -43,7 +42,7 @@ class RunLog:
             self.folder = Path(DEFAULT_ROOT if config.log_dir == "auto" else config.log_dir)
             self.folder /= run_name(rank, ranks)
             with suppress(OSError):  # the working directory is gone, as a write will find
-                self.folder = self.folder.absolute()
+                self.folder = self.folder.absolute()  # the program may change directory
 
     def add(self, reading: Reading, phase: Phase, fit: int, epoch: int, step: int) -> None:
         self._add_pending()
@@ -64,12 +63,9 @@ class RunLog:
 
     def _add_pending(self) -> None:
         sample, self._pending = self._pending, None
-        if sample is None:
-            return
-        self._last_time = sample.time
-        self.samples.append(sample)
-        if self._writer is not None:
-            self._unwritten.append(sample)
+        if sample is not None:
+            self._last_time = sample.time
+            self.samples.append(sample)
 
     def flush(self, summary: Callable[[], Summary], latest: Reading, *, eventful: bool) -> None:
         """Write, if the log has started or has reason to."""
@@ -78,19 +74,14 @@ class RunLog:
             if self.folder is None or not (self._always or eventful or _is_half_full(latest)):
                 return
             self._writer = LogWriter(self.folder.parent, self.folder.name, self._rank)
-            self._unwritten = list(self.samples)
-        if self._retry_at is not None and time.monotonic() < self._retry_at:
-            self._writer.keep(self._unwritten)
-            self._unwritten = []
-        else:
+        if self._retry_at is None or time.monotonic() >= self._retry_at:
             self._write(self._writer, summary())
 
     def _write(self, writer: LogWriter, summary: Summary) -> None:
-        samples, self._unwritten = self._unwritten, []
         folder = writer.folder
         is_gone = not self.written and losses.was_made(folder) and not os.path.exists(folder)
         try:
-            is_gone |= writer.write(samples, summary)
+            is_gone |= writer.write(self.samples, summary)
         except OSError as error:
             self.written, self._retry_at = False, time.monotonic() + _SECONDS_BETWEEN_TRIES
             losses.tell_of_refusal(folder, error)

@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 
 from memguard.durable import drafted
@@ -14,7 +14,6 @@ from memguard.records import Sample, Summary
 from memguard.records.units import MIB
 from memguard.reporting.log.codec import encode
 from memguard.reporting.log.format import SUFFIX, VERSION, VERSION_KEY, Author, summary_changes
-from memguard.reporting.series import SampleSeries
 
 _APPENDED_BEFORE_COMPACTION = 2 * MIB
 
@@ -27,39 +26,33 @@ class LogWriter:
 
     def __init__(self, root: Path, run_name: str, rank: int) -> None:
         self.folder = root / run_name
-        self._absolute_folder = self.folder
-        with suppress(OSError):  # with no working directory, the first write fails
-            self._absolute_folder = self.folder.absolute()  # the program may change directory
         self._rank = rank
         self._author = Author.current()
         self._path: Path | None = None
-        self._samples = SampleSeries()
+        self._last: Sample | None = None  # that is in the file
         self._written: Summary | None = None  # None: the file's end cannot be appended to
         self._appended = 0
 
-    def keep(self, samples: Iterable[Sample]) -> None:
-        """After a failed write: new samples, for the next one."""
-        for sample in samples:
-            self._samples.append(sample)
-
     def write(self, samples: Iterable[Sample], summary: Summary) -> bool:
-        """Add new samples and the latest summary, unbuffered. Says whether the file had gone.
+        """Bring the file up to all the samples so far, unbuffered. Says whether it had gone.
 
         After an ``OSError`` the file is still readable, and the next write makes up for the loss.
         """
         if os.getpid() != self._author.pid:
             return False
-        self.keep(samples := list(samples))
+        samples = list(samples)
+        new = list(takewhile(lambda sample: sample is not self._last, reversed(samples)))[::-1]
+        is_thinned_away = self._last is not None and len(new) == len(samples)
         previous, self._written, is_gone = self._written, None, False
-        if previous is None or self._appended > _APPENDED_BEFORE_COMPACTION:
-            self._rewrite(summary)
+        if previous is None or is_thinned_away or self._appended > _APPENDED_BEFORE_COMPACTION:
+            self._rewrite(samples, summary)
         else:
             try:
-                self._append(_lines(samples, summary_changes(previous, summary)))
+                self._append(_lines(new, summary_changes(previous, summary)))
             except FileNotFoundError:
                 is_gone = True
-                self._rewrite(summary)
-        self._written = summary
+                self._rewrite(samples, summary)
+        self._written, self._last = summary, samples[-1] if samples else None
         return is_gone
 
     def _append(self, data: bytes) -> None:
@@ -73,12 +66,12 @@ class LogWriter:
         finally:
             os.close(descriptor)
 
-    def _rewrite(self, summary: Summary) -> None:
-        self._absolute_folder.mkdir(parents=True, exist_ok=True)
+    def _rewrite(self, samples: Iterable[Sample], summary: Summary) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
         path = self._claim_path()
         header = encode({VERSION_KEY: VERSION, "rank": self._rank, **vars(self._author)})
         with drafted(path, syncs=False) as draft:
-            draft.write_bytes(f"{header}\n".encode() + _lines(self._samples, vars(summary)))
+            draft.write_bytes(f"{header}\n".encode() + _lines(samples, vars(summary)))
         self._appended = 0
 
     def _claim_path(self) -> Path:
@@ -87,7 +80,7 @@ class LogWriter:
         numbers = count(1)
         while self._path is None:
             number = next(numbers)
-            path = self._absolute_folder / f"{stem}{f'-{number}' if number > 1 else ''}{SUFFIX}"
+            path = self.folder / f"{stem}{f'-{number}' if number > 1 else ''}{SUFFIX}"
             if path not in _claims:
                 with suppress(FileExistsError):
                     path.touch(exist_ok=False)
