@@ -14,8 +14,7 @@ from typing import Any
 
 from memguard.interpreter import signals
 from memguard.records.redaction import redact
-from memguard.reporting.console import say
-from memguard.reporting.text import format_block
+from memguard.reporting.console import tell
 
 _announced: set[str] = set()
 
@@ -101,11 +100,11 @@ def _announce(what: str) -> None:
 
         _announced.add(what)
         if resolve_config(None, {}).enabled:
-            say(format_block(f"guarding {what}"))
+            tell(f"guarding {what}")
 
 
 def _complain(error: Exception) -> None:
-    say(format_block(f"this fit runs unguarded: {redact(repr(error))}"))
+    tell(f"this fit runs unguarded: {redact(repr(error))}")
 
 
 def _with_guard(callbacks: Any, model: Any, keras: ModuleType) -> Any:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from memguard.config import Config
 from memguard.errors import MemGuardError
+from memguard.reporting.console import encodable
 from memguard.reporting.log.folders import DEFAULT_ROOT
 
 SETTINGS_FILE = "settings.yaml"  # in the folder of each ``memguard run``
@@ -28,8 +29,7 @@ def log_root(config: Config) -> Path:
 
 def show(text: str) -> None:
     """Print a command's result, whatever standard output can encode."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print(encodable(text, sys.stdout), flush=True)
 
 
 @contextmanager

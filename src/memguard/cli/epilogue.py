@@ -8,10 +8,9 @@ from pathlib import Path
 
 from memguard.errors import LogError
 from memguard.records import Outcome
-from memguard.reporting.console import say
+from memguard.reporting.console import say, tell
 from memguard.reporting.log.endings import note_exit, note_peak, note_signal
 from memguard.reporting.log.reader import load_report
-from memguard.reporting.text import format_block
 
 _KILLED = (-9, 128 + 9)  # by SIGKILL, directly or as a launcher passes it on
 
@@ -29,7 +28,7 @@ def close(status: int, folder: Path, *, has_restarted: bool, was_told_to_end: bo
     except LogError:
         report = None
     if status in _KILLED and not (report and report.death):
-        say(format_block("the program was killed (SIGKILL), with no sign that memory ran out"))
+        tell("the program was killed (SIGKILL), with no sign that memory ran out")
     if report is None:
         return
     has_news = bool(report.findings or report.notes or report.death)

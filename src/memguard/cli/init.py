@@ -8,8 +8,7 @@ from pathlib import Path
 
 from memguard.cli.common import OK, CommandError, show, writing
 from memguard.config import default_yaml
-from memguard.reporting.console import say
-from memguard.reporting.text import format_block
+from memguard.reporting.console import tell
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,5 +31,5 @@ def execute(arguments: argparse.Namespace) -> int:
         raise CommandError(f"{path} exists; --force replaces it")
     with writing(path):
         path.write_text(default_yaml(), encoding="utf-8")
-    say(format_block(f"wrote {path}"))
+    tell(f"wrote {path}")
     return OK

@@ -14,10 +14,9 @@ from memguard.integrations.restart import replay, sources
 from memguard.integrations.restart.inputs import Inputs
 from memguard.integrations.restart.point import DECLINED, Point, read_point
 from memguard.records import Outcome
-from memguard.reporting.console import say
+from memguard.reporting.console import tell
 from memguard.reporting.log.folders import RUN_DIR
 from memguard.reporting.log.reader import has_living_author, load_report
-from memguard.reporting.text import format_block
 
 _UNFINISHED = 1  # the exit status, where the program's own is 0
 _WAIT_FOR_RANKS = 60  # seconds. Until they have ended they hold their memory
@@ -61,20 +60,20 @@ def _run_to_the_end(
         if runner.was_told_to_end or not point or (before and point.progress <= before.progress):
             return status, restarts
         if edited := next(sources.edits(point.sources), None):
-            say(format_block(f"not starting the program again: {edited}"))
+            tell(f"not starting the program again: {edited}")
             return status or _UNFINISHED, restarts + 1
         deadline = time.monotonic() + _WAIT_FOR_RANKS
         while has_living_author(folder) and time.monotonic() < deadline:
             time.sleep(0.1)
         restarts += 1
-        say(format_block("starting the program again"))
+        tell("starting the program again")
 
 
 def _is_unfinished(folder: Path, *, has_restarted: bool) -> bool:
     """Whether a fit that was to be restarted has not reached its end."""
     if has_restarted and _point(folder):
         again = f"{RUN_DIR}={shlex.quote(str(folder))}"
-        say(format_block(f"the run is unfinished; the same command resumes it, with {again}"))
+        tell(f"the run is unfinished; the same command resumes it, with {again}")
         return True
     with suppress(LogError):
         report = load_report(folder)

@@ -13,8 +13,7 @@ from memguard.cli import compare, doctor, init, report, run
 from memguard.cli.common import BAD_INPUT, CommandError
 from memguard.errors import MemGuardError
 from memguard.imports import own_imports
-from memguard.reporting.console import say
-from memguard.reporting.text import format_block
+from memguard.reporting.console import tell
 
 _INTERRUPTED = 130
 _BROKEN_PIPE = 141
@@ -33,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             arguments = _parser().parse_args(own, argparse.Namespace(program=program))
             return int(arguments.execute(arguments))
     except MemGuardError as error:
-        say(format_block(f"error: {error}"))
+        tell(f"error: {error}")
         return BAD_INPUT
     except KeyboardInterrupt:
         return _INTERRUPTED

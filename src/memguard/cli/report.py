@@ -19,11 +19,10 @@ from memguard.cli.common import (
 from memguard.config import resolve_config, values
 from memguard.records import Status
 from memguard.reporting.comparison import why_unfinished
-from memguard.reporting.console import say
+from memguard.reporting.console import say, tell
 from memguard.reporting.footprint import footprints, format_excess
 from memguard.reporting.log.reader import load_report
 from memguard.reporting.report import Report
-from memguard.reporting.text import format_block
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -107,4 +106,4 @@ def _write_page(report: Report, path: Path) -> None:
         raise CommandError(str(error)) from None
     with writing(path):
         path.write_bytes(page.encode())
-    say(format_block(f"wrote {path}"))
+    tell(f"wrote {path}")

@@ -20,10 +20,9 @@ from memguard.config.resolve import variables_for
 from memguard.config.values import unquoted
 from memguard.durable import drafted
 from memguard.integrations.restart.point import LAUNCHER
-from memguard.reporting.console import say
+from memguard.reporting.console import tell
 from memguard.reporting.log import losses
 from memguard.reporting.log.folders import RUN_DIR, given_folder, slurm_name, stamp
-from memguard.reporting.text import format_block
 
 _OPTIONS_WITH_A_VALUE = ("--config", "--fix", "--set")
 _LISTS = ("drop", "ignore")
@@ -78,7 +77,7 @@ def execute(arguments: argparse.Namespace) -> int:
         _save(options, folder / SETTINGS_FILE)
         environment[losses.FOLDER_STATE] = losses.MADE
     except OSError as error:
-        say(format_block(losses.refusal(folder, error)))
+        tell(losses.refusal(folder, error))
         environment[losses.FOLDER_STATE] = losses.REFUSED
     command = [sys.executable, *flags, *program]
     replays = config.enabled and (config.on_limit == "restart" or _asks_for_restarts(program[0]))

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 
 from memguard.errors import MemGuardWarning
+from memguard.reporting.text import format_block
 
 _KERAS = frozenset({"keras", "tf_keras"})
 _LIBRARIES = (
@@ -28,8 +29,13 @@ def say(text: str) -> None:
     """Print to standard error, if there is one that works."""
     with _clear_of_progress_bars(), suppress(*_STREAM_ERRORS):
         # One write, so that lines from several ranks do not interleave.
-        sys.stderr.write(_encodable(text) + "\n")
+        sys.stderr.write(encodable(text, sys.stderr) + "\n")
         sys.stderr.flush()
+
+
+def tell(words: str) -> None:
+    """One line that begins with ``memguard:``."""
+    say(format_block(words))
 
 
 def warn(
@@ -42,7 +48,7 @@ def warn(
     silences or raises them. ``is_shown`` says that the user has these words already.
     """
     path, line, module = _origin(location)
-    warning = category(_encodable(text))
+    warning = category(encodable(text, sys.stderr))
     action = _action(warning, module, line)
     if action == "error":
         raise warning
@@ -133,8 +139,8 @@ def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def _encodable(text: str) -> str:
-    encoding = getattr(sys.stderr, "encoding", None)
+def encodable(text: str, stream: object) -> str:
+    encoding = getattr(stream, "encoding", None)
     try:
         return text.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
     except (LookupError, TypeError):

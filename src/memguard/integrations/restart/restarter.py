@@ -27,7 +27,7 @@ from memguard.integrations.restart.point import LAUNCHER, Point, command_digest,
 from memguard.integrations.restart.program import Program, Restoration
 from memguard.measure import random_streams
 from memguard.records.redaction import redact
-from memguard.reporting import console, text
+from memguard.reporting import console
 from memguard.reporting.log.folders import DEFAULT_ROOT, RUN_DIR, given_folder, run_name, slurm_name
 
 _EPOCHS_SHOWN = 12
@@ -170,8 +170,7 @@ class Restarter:
         for remark in (f"restarted {latest}in epoch {epochs}", *left, *self._remarks):
             monitor.remark(remark)
         if self._rank == 0:
-            words = f"restart {self.point.number} resumed in epoch {self._start[0]}"
-            console.say(text.format_block(words))
+            console.tell(f"restart {self.point.number} resumed in epoch {self._start[0]}")
 
     def doubt(self, words: str) -> None:
         self._notes["doubts"] = [*self._notes.get("doubts", ()), words]
