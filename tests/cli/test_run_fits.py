@@ -5,7 +5,7 @@ import os
 import pytest
 
 from memguard.reporting.log.reader import load_report, read_run
-from memguard.reporting.wording import of_fits
+from memguard.reporting.verdict import of_fits
 from tests.cli.launch import memguard_run, write_script
 from tests.programs import first_only
 

@@ -8,12 +8,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from memguard.errors import LogError
-from memguard.records import HOST, Outcome, Status, paths
+from memguard.records import HOST, Holder, Outcome, Status, paths
 from memguard.records.units import MIB, counted, format_bytes
 from memguard.reporting import text, wording
-from memguard.reporting.footprint import PASSING, Footprint, Place, footprints, kind_of
+from memguard.reporting.footprint import PASSING, Footprint, Place, footprints
 from memguard.reporting.overview import MOST_HOLDERS
 from memguard.reporting.report import Report
+from memguard.reporting.wording import kind_of
 
 # Resident memory moves with the heap's layout. Over five runs of one small CNN, the peak's range
 # was a tenth of what the peak had above the bytes in use.
@@ -175,9 +176,7 @@ def _epochs(report: Report) -> int:
 
 
 def _name(change: Change) -> str:
-    return paths.readable(change.path) + (
-        "" if change.device in (HOST, "") else f" ({change.device})"
-    )
+    return wording.holder_name(Holder(change.path, 0, change.device))
 
 
 def _side_by_side(change: Change, name: str) -> str:

@@ -13,8 +13,8 @@ from memguard.reporting.wording import Row
 
 def title(death: Death) -> str:
     probably = "" if death.is_certain else "probably "
-    rank = f" (rank {death.rank})" if death.rank else ""
-    return f"{probably}out of memory on {death.device}{rank}: {death.headline}"
+    place = wording.with_rank(death.device, death.rank)
+    return f"{probably}out of memory on {place}: {death.headline}"
 
 
 def rows(death: Death) -> list[Row]:

@@ -10,6 +10,7 @@ from memguard.records import HOST, Breakdown, Peak
 from memguard.records.units import MIB, format_bytes
 from memguard.reporting import text, wording
 from memguard.reporting.report import Report
+from memguard.reporting.wording import kind_of
 
 Place = tuple[str, int]  # a kind of device, and which of those that a rank uses
 
@@ -29,7 +30,7 @@ class Footprint:
 
     @property
     def name(self) -> str:
-        return self.device + (f" (rank {self.rank})" if self.rank else "")
+        return wording.with_rank(self.device, self.rank)
 
 
 def footprints(report: Report, *, by_samples: bool = False) -> dict[Place, Footprint]:
@@ -53,10 +54,6 @@ def footprints(report: Report, *, by_samples: bool = False) -> dict[Place, Footp
     return found
 
 
-def kind_of(device: str) -> str:
-    return device.partition(":")[0]
-
-
 def format_excess(report: Report, over: Footprint, budget: int) -> str:
     title = (
         f"{over.name} peaked at {format_bytes(over.peak)} {over.when}, "
@@ -65,7 +62,7 @@ def format_excess(report: Report, over: Footprint, budget: int) -> str:
     kinds = ("", kind_of(over.device))
     holders = [h for h in report.holders if kind_of(h.device) in kinds and h.bytes >= MIB]
     parts = sorted(over.parts.items(), key=lambda part: -part[1])
-    rows = [("part", f"{format_bytes(size):>10}  {name}") for name, size in parts if size >= MIB]
+    rows = [("part", wording.sized(size, name)) for name, size in parts if size >= MIB]
     return text.format_block(title, [*text.holder_rows(holders, _HOLDERS_SHOWN), *rows])
 
 
@@ -77,16 +74,12 @@ def _levels(report: Report, by_samples: bool) -> Iterator[tuple[int, str, int, s
     for sample in report.samples:
         for device, memory in sample.memory.items():
             size = memory.resident if device == HOST else max(memory.in_use, memory.peak)
-            yield (
-                sample.rank,
-                device,
-                size,
-                wording.when(Peak(sample.phase, size, task=tasks.get(sample.phase, ""))),
-            )
+            peak = Peak(sample.phase, size, task=tasks.get(sample.phase, ""))
+            yield sample.rank, device, size, wording.when(peak)
 
 
 def _breakdown(report: Report, device: str, rank: int) -> Breakdown | None:
-    return report.breakdown.get(f"{device} (rank {rank})") or report.breakdown.get(device)
+    return report.breakdown.get(wording.with_rank(device, rank)) or report.breakdown.get(device)
 
 
 def _parts(breakdown: Breakdown | None, peak: int) -> dict[str, int]:

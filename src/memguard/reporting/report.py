@@ -24,6 +24,7 @@ from memguard.records import (
 from memguard.reporting import text, wording
 from memguard.reporting.log.codec import encode
 from memguard.reporting.page.render import render_fragment, render_page
+from memguard.reporting.verdict import DEATHS, of_fits, verdict
 
 _GRAVEST_OUTCOME_FIRST = (
     Outcome.OUT_OF_MEMORY,
@@ -114,7 +115,7 @@ class Report:
     def closing_outside_fits(self) -> str | None:
         """The launcher's last line, if there was no fit or the program grew beside them."""
         own = [summary for summary in self._summaries if summary.seconds is not None]
-        fits = wording.of_fits(self._summaries)
+        fits = of_fits(self._summaries)
         has_news = any(s.gains or any(map(wording.is_leak, s.findings)) for s in own)
         if self.death or not own or (fits and not has_news):
             return None
@@ -151,16 +152,14 @@ class Report:
         return [*self.findings, *self.notes]
 
     def _verdict(self) -> str:
-        return wording.verdict(self._all_findings, self.outcome, self._summaries)
+        return verdict(self._all_findings, self.outcome, self._summaries)
 
     def _is_distributed(self) -> bool:
         return any(summary.rank for summary in self._summaries)
 
     def _last_seen(self) -> list[wording.Row]:
-        dead = [
-            s for s in self._summaries if s.outcome == self.outcome and s.outcome in wording.DEATHS
-        ]
-        dead = wording.of_fits(dead) or dead  # the program around a fit dies with it
+        dead = [s for s in self._summaries if s.outcome == self.outcome and s.outcome in DEATHS]
+        dead = of_fits(dead) or dead  # the program around a fit dies with it
         return text.last_seen_rows(dead[-1], self.samples) if dead else []
 
     def _footnotes(self) -> list[wording.Row]:
@@ -188,7 +187,7 @@ def _merge_findings(summaries: Sequence[Summary]) -> list[Finding]:
         # What one process reports as two findings stays two, however alike they look.
         seen: Counter[object] = Counter()
         for finding in summary.findings:
-            cause = _cause(finding)
+            cause = finding.kind, finding.holder or finding.phase, wording.kind_of(finding.device)
             seen[cause] += 1
             causes.setdefault((cause, seen[cause]), []).append(replace(finding, rank=summary.rank))
     merged = [
@@ -196,11 +195,6 @@ def _merge_findings(summaries: Sequence[Summary]) -> list[Finding]:
         for alike in causes.values()
     ]
     return sorted(merged, key=wording.gravity)
-
-
-def _cause(finding: Finding) -> object:
-    device_type = finding.device.partition(":")[0]  # each rank has a GPU of its own
-    return finding.kind, finding.holder or finding.phase, device_type
 
 
 def _merge_remarks(summaries: Sequence[Summary]) -> list[str]:
@@ -243,7 +237,7 @@ def _merge_holders(summaries: Sequence[Summary]) -> list[Holder]:
     every = (replace(holder, rank=each.rank) for each in summaries for holder in each.holders)
     merged: dict[object, Holder] = {}
     for holder in sorted(every, key=lambda holder: -holder.bytes):
-        merged.setdefault((holder.path, holder.device.partition(":")[0]), holder)
+        merged.setdefault((holder.path, wording.kind_of(holder.device)), holder)
     return list(merged.values())
 
 

@@ -21,7 +21,8 @@ from memguard.records import (
 )
 from memguard.records.units import MIB, format_bytes
 from memguard.reporting import deaths, wording
-from memguard.reporting.wording import Row
+from memguard.reporting.verdict import verdict
+from memguard.reporting.wording import Row, sized
 
 _LARGEST_SHOWN = 5
 _WHOSE = {"machine": "machine, all processes"}
@@ -39,7 +40,7 @@ def format_finding(finding: Finding, *, distributed: bool = False) -> str:
 
 def format_closing(summary: Summary, log_dir: Path | None) -> str:
     """One line for a healthy run; otherwise a line more for each finding."""
-    title = wording.verdict(summary.findings, summary.outcome, [summary])
+    title = verdict(summary.findings, summary.outcome, [summary])
     leaks = [finding for finding in summary.findings if wording.is_leak(finding)]
     if not (leaks or summary.warned) and summary.outcome in (Outcome.FINISHED, Outcome.RUNNING):
         open_ = [f for f in summary.findings if f.status == Status.SUSPECTED]
@@ -62,7 +63,7 @@ def format_death(death: Death) -> str:
 
 def last_seen_rows(summary: Summary, samples: Sequence[Sample]) -> list[Row]:
     """Where a process that died had got to."""
-    state = [f"seen {wording.when(summary)}{_on_rank(summary)}"]
+    state = [wording.with_rank(f"seen {wording.when(summary)}", summary.rank)]
     if last := next((s for s in reversed(samples) if s.rank == summary.rank), None):
         state += [
             f"{device} at {format_bytes(limit.used)} of {format_bytes(limit.total)}"
@@ -79,9 +80,9 @@ def breakdown_rows(breakdowns: Mapping[str, Breakdown]) -> list[Row]:
 
 def holder_rows(holders: Sequence[Holder], most: int, label: str = "holder") -> list[Row]:
     """The first ``most``, and the others in one line."""
-    rows = [(label, _sized(holder.bytes, wording.holder_name(holder))) for holder in holders[:most]]
+    rows = [(label, sized(holder.bytes, wording.holder_name(holder))) for holder in holders[:most]]
     if rest := holders[most:]:
-        rows.append((label, _sized(sum(each.bytes for each in rest), f"{len(rest):,} more")))
+        rows.append((label, sized(sum(each.bytes for each in rest), f"{len(rest):,} more")))
     return rows
 
 
@@ -99,16 +100,12 @@ def last_error_rows(holders: Sequence[Holder]) -> list[Row]:
 
 
 def worker_rows(workers: Sequence[Worker]) -> list[Row]:
-    names = (
-        f"process {each.pid}"
-        + (
-            f", with {format_bytes(each.holder_bytes)} in {paths.readable(each.holder)}"
-            if each.holder
-            else ""
-        )
-        for each in workers
-    )
-    holders = [Holder(name, each.bytes) for name, each in zip(names, workers, strict=True)]
+    holders = []
+    for each in workers:
+        name = f"process {each.pid}"
+        if each.holder:
+            name += f", with {format_bytes(each.holder_bytes)} in {paths.readable(each.holder)}"
+        holders.append(Holder(name, each.bytes))
     return holder_rows(holders, _LARGEST_SHOWN, "worker")
 
 
@@ -126,15 +123,7 @@ def log_rows(log_dir: Path | None) -> list[Row]:
     return [("log", wording.short_path(log_dir))] if log_dir else []
 
 
-def _sized(size: int, name: str) -> str:
-    return f"{format_bytes(size):>10}  {name}"
-
-
 def _shares(breakdown: Breakdown) -> str:
     sizes = ((label, getattr(breakdown, name)) for name, label in wording.SHARES.items())
     parts = ", ".join(f"{label} {format_bytes(size)}" for label, size in sizes if size)
     return format_bytes(breakdown.total) + (f" ({parts})" if parts else "")
-
-
-def _on_rank(summary: Summary) -> str:
-    return f" (rank {summary.rank})" if summary.rank else ""

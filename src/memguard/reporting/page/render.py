@@ -12,6 +12,7 @@ from memguard.imports import own_imports
 from memguard.records import Status, units
 from memguard.reporting import deaths, text, wording
 from memguard.reporting.page import curve, source, timeline
+from memguard.reporting.verdict import DEATHS
 
 if TYPE_CHECKING:
     from memguard.reporting.report import Report
@@ -53,7 +54,7 @@ def _fill(template: str, report: Report, **values: object) -> str:
 
 def _tone(report: Report) -> str:
     statuses = {finding.status for finding in report._all_findings}
-    if Status.CONFIRMED in statuses or report.outcome in wording.DEATHS:
+    if Status.CONFIRMED in statuses or report.outcome in DEATHS:
         return "bad"
     return "unsure" if Status.SUSPECTED in statuses or not report._summaries else "good"
 
