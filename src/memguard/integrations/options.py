@@ -72,25 +72,11 @@ class Configured:
         on_finding: Callable[[Finding], object] | None = None,
         **misspelt: object,
     ) -> None:
+        given = dict(locals())
         if on_finding is not None and not callable(on_finding):
             raise ConfigError(f"on_finding must be a function, not {type(on_finding).__name__}")
-        given = {
-            "fix": fix,
-            "drop": drop,
-            "ignore": ignore,
-            "on_leak": on_leak,
-            "on_limit": on_limit,
-            "memory_limit": memory_limit,
-            "patience": patience,
-            "min_growth": min_growth,
-            "overhead": overhead,
-            "inspect_layers": inspect_layers,
-            "trace_native": trace_native,
-            "spill_dir": spill_dir,
-            "metrics": metrics,
-            "enabled": enabled,
-        }
-        overrides: dict[str, object] = {k: v for k, v in given.items() if v is not None}
+        names = (name for name in Config.model_fields if name != "log_dir")
+        overrides = {name: given[name] for name in names if given[name] is not None}
         if log_dir != _UNSET:
             overrides["log_dir"] = log_dir
         super().__init__()
