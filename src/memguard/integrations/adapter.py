@@ -54,12 +54,13 @@ class Adapter(Configured):
 
     _monitor: Monitor | None = None
     _restarter: Restarter | None = None  # for a fit that trains under ``on_limit: restart``
+    _feed: MetricsFeed | None = None  # it outlasts the fit, whose last epoch is judged as it ends
     _has_stopped = _has_saved = _may_halt = _trains = False
     _resumes_inside_an_epoch = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy takes no part in a fit that is under way."""
-        return vars(self) | {"_monitor": None, "_restarter": None}
+        return vars(self) | {"_monitor": None, "_restarter": None, "_feed": None}
 
     def _prepare_restart(self, rank: int = 0, ranks: int = 1) -> Restarter | None:
         is_on = self.config.enabled and self.config.on_limit == "restart"
@@ -70,11 +71,8 @@ class Adapter(Configured):
         self._has_stopped = self._has_saved = False
         self._may_halt, self._trains = self._session.may_halt, training
         self._monitor = self._session.begin(describe)
-
-    def _new_feed(self) -> MetricsFeed | None:
-        """For a fit that has just begun, if it trains and its scalars are wanted."""
-        is_fed = self.config.metrics and self._trains
-        return MetricsFeed(self._monitor) if self._monitor and is_fed else None
+        is_fed = self.config.metrics and training
+        self._feed = MetricsFeed(self._monitor) if self._monitor and is_fed else None
 
     def _end_fit(self, controls: Controls) -> None:
         finished = self._restarter if self._trains and not self._has_stopped else None

@@ -8,7 +8,6 @@ from typing import Any
 
 from memguard.errors import MemGuardError
 from memguard.integrations.adapter import Adapter, Controls
-from memguard.integrations.metrics_feed import MetricsFeed
 from memguard.records import Phase
 
 try:
@@ -40,9 +39,8 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
 
     async_safe = True  # or Keras would wait for each step's logs, for every callback
     _supports_tf_logs = True  # the same, in tf_keras
-    _training = _endless = False
+    _endless = False
     _epoch = _origin = 0
-    _feed: MetricsFeed | None = None
     _batch_metrics: dict[str, float] | None = None  # once this epoch has proved long
     _first_epoch: int | None = None
     _model_reference: weakref.ref[Any] | None = None
@@ -52,9 +50,7 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
 
     def set_params(self, params: Any) -> None:
         """Each call of Keras starts here, so this is the first news that the last one failed."""
-        self.params = params
-        self._training = False
-        self._restarter = None
+        self.params, self._trains, self._restarter = params, False, None
         self._find_restart()
 
     @property
@@ -62,13 +58,12 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         return self._model_reference and self._model_reference()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_model_reference": None, "_feed": None}
+        return super().__getstate__() | {"_model_reference": None}
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._first_epoch = None
         self._find_restart()
         self._begin()
-        self._feed = self._new_feed()
         if self._restarter and self._restarter.point:
             given = call.variables(("fit",)).get("initial_epoch")
             resume.skip_to(self.model, self._restarter.point.epoch, unless=given)
@@ -132,7 +127,7 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
             self._monitor.end_validation()
             if not (self._restarter or self._has_saved):
                 self._halting(self._obey_in_validation)
-        if not self._training:
+        if not self._trains:
             self._end()
 
     on_predict_batch_begin = on_test_batch_begin
@@ -174,7 +169,7 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
 
     def _begin(self, task: str = "") -> None:
         """With no ``task``, it trains."""
-        self._training = training = not task
+        training = not task
         params = self.params or {}
         self._begin_fit(lambda: call.describe(self.model, params, task=task), training=training)
         if self._monitor is None:
@@ -186,10 +181,10 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         self._hear_of_failures()
 
     def _begin_evaluation(self, task: str) -> None:
-        if not self._training:
+        if not self._trains:
             self._begin(task)
         if self._monitor:
-            self._monitor.begin_validation(None if self._training else self._batches())
+            self._monitor.begin_validation(None if self._trains else self._batches())
             self._hear_of_failures()
 
     def _hear_of_failures(self) -> None:
@@ -208,7 +203,6 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
             self._release()
 
     def _release(self) -> None:
-        self._training = False
         for name in _STEP_FUNCTIONS:
             failures.restore(self.model, name)
 

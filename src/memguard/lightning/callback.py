@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from memguard.integrations.adapter import Adapter
-from memguard.integrations.metrics_feed import MetricsFeed
 from memguard.integrations.restart import files
 from memguard.lightning import internals
 from memguard.lightning import trainer as trainers
@@ -32,7 +31,6 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
     _in_epoch = _has_trained = False
     _set_up: str | None = None  # until the first pass begins; see ``EpochStart``
     _controls: Any = None  # those of the fit that is under way
-    _feed: MetricsFeed | None = None
     _evaluated = 0  # batches, counted over all the loaders of one pass
 
     # The Trainer assigns methods of the model to these, which would keep the model alive.
@@ -157,13 +155,12 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
         self._fail(exception)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_controls": None, "_feed": None, "_may_halt": False}
+        return super().__getstate__() | {"_controls": None, "_may_halt": False}
 
     def _begin(self, trainer: Any) -> None:
         self._in_epoch = self._has_trained = False
         self._controls = trainers.TrainerControls(trainer)
         self._begin_fit(lambda: trainers.describe(trainer), training=trainers.is_fitting(trainer))
-        self._feed = self._new_feed()
 
     def _begin_or_resume(self, trainer: Any) -> bool:
         """Returns whether the fit is to go on inside an epoch, whose start is not repeated."""

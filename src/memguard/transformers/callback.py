@@ -8,7 +8,6 @@ from functools import partial, wraps
 from typing import Any
 
 from memguard.integrations.adapter import Adapter
-from memguard.integrations.metrics_feed import MetricsFeed
 from memguard.integrations.ranks import from_first_rank
 from memguard.integrations.restart import files
 from memguard.records import Phase
@@ -44,7 +43,6 @@ class MemGuard(Adapter, TrainerCallback):  # type: ignore[misc]
 
     _trainer: weakref.ref[Any] | None = None  # while its ``train`` runs
     _controls: Any = None  # those of the fit that is under way
-    _feed: MetricsFeed | None = None
     _length: int | None = None  # of an epoch, in steps
     _epoch = _step = 0  # the next to begin
     _resumes_inside_an_epoch = True
@@ -53,9 +51,7 @@ class MemGuard(Adapter, TrainerCallback):  # type: ignore[misc]
     _evaluated = _sets_left = 0  # of the evaluation that is under way: batches, and datasets
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | dict.fromkeys(
-            ("_trainer", "_controls", "_feed", "_pending")
-        )
+        return super().__getstate__() | dict.fromkeys(("_trainer", "_controls", "_pending"))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._begin(args, state, given["model"], training=True)
@@ -64,7 +60,6 @@ class MemGuard(Adapter, TrainerCallback):  # type: ignore[misc]
             self._length = trainers.count_steps(loader, args.gradient_accumulation_steps)
         self._epoch, self._step = divmod(state.global_step, self._length or state.max_steps or 1)
         self._step *= not args.ignore_data_skip
-        self._feed = self._new_feed()
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._end_evaluation()
