@@ -31,20 +31,22 @@ _stopped_at_the_limit: set[object] = set()  # in which process, and which test
 class Controls(Protocol):
     """The few things that differ from one framework to the next, for one fit."""
 
-    @property
-    def ranks(self) -> int:
-        """How many processes must halt together."""
+    ranks: int = 1  # how many processes must halt together
 
     def on_any_rank(self, flag: bool) -> bool:
         """A collective: every rank must call it at the same point."""
+        return flag
 
     def save(self, monitor: Monitor | None) -> str | None:
         """Write a checkpoint, and say how to resume from it."""
 
     def save_may_fail(self) -> bool:
         """False where an error must reach the program: other ranks wait, or the code is its."""
+        return self.ranks == 1
 
-    def stop(self, *, at_once: bool) -> None: ...
+    def stop(self, *, at_once: bool) -> None:
+        """Have the framework end the fit, unless the adapter does that itself."""
+        return
 
     def resumable(self, *, between_epochs: bool) -> Resumable: ...
 

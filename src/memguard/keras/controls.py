@@ -5,28 +5,23 @@ from __future__ import annotations
 from typing import Any
 
 from memguard.guard.monitor import Monitor
+from memguard.integrations.adapter import Controls
 from memguard.integrations.checkpoints import checkpoint_stem, save_keras_model
 from memguard.keras.call import callbacks_in, variables
 from memguard.keras.resume import ResumableModel
 
 
-class ModelControls:
-    ranks = 1  # with more, nothing asks for a halt
+class ModelControls(Controls):
+    """Always of one rank: with more, nothing asks for a halt."""
 
     def __init__(self, model: Any, epoch: int, first_epoch: int, origin: int) -> None:
         self._model, self._epoch, self._starts = model, epoch, (first_epoch, origin)
-
-    def on_any_rank(self, flag: bool) -> bool:
-        return flag
 
     def save(self, monitor: Monitor | None) -> str:
         assert monitor is not None
         path = save_keras_model(self._model, checkpoint_stem(monitor))
         loader = "load_model" if path.suffix == ".keras" else "load_weights"
         return f"resume with {loader}({str(path)!r}) and fit(..., initial_epoch={self._epoch})"
-
-    def save_may_fail(self) -> bool:
-        return True
 
     def stop(self, *, at_once: bool) -> None:
         self._model.stop_training = True

@@ -16,7 +16,7 @@ from memguard.integrations.checkpoints import sync_keras_state
 from memguard.integrations.restart import marks
 from memguard.integrations.restart.inventory import Inventory, Scope, by_class
 from memguard.integrations.restart.program import Restoration
-from memguard.integrations.restart.restarter import Restarter
+from memguard.integrations.restart.restarter import Restarter, Resumable
 from memguard.keras import streams
 from memguard.keras.call import callbacks_in
 from memguard.measure import random_streams
@@ -44,7 +44,7 @@ class _Extras:
 
 
 @dataclass(frozen=True)
-class ResumableModel:
+class ResumableModel(Resumable):
     model: Any
     call: Mapping[str, Any]  # the variables of ``fit``
     epoch: int
@@ -57,16 +57,19 @@ class ResumableModel:
         return self.epoch, 0
 
     def scope(self) -> Scope:
-        own = (layer for layer in self._layers if is_user_class(type(layer)))
+        own = (layer for layer in _layers(self.model) if is_user_class(type(layer)))
         data = {name: self.call.get(name) for name in _DATA}
         roots = {"model": self.model, **by_class([*callbacks_in(self.call), *own]), **data}
-        wound = [data["x"]] if streams.outlasts_an_epoch(self.call) else []
-        return Scope(roots, [*_variables(self.model), *filter(_is_a_stream, wound)])
+        is_wound = streams.outlasts_an_epoch(self.call) and isinstance(data["x"], Iterator)
+        return Scope(roots, [*_variables(self.model), *[data["x"]] * is_wound])
 
     def settings(self) -> dict[str, object]:
         layers = [
             (type(layer).__name__, [v for k, v in vars(layer).items() if _is_setting(k, v)])
-            for layer in (*self._layers, *keras.tree.flatten(getattr(self.model, "loss", None)))
+            for layer in (
+                *_layers(self.model),
+                *keras.tree.flatten(getattr(self.model, "loss", None)),
+            )
             if isinstance(layer, keras.Layer | keras.Loss)
         ]
         steps = getattr(self.call.get("epoch_iterator"), "num_batches", None)
@@ -91,16 +94,9 @@ class ResumableModel:
             )
         return None
 
-    def read_ahead(self) -> None:
-        """It is only ever saved between epochs."""
-
     def doubts(self) -> list[str]:
         """Without a seed there is no one unbroken run, and other numbers are as good."""
         return ["tf.random operators in the step began anew"] * streams.draws_in_the_step()
-
-    @property
-    def _layers(self) -> list[Any]:
-        return _layers(self.model)
 
     def save(self, folder: Path) -> object:
         model = self.model
@@ -124,7 +120,7 @@ class ResumableModel:
             getattr(streams.adapter_of(self.call), "_epoch", None),  # it seeds the shuffle
             self.origin,
             bool(streams.seeded_random_graphs()),
-            tuple(layer.trainable for layer in self._layers),
+            tuple(layer.trainable for layer in _layers(self.model)),
             (seeds := _global_state().get_global_attribute(_GLOBAL_SEEDS))
             and keras.ops.convert_to_numpy(seeds.state).tolist(),
         )
@@ -173,7 +169,7 @@ def _wind(fit: ResumableModel, extras: _Extras) -> tuple[set[object], set[str]]:
     if not (keras.backend.backend() == "tensorflow" and streams.outlasts_an_epoch(fit.call)):
         streams.wind(fit.call, epochs, draws_in_graph=extras.draws_in_graph)
         return set(), set()
-    before, states = Inventory(scope := fit.scope(), ()), random_streams.capture()
+    before, states = Inventory(scope := fit.scope()), random_streams.capture()
     streams.wind(fit.call, epochs, draws_in_graph=extras.draws_in_graph)
     changed = [each for each in before.compare(scope) if each.is_changed]
     moved = {(id(each.obj), key) for each in changed for key in (None, *each.changed)}
@@ -207,10 +203,6 @@ def _layers(model: Any) -> list[Any]:
 
 def _is_setting(name: str, value: object) -> bool:
     return type(value) in (int, float) and not name.startswith("_")
-
-
-def _is_a_stream(data: object) -> bool:
-    return isinstance(data, Iterator)
 
 
 def _optimizers(model: Any) -> Iterator[tuple[str, Any]]:

@@ -20,7 +20,7 @@ from memguard.integrations.restart import marks, workers
 from memguard.integrations.restart.inventory import Scope, by_class
 from memguard.integrations.restart.loaders import Ahead, Draws, find_place, samplers_of
 from memguard.integrations.restart.program import Restoration
-from memguard.integrations.restart.restarter import Restarter
+from memguard.integrations.restart.restarter import Restarter, Resumable
 from memguard.lightning import internals
 
 _CHECKPOINT = "trainer.ckpt"
@@ -54,7 +54,7 @@ class _Extras:
 
 
 @dataclass(frozen=True)
-class ResumableTrainer:
+class ResumableTrainer(Resumable):
     trainer: Any
     between_epochs: bool
     epoch_start: EpochStart | None = None
@@ -99,9 +99,6 @@ class ResumableTrainer:
             return None
         drawn, rest = internals.batches_to_come(self.trainer)
         return Ahead(drawn, list(islice(rest, 1)))
-
-    def doubts(self) -> list[str]:
-        return []
 
     def save(self, folder: Path) -> object:
         trainer = self.trainer

@@ -13,6 +13,7 @@ from memguard.analysis.save_size import Saving
 from memguard.durable import drafted
 from memguard.guard.fit import Fit
 from memguard.guard.monitor import Monitor
+from memguard.integrations.adapter import Controls
 from memguard.integrations.checkpoints import checkpoint_name, largest_unit
 from memguard.lightning import internals
 from memguard.lightning.resume import EpochStart, ResumableTrainer
@@ -87,13 +88,13 @@ def _batches_planned(trainer: Any) -> int | None:
     return int(trainer.max_steps - trainer.global_step) * int(trainer.accumulate_grad_batches)
 
 
-class TrainerControls:
+class TrainerControls(Controls):
     def __init__(self, trainer: Any) -> None:
         self._trainer: Any = weakref.proxy(trainer)
         self._reference = weakref.ref(trainer)
         self._minimum: tuple[int | None, int | None] | None = None  # the user's epochs and steps
         self.epoch_start: EpochStart | None = None
-        self.ranks: int = trainer.world_size
+        self.ranks = trainer.world_size
 
     def on_any_rank(self, flag: bool) -> bool:
         return bool(self._trainer.strategy.reduce_boolean_decision(flag, all=False))
@@ -110,9 +111,6 @@ class TrainerControls:
                 trainer.save_checkpoint(draft)
                 internals.wait_for_the_save(trainer)
         return f"resume with fit(..., ckpt_path={path!r})"
-
-    def save_may_fail(self) -> bool:
-        return self.ranks == 1
 
     def stop(self, *, at_once: bool) -> None:
         """The Trainer puts a stop off until its minimum length."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from memguard.analysis.save_size import Saving
 from memguard.guard.monitor import Monitor
+from memguard.integrations.adapter import Controls
 from memguard.integrations.checkpoints import largest_tensor, save_loop_state
 from memguard.integrations.ranks import on_any_rank
 from memguard.interpreter.introspect import instance_dict, is_a
@@ -17,7 +18,7 @@ from memguard.measure.walk.roots import Subject, find_variable, variable_of
 from memguard.runtimes.torch_optimizers import inner_optimizer
 
 
-class LoopControls:
+class LoopControls(Controls):
     def __init__(
         self,
         model: object,
@@ -32,8 +33,8 @@ class LoopControls:
                 raise TypeError(
                     f"state cannot hold a {kind}: it needs state_dict and load_state_dict"
                 )
-        self.ranks, self.epoch = 1, 0
-        self.first_epoch: int | None = None
+        self.epoch = 0
+        self.first_epoch: int | None = None  # None: the loop has no ``epochs``
         self.planned: int | None = None  # the epoch before which the loop ends
         self.epochs: object = None  # what it runs over
         self._model = _reference(model)
@@ -61,9 +62,6 @@ class LoopControls:
 
     def save_may_fail(self) -> bool:
         return self.own_save is None
-
-    def stop(self, *, at_once: bool) -> None:
-        """The loop's own methods end it."""
 
     def saving(self) -> Saving:
         if not self.resumable(between_epochs=True).is_torch:

@@ -5,35 +5,29 @@ from __future__ import annotations
 import gc
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, dropwhile, islice
 from pathlib import Path
 from types import GeneratorType
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from memguard.integrations.checkpoints import structure_of
 from memguard.integrations.ranks import torch_ranks
 from memguard.integrations.restart import marks, objects
 from memguard.integrations.restart.inventory import Scope
-from memguard.integrations.restart.restarter import Restarter
+from memguard.integrations.restart.restarter import Restarter, Resumable
+
+if TYPE_CHECKING:
+    from memguard.loop.controls import LoopControls
 
 _Item = TypeVar("_Item")
 _CSV_LOGGERS = ("lightning.fabric.loggers.CSVLogger", "lightning_fabric.loggers.CSVLogger")
 
 
-class Loop(Protocol):
-    state: list[Any]
-    own_save: Callable[[], object] | None
-    epoch: int
-    first_epoch: int | None  # None: the loop has no ``epochs``
-    planned: int | None
-    epochs: object
-
-
 @dataclass(frozen=True)
-class ResumableLoop:
-    loop: Loop
+class ResumableLoop(Resumable):
+    loop: LoopControls
     model: Any
     optimizers: Sequence[Any]  # None for one that the program has let go of
     between_epochs: bool
@@ -74,9 +68,6 @@ class ResumableLoop:
         if _is_counted():
             return "enumerate or zip would begin again; put it inside guard.epochs(...)"
         return None
-
-    def read_ahead(self) -> None:
-        """It is only ever saved between epochs."""
 
     def doubts(self) -> list[str]:
         return [] if self._is_restorable else ["your script restores the model"]

@@ -24,7 +24,7 @@ from memguard.integrations.restart.loaders import (
     samplers_of,
 )
 from memguard.integrations.restart.program import Restoration
-from memguard.integrations.restart.restarter import Restarter
+from memguard.integrations.restart.restarter import Restarter, Resumable
 from memguard.measure.walk.frame_locals import read_locals
 from memguard.runtimes.torch_optimizers import inner_optimizer
 
@@ -76,7 +76,7 @@ class _Extras:
 
 
 @dataclass(frozen=True)
-class ResumableTrainer:
+class ResumableTrainer(Resumable):
     trainer: Any
     between_epochs: bool
     epoch_start: Draws | None = None
@@ -116,9 +116,6 @@ class ResumableTrainer:
         if not (self.epoch_start and _batches_to_come()):
             return "this Trainer does not show its place inside an epoch"
         return None
-
-    def doubts(self) -> list[str]:
-        return []
 
     def save(self, folder: Path) -> object:
         trainer = self.trainer

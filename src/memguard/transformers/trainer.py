@@ -13,6 +13,7 @@ from memguard.analysis.save_size import Saving
 from memguard.durable import drafted
 from memguard.guard.fit import Fit
 from memguard.guard.monitor import Monitor
+from memguard.integrations.adapter import Controls
 from memguard.integrations.checkpoints import checkpoint_name, largest_unit
 from memguard.integrations.ranks import on_any_rank
 from memguard.integrations.restart.loaders import Draws
@@ -91,7 +92,9 @@ def _saving(trainer: Any, args: Any) -> Saving:
 
 
 @dataclass
-class TrainerControls:
+class TrainerControls(Controls):
+    """The callback stops a fit itself, on the ``control`` that its hook was given."""
+
     find_trainer: Callable[[], Any]
     find_model: Callable[[], Any]
     ranks: int
@@ -110,12 +113,6 @@ class TrainerControls:
             if self.ranks > 1:
                 self.on_any_rank(False)  # all have written
         return f"resume with train(resume_from_checkpoint={str(path)!r})"
-
-    def save_may_fail(self) -> bool:
-        return self.ranks == 1
-
-    def stop(self, *, at_once: bool) -> None:
-        """The callback sets the flag, on the ``control`` that its hook was given."""
 
     def resumable(self, *, between_epochs: bool) -> ResumableTrainer:
         return ResumableTrainer(self.find_trainer(), between_epochs, self.epoch_start)

@@ -59,12 +59,14 @@ class Resumable(Protocol):
 
     def doubts(self) -> list[str]:
         """What memguard cannot check."""
+        return []
 
     def save(self, folder: Path) -> object:
         """Write the checkpoint. Returns what else this rank wants back."""
 
     def read_ahead(self) -> object:
         """What a resume inside an epoch needs of the data to come. It may use the data up."""
+        return None
 
 
 class Restarter:
