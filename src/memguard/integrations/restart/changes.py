@@ -46,7 +46,7 @@ def save(
         try:
             size = _Pickler(trial := _Counter(), trial, inventory, views).write(change)
         except Exception as error:
-            if change.act == "set" and (_is_needless(change, found) or _is_resource(change)):
+            if change.act == "set" and _is_needless(change, found):
                 continue
             if not may_lose(route):
                 reason = redact(str(error))
@@ -112,14 +112,11 @@ def _of(found: Found, inventory: Inventory) -> Iterator[tuple[Route, Change]]:
 
 
 def _is_needless(change: Change, found: Sequence[Found]) -> bool:
-    """A variable that the loop made. It makes it again, or fails aloud."""
+    """A resource, or a variable that the loop made. It makes that again, or fails aloud."""
     is_variable = type(change.target) is FrameType or is_a(change.target, ModuleType)
     owners = (each.entry for each in found if each.obj is change.target)
-    return is_variable and change.key not in next(owners).places
-
-
-def _is_resource(change: Change) -> bool:
-    return objects.is_resource(change.value)
+    is_new = is_variable and change.key not in next(owners).places
+    return is_new or objects.is_resource(change.value)
 
 
 def _emptied(container: Any) -> Any:

@@ -27,7 +27,7 @@ class Draws(NamedTuple):
     def of(cls, source: object) -> Draws:
         view, own = View(_scope(source)), dict[Route, object]()
         for route, obj, members in view.walk():
-            if objects.is_generator(obj) and (access := view.access_to(obj)):
+            if access := objects.access_to_generator(obj):
                 own[route] = access.get(obj)
             elif members and not objects.is_container(obj):
                 numbers = (pair for pair in members.items() if type(pair[1]) in _NUMBERS)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import gc
 import inspect
 import io
 import os
@@ -14,8 +13,6 @@ import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from functools import lru_cache
-from itertools import chain, compress, tee
 from pathlib import PurePath
 from types import CellType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -35,6 +32,7 @@ from memguard.interpreter.introspect import (
 )
 from memguard.measure.user_code import is_user_class, is_user_file
 from memguard.measure.walk.frame_locals import read_locals
+from memguard.measure.walk.tracked import list_by_type
 
 # Classes that belong to a process and not to the run. The new one's set-up makes its own.
 _MACHINERY = re.compile(
@@ -55,11 +53,6 @@ _MACHINERY = re.compile(
 _STANDARD_RECORDS = re.compile(r"\w+\.\w*Namespace|queue\.\w*Queue|collections\.\w+")
 _WRAPPED = ("_modules", "_parameters", "_buffers", "training")  # of a wrapper of a module
 _TABLES = ("pandas", "polars", "pyarrow", "scipy", "PIL")  # compared whole, and replaced whole
-_GENERATORS = (
-    ("numpy.random", "Generator"),
-    ("numpy.random", "RandomState"),
-    ("torch", "Generator"),
-)
 _MOST_MEMBERS = 2000  # a longer container is data, and is compared whole
 _FEW = 16  # entries. More are a dataset
 _CONTAINERS = (list, tuple, deque, dict, set, frozenset)
@@ -82,16 +75,14 @@ def is_machinery(cls: type) -> bool:
     return any(_is_listed(class_module(base), class_name(base)) for base in mro(cls))
 
 
-@lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=1024)
 def _is_listed(module: str, name: str) -> bool:
     return _MACHINERY.match(f"{module}.{name}") is not None
 
 
 def instances_of(cls: type) -> list[Any]:
-    """All in the process. No bytecode runs while the list of every object exists."""
-    everything, again = tee(chain.from_iterable(map(gc.get_objects, [None])))
-    is_one = functools.partial(type.__subclasscheck__, cls)
-    return list(compress(everything, map(is_one, map(type, again))))
+    """All in the process."""
+    return list_by_type(functools.partial(type.__subclasscheck__, cls))
 
 
 def instances_named(*paths: str) -> list[Any]:
@@ -110,12 +101,6 @@ def is_iterator(obj: object) -> bool:
     cls = type(obj)
     is_opaque = class_package(cls) in sys.stdlib_module_names or is_machinery(cls)
     return is_opaque and issubclass(cls, Iterator)
-
-
-def is_generator(obj: object) -> bool:
-    """Of random numbers."""
-    is_pythons = is_a(obj, random.Random) and type(obj) is not random.SystemRandom
-    return is_pythons or any(is_of(obj, *cls) for cls in _GENERATORS)
 
 
 def is_data(obj: Any) -> bool:
@@ -260,6 +245,19 @@ def access_to(obj: Any, *, is_saved: bool) -> Access | None:
         return None
     if is_of(obj, "numpy", "ndarray"):
         return Access(lambda array: array.view(), lambda array, old: array.__setitem__(..., old))
+    if access := access_to_generator(obj):
+        return access
+    if is_machinery(cls) and hasattr(cls, "assign") and hasattr(cls, "numpy"):
+        return Access(cls.numpy, cls.assign)
+    if all(hasattr(cls, name) for name in ("__iter__", "state_dict", "load_state_dict")):
+        is_loader = not is_of(obj, "torch.nn", "Module") and class_package(cls) != "accelerate"
+        return Access(cls.state_dict, cls.load_state_dict) if is_loader else None
+    return None
+
+
+def access_to_generator(obj: object) -> Access | None:
+    """None unless it is a generator of random numbers."""
+    cls: Any = type(obj)
     if is_a(obj, random.Random) and cls is not random.SystemRandom:
         return Access(cls.getstate, cls.setstate)
     if is_of(obj, "numpy.random", "Generator"):
@@ -268,11 +266,6 @@ def access_to(obj: Any, *, is_saved: bool) -> Access | None:
         return Access(functools.partial(cls.get_state, legacy=False), cls.set_state)
     if is_of(obj, "torch", "Generator"):
         return Access(cls.get_state, cls.set_state)
-    if is_machinery(cls) and hasattr(cls, "assign") and hasattr(cls, "numpy"):
-        return Access(cls.numpy, cls.assign)
-    if all(hasattr(cls, name) for name in ("__iter__", "state_dict", "load_state_dict")):
-        is_loader = not is_of(obj, "torch.nn", "Module") and class_package(cls) != "accelerate"
-        return Access(cls.state_dict, cls.load_state_dict) if is_loader else None
     return None
 
 
