@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -69,6 +69,17 @@ class Resumable(Protocol):
         return None
 
 
+@dataclass
+class _Notes:
+    """What one rank's process leaves for the next."""
+
+    made: list[str] | None = None  # the paths that the first set-up created
+    links: list[str] = field(default_factory=list)  # that later ones have in their place
+    logs: dict[str, int] = field(default_factory=dict)  # their sizes
+    left: list[str] = field(default_factory=list)  # see ``changes.Saved``
+    largest: str = ""
+
+
 class Restarter:
     """One fit's restart, and the one that it resumes from, if any."""
 
@@ -81,7 +92,8 @@ class Restarter:
         self._is_foreign = self._had_no_room = False
         self._program: Program | None = None
         self._began, self._start = 0.0, (0, 0)
-        self._notes: dict[str, Any] = {}  # from the process before
+        self._notes = _Notes()
+        self._doubts: list[str] = []
         self._remarks: list[str] = []
 
     def find_point(self, from_first_rank: Callable[[Any], Any] = lambda own: own) -> Point | None:
@@ -96,7 +108,7 @@ class Restarter:
             files.protect(None, [])
         self._is_foreign = bool(found) and not is_ours
         point: Point | None = from_first_rank(found if is_ours and not self.obstacle() else None)
-        self.point = point
+        self.point, self._doubts = point, list(point.doubts) if point else []
         return point
 
     @property
@@ -128,22 +140,20 @@ class Restarter:
         stem = self.folder / f"rank{self._rank}"
         with self.refusing():
             scope = resumable.scope()  # which may make a logger's folder
-            links = self._resume_files(point, stem, resumes=resumes)
+            self._resume_files(point, stem, resumes=resumes)
             self._program = Program(scope, resumable.settings())
             restoration = self._program.resume(point, stem) if resumes else None
             self._program.release()
-        self._notes["links"] = [*self._notes.get("links", ()), *links]
         return restoration
 
-    def _resume_files(self, point: Point, stem: Path, *, resumes: bool) -> list[str]:
+    def _resume_files(self, point: Point, stem: Path, *, resumes: bool) -> None:
         assert self._run
         with suppress(FileNotFoundError):  # 0.2.0 wrote none
-            self._notes = pickle.loads(stem.with_suffix(".notes").read_bytes()) | self._notes
+            self._notes = pickle.loads(stem.with_suffix(".notes").read_bytes())
         files.protect(self._run, [])
-        links, taken = outputs.rejoin(self._notes.get("made", ())), stem.with_suffix(".taken")
-        surplus = self._run / "past-the-restart" if taken.exists() else None
-        self._remarks += outputs.resume(self._notes.get("logs", {}) if resumes else {}, surplus)
-        return links
+        self._notes.links += outputs.rejoin(self._notes.made or ())
+        surplus = self._run / "past-the-restart" if stem.with_suffix(".taken").exists() else None
+        self._remarks += outputs.resume(self._notes.logs if resumes else {}, surplus)
 
     @contextmanager
     def refusing(self) -> Iterator[None]:
@@ -168,18 +178,14 @@ class Restarter:
         monitor.note_resumed()
         epochs = ", ".join(map(str, self.point.epochs[-_EPOCHS_SHOWN:]))
         latest = "most lately " * (self.point.number > _EPOCHS_SHOWN)
-        left = [f"{name} began again empty, as it may" for name in self._notes.get("left", ())]
+        left = [f"{name} began again empty, as it may" for name in self._notes.left]
         for remark in (f"restarted {latest}in epoch {epochs}", *left, *self._remarks):
             monitor.remark(remark)
         if self._rank == 0:
             console.tell(f"restart {self.point.number} resumed in epoch {self._start[0]}")
 
     def doubt(self, words: str) -> None:
-        self._notes["doubts"] = [*self._notes.get("doubts", ()), words]
-
-    def _doubts(self) -> list[str]:
-        earlier = self.point.doubts if self.point else ()
-        return list(dict.fromkeys([*earlier, *self._notes.get("doubts", ())]))
+        self._doubts = list(dict.fromkeys([*self._doubts, words]))
 
     def obstacle(self) -> str | None:
         launcher = os.environ.get(LAUNCHER) if os.name == "posix" and self.ranks == 1 else None
@@ -204,7 +210,7 @@ class Restarter:
             words = "the run has got next to no further since it began or resumed"
         else:
             return None
-        if largest := self._notes.get("largest"):
+        if largest := self._notes.largest:
             words += f"; it brought along {largest}, which drop= would leave behind"
         return words
 
@@ -258,7 +264,7 @@ class Restarter:
             before,
             command=command_digest(),
             epochs=[*before.epochs, epoch],
-            doubts=list(dict.fromkeys([*self._doubts(), *resumable.doubts()])),
+            doubts=list(dict.fromkeys([*self._doubts, *resumable.doubts()])),
             step=step,
             sources=before.sources | self._program.sources.digests,
             fitting=[*before.fitting, [self._began, time.time()]],
@@ -270,24 +276,25 @@ class Restarter:
         saved = self._program.save(resumable.scope(), stem, self._drop)
         if difference := resumable.difference():
             raise RestartError(difference)
-        notes = {
-            "left": list(dict.fromkeys([*self._notes.get("left", ()), *saved.left])),
-            "largest": saved.largest,
-            "logs": self._notes.get("logs", {}) | outputs.log_sizes(self._began, run),
-            "made": self._notes.get("made", files.journal.made),
-            "links": self._notes.get("links", []),
-        }
+        before = self._notes
+        notes = _Notes(
+            made=files.journal.made if before.made is None else before.made,
+            links=before.links,
+            logs=before.logs | outputs.log_sizes(self._began, run),
+            left=list(dict.fromkeys([*before.left, *saved.left])),
+            largest=saved.largest,
+        )
         _write(stem, ".notes", notes)
 
     def likeness(self) -> str | None:
         """For a fit that has reached its end."""
-        if doubts := "; ".join(self._doubts()):
+        if doubts := "; ".join(self._doubts):
             return f"the weights may differ from an unbroken run's: {doubts}"
         return "it ends with the same weights as an unbroken run" if self.point else None
 
     def finish(self) -> None:
         """The fit has reached its end, so no later run may take it up."""
-        outputs.unlink_at_exit(self._notes.get("links", ()))
+        outputs.unlink_at_exit(self._notes.links)
         if self._run and self.point and self._rank == 0:
             with suppress(OSError):
                 points.discard(self._run)
