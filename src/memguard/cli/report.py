@@ -92,7 +92,7 @@ def _excesses(report: Report, budget: int | None) -> list[str]:
 
 
 def _refuse_if_outdated(report: Report, root: Path) -> None:
-    """A script with no fit leaves only its settings, and must not pass on an earlier run's log."""
+    """A run that was not watched leaves only its settings, and must not pass on an older log."""
     last_seen = max((sample.time for sample in report.samples), default=math.inf)
     for settings in root.glob(f"*/{SETTINGS_FILE}"):
         if settings.parent != report.log_dir and settings.stat().st_mtime > last_seen:

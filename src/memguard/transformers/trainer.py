@@ -54,7 +54,7 @@ def describe(trainer: Any, args: Any, state: Any, model: Any, *, training: bool)
     )
 
 
-def count_steps(loader: Any, batches_per_step: int = 1) -> int | None:
+def count_steps(loader: Any, batches_per_step: int) -> int | None:
     try:
         return math.ceil(len(loader) / batches_per_step) or None
     except (TypeError, AttributeError):  # a stream

@@ -31,6 +31,7 @@ STAMP = re.compile(r"[0-9a-f]{4,}|\d+")  # a time, a serial number or a random n
 _WRITING = os.O_WRONLY | os.O_RDWR
 _MOST_NOTED = 10_000
 _DESTROYING = re.compile(r"\b(rm|rmdir|mv|find)\b")
+_ON_BEHALF = sys.stdlib_module_names | {"memguard", "fsspec"}  # they write for their caller
 # Libraries that make a folder for the program's output, unlike a tracker's folder for its own run.
 _FOR_OUTPUT = (
     "hydra",
@@ -226,7 +227,7 @@ def _note(path: str, *, is_folder: bool) -> None:
     journal.written.add(path)
     if not journal.is_set_up and not os.path.lexists(path):
         frame: Any = sys._getframe(1)
-        while frame.f_back and _package(frame) in (*sys.stdlib_module_names, "memguard", "fsspec"):
+        while frame.f_back and _package(frame) in _ON_BEHALF:
             frame = frame.f_back
         if is_user_file(frame.f_code.co_filename) or (is_folder and _package(frame) in _FOR_OUTPUT):
             journal.made.append(path)

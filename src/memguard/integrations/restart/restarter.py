@@ -140,13 +140,13 @@ class Restarter:
         stem = self.folder / f"rank{self._rank}"
         with self.refusing():
             scope = resumable.scope()  # which may make a logger's folder
-            self._resume_files(point, stem, resumes=resumes)
+            self._resume_files(stem, resumes=resumes)
             self._program = Program(scope, resumable.settings())
             restoration = self._program.resume(point, stem) if resumes else None
             self._program.release()
         return restoration
 
-    def _resume_files(self, point: Point, stem: Path, *, resumes: bool) -> None:
+    def _resume_files(self, stem: Path, *, resumes: bool) -> None:
         assert self._run
         with suppress(FileNotFoundError):  # 0.2.0 wrote none
             self._notes = pickle.loads(stem.with_suffix(".notes").read_bytes())
