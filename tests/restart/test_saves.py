@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -43,3 +44,17 @@ def test_hugging_face_resumes_from_the_later_of_the_point_and_its_own_checkpoint
     given = None, "out/checkpoint-70", True
     chosen = [Path(resume.later_checkpoint(Path("point"), each, "out")).name for each in given]
     assert chosen == ["checkpoint-80", "checkpoint-80", "checkpoint-110"]
+
+
+def test_a_method_that_the_program_patched_onto_a_loop_runs_and_outlasts_a_restart_s_wait():
+    internals = pytest.importorskip("memguard.lightning.internals")
+    calls = []
+    loop = SimpleNamespace(advance=(theirs := lambda: calls.append("theirs")))
+    trainer = SimpleNamespace(fit_loop=SimpleNamespace(epoch_loop=loop))
+    internals.before_next_batch(trainer, lambda: calls.append("replaced"))
+    internals.before_next_batch(trainer, lambda: calls.append("ours"))
+    loop.advance()
+    internals.before_next_batch(trainer, lambda: calls.append("cancelled"))
+    for _ in range(2):
+        internals.cancel_waiting(trainer)
+    assert (calls, loop.advance) == (["ours", "theirs"], theirs)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from memguard.errors import MemGuardError
+from memguard.integrations import stand_ins
 from memguard.integrations.adapter import Adapter, Controls
 from memguard.records import Phase
 
@@ -204,7 +205,7 @@ class MemGuard(Adapter, Callback):  # type: ignore[misc]
 
     def _release(self) -> None:
         for name in _STEP_FUNCTIONS:
-            failures.restore(self.model, name)
+            stand_ins.withdraw(self.model, name)
 
     def _halting(self, act: Callable[[Controls], object], *, always: bool = False) -> object:
         """Keras calls no hook after an exception, so one that memguard raises ends the fit here."""

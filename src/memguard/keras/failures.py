@@ -8,18 +8,17 @@ from functools import wraps
 from types import FunctionType
 from typing import Any
 
+from memguard.integrations import stand_ins
 from memguard.interpreter.introspect import instance_dict
-
-_MARK = "_memguard_unwrapped"
 
 
 def report_failures(model: Any, name: str, tell: Callable[[BaseException], None]) -> None:
-    """Pass on what the step function ``name`` raises, until ``restore``.
+    """Pass on what the step function ``name`` raises, until its stand-in is withdrawn.
 
     ``tell`` is a bound method, and is held weakly. ``tf_keras`` has objects for step functions,
     whose attributes others read, so those stay as they are.
     """
-    restore(model, name)
+    stand_ins.withdraw(model, name)
     step_function = instance_dict(model).get(name)
     if type(step_function) is not FunctionType:
         return
@@ -36,11 +35,4 @@ def report_failures(model: Any, name: str, tell: Callable[[BaseException], None]
                 tell(error)
             raise
 
-    setattr(reporting, _MARK, step_function)
-    instance_dict(model)[name] = reporting
-
-
-def restore(model: Any, name: str) -> None:
-    attributes = instance_dict(model)
-    if original := instance_dict(attributes.get(name)).get(_MARK):
-        attributes[name] = original
+    stand_ins.put(model, name, reporting)

@@ -9,6 +9,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from memguard.integrations import stand_ins
+
 
 def can_restart(trainer: Any) -> bool:
     can_load = hasattr(getattr(trainer, "_checkpoint_connector", None), "restore")
@@ -35,16 +37,16 @@ def before_next_batch(trainer: Any, act: Callable[[], None]) -> None:
 
 def _before(loop: Any, name: str, act: Callable[[], object]) -> None:
     def act_first(*args: Any) -> Any:
-        vars(loop).pop(name)
+        stand_ins.withdraw(loop, name)
         return None if act() else getattr(loop, name)(*args)
 
-    setattr(loop, name, act_first)
+    stand_ins.put(loop, name, act_first)
 
 
 def cancel_waiting(trainer: Any) -> None:
     for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop):
         for name in ("on_advance_start", "advance"):
-            vars(loop).pop(name, None)
+            stand_ins.withdraw(loop, name)
 
 
 def is_inside_an_epoch(trainer: Any) -> bool:

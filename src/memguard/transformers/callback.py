@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
+from memguard.integrations import stand_ins
 from memguard.integrations.adapter import Adapter
 from memguard.integrations.ranks import from_first_rank
 from memguard.integrations.restart import files
@@ -157,15 +158,14 @@ class MemGuard(Adapter, TrainerCallback):  # type: ignore[misc]
                 path = resume.later_checkpoint(restarter.folder, given, trainer.args.output_dir)
                 args = (path, *args[1:])
             if self._session.may_halt and hasattr(trainer, _AFTER_A_STEP):
-                setattr(
-                    trainer, _AFTER_A_STEP, partial(self._cutting, getattr(trainer, _AFTER_A_STEP))
-                )
+                cutting = partial(self._cutting, getattr(trainer, _AFTER_A_STEP))
+                stand_ins.put(trainer, _AFTER_A_STEP, cutting)
             return train(trainer, *args, **kwargs)
         except BaseException as error:
             self._fail(error)
             raise
         finally:
-            vars(trainer).pop(_AFTER_A_STEP, None)
+            stand_ins.withdraw(trainer, _AFTER_A_STEP)
             self._trainer = self._controls = self._feed = self._pending = None
             self._has_begun = False
 
