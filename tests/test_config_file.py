@@ -82,6 +82,7 @@ def test_the_file_of_defaults_explains_every_option_and_changes_none(load):
         ("fix=safe", ":1: expected lines such as 'fix: safe'", "'fix=safe'"),
         ("KEY=hunter2", ":1: expected lines such as 'fix: safe'", "found '<hidden>'"),
         ("key: a: Zq8xK2vB7w", ":1: not valid YAML", "key: a: <hidden>"),
+        ("metrics_key: a: Zq8xK2vB7w", ":1: not valid YAML", "metrics_key: a: <hidden>"),
         ("- fix: safe", ":1: expected lines such as 'fix: safe'", "a list"),
         ("[a]: b", ":1: expected the name of an option", "before ':'"),
         ("ignore: *.cache", ":1: not valid YAML at 'ignore: *.cache'", "Quote a pattern"),

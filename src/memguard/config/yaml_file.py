@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -113,7 +114,8 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str, options: Collection[
 
 def _quoted(text: str, options: Collection[str]) -> str:
     """Other lines than memguard's own may hold the program's credentials."""
-    return repr((text if text.startswith(tuple(options)) else redact(text[:1000]))[:80])
+    is_ours = re.split(r"[\s:=]", text, maxsplit=1)[0] in options
+    return repr((text if is_ours else redact(text[:1000]))[:80])
 
 
 def _expanded_size(node: Node, sizes: dict[Node, int]) -> int:
