@@ -1,5 +1,6 @@
 """``memguard.snapshot``, and the holders and peaks of a report."""
 
+import mmap
 import weakref
 from pathlib import Path
 
@@ -23,6 +24,14 @@ class Box:
 def sizes(snapshot, name):
     """In MiB, of the holders under one variable."""
     return {h.path: round(h.bytes / MIB) for h in snapshot.holders if h.path.startswith(name)}
+
+
+def test_an_anonymous_mapping_is_memory_and_a_mapped_file_is_not():
+    store = Box()
+    store.anonymous = np.frombuffer(mmap.mmap(-1, 8 * MIB), "u1")
+    store.file = np.memmap("rows", "u1", "w+", shape=8 * MIB)
+    store.anonymous[:] = store.file[:] = 1
+    assert sizes(memguard.snapshot(), "store") == {"store.anonymous": 8}
 
 
 def test_each_byte_is_listed_once_under_the_variable_that_holds_it():

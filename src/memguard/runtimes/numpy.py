@@ -65,8 +65,15 @@ def _borrowed_block(owner: Any) -> Block:
         address, size = id(lender), len(lender)
     else:
         address, size = _interface(owner)["data"][0], _nbytes(owner)
-    on_disk = is_a(lender, mmap.mmap) or is_mapped(address)
+    on_disk = _maps_a_file(lender) or is_mapped(address)
     return address, DISK if on_disk else HOST, size
+
+
+def _maps_a_file(lender: Any) -> bool:
+    try:
+        return is_a(lender, mmap.mmap) and mmap.mmap.size(lender) >= 0
+    except (OSError, ValueError):  # an anonymous mapping has no file to measure
+        return False
 
 
 def _sharers(array: Any) -> int:
