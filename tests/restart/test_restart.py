@@ -75,7 +75,7 @@ def test_lightning_ends_with_the_same_weights_early_stop_and_best_checkpoint(job
     assert not Path("crashed").exists()
     report = memguard.load_report("run")
     kinds = [finding.kind for finding in report.findings]
-    assert (kinds.count("native-growth"), report.outcome) == (1, "finished")
+    assert (kinds, report.outcome) == (["native-growth"], "finished")
     assert re.match(r"memguard: \d leaks? confirmed in \d+ epochs, with \d restart", str(report))
 
 

@@ -11,6 +11,7 @@ import pytest
 import memguard
 from memguard.analysis.kinds import worker_advice
 from memguard.guard.probes import inside_workers
+from memguard.measure.counters.reader import Counters
 from memguard.measure.workers import inside
 from memguard.measure.workers.visits import Visit, loader_workers
 from memguard.records.surveys import Survey, Variable
@@ -83,6 +84,20 @@ def test_a_healthy_run_asks_nothing(monkeypatch):
             for _ in batches:
                 guard.step()
     assert (searches, guard.report.findings) == ([], [])
+
+
+def test_pages_that_a_walk_copies_are_discounted_for_as_long_as_their_child_lives():
+    counters, shared = Counters(None), bytearray(b"a" * 64 * MIB)
+    for _ in range(2):
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+        child.start()
+        try:
+            with counters.discounting_copies():
+                shared[::4096] = b"b" * (len(shared) // 4096)
+            assert 0 <= counters.read_workers() < 32 * MIB
+        finally:
+            child.kill()
+            child.join()
 
 
 def test_children_that_pile_up_are_counted():

@@ -31,7 +31,7 @@ def standard_probes(
     budget: Budget,
     remark: Callable[[str], None],
 ) -> list[Probe]:
-    owners = OwnerWalks(timeline, remark)
+    owners = OwnerWalks(timeline, counters, remark)
     signs = NativeSigns(timeline, clues)
     return [
         owners,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 from memguard.analysis.requests import Request, SearchHeap, WalkOwners
@@ -25,8 +25,10 @@ class OwnerWalks(Probe):
     part = "the walk"
     answers = WalkOwners
 
-    def __init__(self, timeline: Timeline, remark: Callable[[str], None]) -> None:
-        self._timeline, self._remark = timeline, remark
+    def __init__(
+        self, timeline: Timeline, counters: Counters, remark: Callable[[str], None]
+    ) -> None:
+        self._timeline, self._counters, self._remark = timeline, counters, remark
         self._inherited = InheritedGarbage()
         self._models: deque[weakref.ref[object]] = deque(maxlen=KEPT)
         self._model_number = 0
@@ -38,15 +40,17 @@ class OwnerWalks(Probe):
             return False
         if previous is None:
             self._inherited.measure()
-        census = take_census(
-            fit.subject(),
-            fit.thread,
-            garbage=request.garbage,
-            young_only=not (request.old_garbage and can_list_old_objects(_room(last))),
-            earlier_models=[id(model) for known in self._models if (model := known()) is not None],
-            previous=previous and previous[1],
-            model=self._model_number,
-        )
+        earlier = [id(model) for known in self._models if (model := known()) is not None]
+        with self._counters.discounting_copies() if request.old_garbage else nullcontext():
+            census = take_census(
+                fit.subject(),
+                fit.thread,
+                garbage=request.garbage,
+                young_only=not (request.old_garbage and can_list_old_objects(_room(last))),
+                earlier_models=earlier,
+                previous=previous and previous[1],
+                model=self._model_number,
+            )
         census = replace(census, has_old_garbage=request.old_garbage)
         self._timeline.amend(census=self.completed(census))
         return True

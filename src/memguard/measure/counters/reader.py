@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 import psutil
@@ -59,7 +59,7 @@ class Counters:
         self._next_heap_read = self._heap_cost = self._last_heap_cost = 0.0
         self._blocks = self._resident_at_blocks = 0
         self._workers = WorkerMemory(self.remarks)
-        self._ours = self._our_pages = self._workers_copied = 0
+        self._ours = self._our_pages = 0
         self._our_peaks: dict[tuple[str, int], int] = {}  # by gauge and peak: the one it displaced
 
     def read(self, *, thorough: bool = False, insist: bool = False) -> Reading:
@@ -114,16 +114,19 @@ class Counters:
     @contextmanager
     def discounting(self) -> Iterator[None]:
         """Leave out what a heap walk keeps, its peak, and the pages that forked workers copy."""
-        workers, before = self.read_workers(), self.read(thorough=True, insist=True)
-        yield
+        before = self.read(thorough=True, insist=True)
+        with self.discounting_copies():
+            yield
         after = self.read(thorough=True, insist=True)
         peaks = {gauge.name: gauge.peak for gauge in before.gauges}
         self._our_peaks |= {(g.name, g.peak): peaks.get(g.name, g.peak) for g in after.gauges}
         self._our_pages += max(0, after.charged(HOST) - before.charged(HOST))
         if before.exact and after.exact:
             self._ours += max(0, after.memory[HOST].in_use - before.memory[HOST].in_use)
-        if workers is not None:
-            self._workers_copied += max(0, (self.read_workers() or 0) - workers)
+
+    def discounting_copies(self) -> AbstractContextManager[None]:
+        """For a look at every object, which writes to each one's page."""
+        return self._workers.discounting_copies()
 
     def _host_in_use(self, resident: int, insist: bool) -> tuple[int, bool]:
         if not heap_is_counted():
@@ -145,7 +148,7 @@ class Counters:
         private, abandoned = self._workers.read(), self._workers.abandoned()
         if private is None:
             return abandoned or None
-        return private - self._workers_copied - sum(self._workers.ours.values()) + abandoned
+        return private - self._workers.our_share + abandoned
 
     @property
     def by_worker(self) -> dict[int, int]:

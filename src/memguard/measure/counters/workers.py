@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import multiprocessing.process
 import time
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 
@@ -27,6 +29,7 @@ class WorkerMemory:
         self._next_read = 0.0
         self.private: dict[int, int] = {}  # by pid, as last read
         self.ours: dict[int, int] = {}  # by pid: what looking inside it has taken
+        self._copied: Counter[int] = Counter()  # by pid: pages that our walks took from sharing
         self._ever: deque[int] = deque(maxlen=_MOST_REMEMBERED)
         self._least_shared = math.inf
 
@@ -47,8 +50,22 @@ class WorkerMemory:
         private = self.private = {pid: self._private(pid) for pid in children()}
         self._inherited = {pid: anonymous_rss_of(pid) - size for pid, size in private.items()}
         self._next_read = time.monotonic() + _REST * (time.monotonic() - started)
-        self.ours = {pid: size for pid, size in self.ours.items() if pid in private}
+        for by_pid in (self.ours, self._copied):
+            for ended in by_pid.keys() - private.keys():
+                del by_pid[ended]
         return sum(private.values()) if private else None
+
+    @property
+    def our_share(self) -> int:
+        """Of what was last read. It ends with the workers that it was taken in."""
+        return sum(self.ours.values()) + self._copied.total()
+
+    @contextmanager
+    def discounting_copies(self) -> Iterator[None]:
+        """A page that the parent writes to becomes private to a forked child that shared it."""
+        before = Counter({pid: self._private(pid) for pid in children()})
+        yield
+        self._copied += Counter({pid: self._private(pid) for pid in before}) - before
 
     def estimate(self) -> int:
         """Quickly, from what has become resident since. That misses copied pages for a while."""
