@@ -38,6 +38,16 @@ def test_memory_that_no_allocator_counts_is_growth_and_not_a_cache():
     assert Run().fit(12, 10, leak).finding.kind == "native-growth"
 
 
+def test_a_leak_into_free_space_that_was_given_back_is_counted_once():
+    def leak(run):
+        run.add(4 * MIB)
+        run.slack, run.foreign = run.slack - 4 * MIB, run.foreign + 4 * MIB
+
+    run = Run()
+    run.slack, run.foreign = 500 * MIB, -500 * MIB  # trimmed: free to malloc, and not resident
+    assert run.fit(12, 10, leak).finding.holder == "model.outputs"
+
+
 def test_a_line_that_has_heard_of_one_rank_says_so():
     summary = replace(Run().fit(12, 10).history.summary(), ranks=2)
     assert text.format_closing(summary, None) == "memguard: no leak found in 12 epochs on rank 0"

@@ -111,7 +111,9 @@ class Causes:
             pages = self._ledger.unexplained_pages(doubted)
             in_pages = growth_of(pages, rules.resident_floor)
             counted_gain = _gain_since(rest, in_pages) if is_current else 0
-            if not explains(counted_gain, in_pages.gain):
+            # The allocator's free space need not have been resident, so its use may be no growth.
+            sure_gain = in_pages.gain + min(0, _gain_since(self._ledger.slack(HOST), in_pages))
+            if explains(sure_gain, in_pages.gain) and not explains(counted_gain, in_pages.gain):
                 return pages, in_pages
         return rest, growth
 
