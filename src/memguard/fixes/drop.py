@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Container, Iterable, Sequence
@@ -42,7 +41,7 @@ def drop_old_entries(
     dropped = 0
     for container, base in containers:
         length = base.__len__(container)
-        surplus = length - max(1, math.ceil(keep * length / max(1, total) - 1e-9))
+        surplus = length - max(1, round(keep * length / max(1, total)))
         if surplus > 0:
             bin_ += _take_oldest(container, base, surplus)
             dropped += surplus
