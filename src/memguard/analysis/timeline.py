@@ -61,7 +61,7 @@ class Growth(Trend):
             return self.rate
         # The first rise may have begun anywhere in its window, unless that was the fit's first.
         highs, length = self.highs[self.start.is_warm :], self.window.per_epoch(progress)
-        if not length or highs[-1].position - highs[0].position < length:
+        if not length or progress.endless or highs[-1].position - highs[0].position < length:
             return None
         return highs[-1].level - level_at(highs, highs[-1].position - length)
 
