@@ -16,6 +16,7 @@ from memguard.guard.probes.workers import Workers
 from memguard.measure.walk.roots import Subject
 from memguard.records import Outcome, Phase
 from memguard.records.observations import Usage
+from memguard.records.scene import Scene
 from memguard.records.units import GIB
 from memguard.reporting import text
 from tests.simulated import Process
@@ -64,7 +65,7 @@ class Run(Process):
         config = Config(log_dir=None, **options)
         budget = Budget(config.overhead, Bucket(), lambda: self.seconds, lambda: self.spent)
         self.history = history = History(config, Fit(self.subject), self, budget)
-        history.count_at = self._count_at
+        history.count_at, history.examine = self._count_at, self._examine
         history.probes = [
             _Answering(WalkOwners, self._walk),
             _Answering(SearchHeap, self._search),
@@ -166,6 +167,10 @@ class Run(Process):
             self._spend(SEARCH)
             self.history.timeline.amend(heap=self.search())
         return is_new
+
+    def _examine(self, _fit, _find_calls):
+        self._spend(WALK)
+        return Scene(census=self.walk())
 
     def _count_at(self, routes, _fit):
         self._spend(FOLLOWING)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeVar
 
+from memguard.analysis.death.rows import suspects_in
 from memguard.analysis.findings import finding_of
 from memguard.analysis.thresholds import Rules
 from memguard.analysis.timeline import Timeline
@@ -24,11 +25,14 @@ from memguard.guard.routes import Routes
 from memguard.measure import batches
 from memguard.measure.counters import reserve
 from memguard.measure.counters.reader import Counters
+from memguard.measure.scene.examine import examine
+from memguard.measure.scene.stack import Call
 from memguard.measure.walk.frame_locals import locals_readable
 from memguard.measure.walk.resolve import resolving
 from memguard.records import Death, Finding, Gain, Outcome, Peak, Phase, Status, Summary
 from memguard.records.observations import Clues
 from memguard.records.paths import Route
+from memguard.records.scene import Scene
 from memguard.reporting.limits import peak_follows_batches
 from memguard.reporting.log.run_log import RunLog
 from memguard.reporting.metrics import metrics_of
@@ -123,6 +127,9 @@ class History:
     def count_at(self, routes: Sequence[Route], fit: Fit) -> list[int]:
         with resolving(fit.subject(), fit.thread) as resolver:
             return list(map(resolver.level, routes))
+
+    def examine(self, fit: Fit, find_calls: Callable[[], Sequence[Call]]) -> Scene:
+        return examine(fit.subject(), fit.thread, find_calls, suspects_in)
 
     def remark(self, text: str) -> None:
         if text not in self._remarks:

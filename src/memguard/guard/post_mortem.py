@@ -5,13 +5,12 @@ from __future__ import annotations
 import atexit
 import math
 import sys
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from memguard.analysis.death.advice import death_of
 from memguard.analysis.death.cause import is_a_death
-from memguard.analysis.death.rows import Past, Rows, gauge_of, suspects_in
+from memguard.analysis.death.rows import Past, Rows, gauge_of
 from memguard.analysis.thresholds import KEEPS_PACE, explains
 from memguard.guard.fit import Fit
 from memguard.guard.history import History
@@ -19,8 +18,7 @@ from memguard.guard.position import Position
 from memguard.interpreter.memory_errors import failure_of
 from memguard.measure import batches
 from memguard.measure.counters import reserve
-from memguard.measure.scene.examine import examine
-from memguard.measure.scene.stack import Call, calls_of, calls_on, may_be_caught, statement_of
+from memguard.measure.scene.stack import calls_of, calls_on, may_be_caught, statement_of
 from memguard.records import HOST, Death
 from memguard.records.observations import Gauge, Reading
 from memguard.records.scene import Failure, Scene, Shortage
@@ -51,7 +49,7 @@ class PostMortem:
                 scene = Scene(statement_of(calls_of(link)))
                 is_in_doubt = error is not _uncaught() and may_be_caught(error)
                 reading = replace(reading, workers=history.readings.counters.read_workers())
-                scene = self._examine(partial(calls_of, link))
+                scene = history.examine(self._fit, partial(calls_of, link))
             with history.faults.contain(_PART, then="the error goes on"):
                 history.death = self._death(failure, scene, reading)
                 if is_unexplained(error):
@@ -73,11 +71,8 @@ class PostMortem:
         reading = replace(
             reading, gauges=(gauge,), workers=self._history.readings.counters.read_workers()
         )
-        scene = self._examine(partial(calls_on, self._fit.thread))
+        scene = self._history.examine(self._fit, partial(calls_on, self._fit.thread))
         return replace(self._death(_KILL, scene, reading), is_certain=False)
-
-    def _examine(self, find_calls: Callable[[], Sequence[Call]]) -> Scene:
-        return examine(self._fit.subject(), self._fit.thread, find_calls, suspects_in)
 
     def _death(self, failure: Failure, scene: Scene, reading: Reading) -> Death:
         history, gauge = self._history, gauge_of(failure, reading)
