@@ -23,9 +23,10 @@ sys.exit(7)
 """
 
 COUNT_SIGNALS = """
-import os, signal, sys
+import faulthandler, signal, sys
 signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
 print("ready", flush=True)
+faulthandler.dump_traceback_later(60, exit=True)  # a lost signal must not hang the tests
 while (number := signal.sigwait(signal.valid_signals())) != signal.SIGUSR2:
     print(int(number), flush=True)
 sys.exit(5)
@@ -130,6 +131,8 @@ def test_each_signal_arrives_once_whether_sent_to_the_command_or_to_its_group(tm
             for number in sorted(numbers - {signal.SIGUSR2})[:36]:
                 send(process.pid, number)
                 assert process.stdout.readline() == f"{int(number)}\n"
+            process.send_signal(max(numbers))  # taken last, so the command has caught up
+            assert process.stdout.readline() == f"{int(max(numbers))}\n"
         process.send_signal(signal.SIGUSR2)
         assert (process.stdout.read(), process.wait()) == ("", 5)
 

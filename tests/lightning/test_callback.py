@@ -165,7 +165,7 @@ def test_a_short_fit_says_so_and_a_clean_evaluation_says_nothing(capsys):
     model = Model()
     fit(model, MemGuard(), max_epochs=5).validate(model, loader(), verbose=False)
     said = [line for line in capsys.readouterr().err.splitlines() if "memguard" in line]
-    assert said == ["memguard: no leak found in 5 epochs (too short to judge growth)"]
+    assert said == ["memguard: too short to judge growth in 5 epochs"]
 
 
 def test_a_disabled_guard_is_inert(capsys):

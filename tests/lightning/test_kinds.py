@@ -189,7 +189,7 @@ def test_a_persistent_workers_cache():
 
     data = torch.utils.data.DataLoader(Caches(), 16, num_workers=1, persistent_workers=True)
     finding = diagnose(Model(), data=data, max_epochs=10)
-    assert what(finding) == ("worker-growth", None, "train")
+    assert what(finding) == ("worker-growth", "dataset.cache", "train")
     assert finding.growth_bytes == pytest.approx(8 * MIB, rel=0.2)
 
 
