@@ -34,3 +34,17 @@ def test_without_a_group_the_rendezvous_names_it(name_on):
     assert names[0] == names[1] != name_on("first", TORCHELASTIC_RUN_ID="another")
     assert "/" not in names[0]
     assert name_on("first", LOCAL_WORLD_SIZE="2") == "first"
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, (0, 1)),
+        ({"RANK": "5", "LOCAL_RANK": "1", "WORLD_SIZE": "8"}, (5, 8)),
+        ({"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "4"}, (3, 4)),
+        ({"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1", "LOCAL_RANK": "2"}, (2, 3)),
+    ],
+)
+def test_a_rank_is_known_from_its_launcher(monkeypatch, variables, expected):
+    monkeypatch.setattr("os.environ", variables)
+    assert folders.launched_ranks() == expected

@@ -63,8 +63,8 @@ class Scout(Listener):
     def exhausted(self, iterator: Any) -> None:
         self._followers.own.exhausted(iterator)
 
-    def switched(self, module: Any, training: bool) -> None:
-        self._followers.own.switched(module, training)
+    def switched(self, training: bool) -> None:
+        self._followers.own.switched(training)
 
     def displaced(self) -> None:
         if self._thread is threading.current_thread():

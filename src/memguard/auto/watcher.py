@@ -20,6 +20,7 @@ from memguard.config import resolve_config
 from memguard.guard.program import Program
 from memguard.interpreter import turns
 from memguard.measure.user_code import is_user_file
+from memguard.reporting.log.folders import launched_ranks
 
 _LONGEST_WAIT = 2.0  # seconds, for a look to end
 
@@ -30,8 +31,7 @@ def watch_the_program() -> None:
     """From now to the end of this process. A second call does nothing."""
     if not _watchers and (config := resolve_config(None, {})).enabled:
         main = threading.main_thread().ident or 0
-        rank, ranks = _number("RANK", _number("LOCAL_RANK", 0)), _number("WORLD_SIZE", 1)
-        _watchers.append(_Watcher(Program(config, rank, max(ranks, rank + 1), main), main))
+        _watchers.append(_Watcher(Program(config, *launched_ranks(), main), main))
 
 
 class _Watcher:
@@ -94,8 +94,3 @@ def _state_of(thread: int) -> tuple[bool, bool]:
             break
         frame = frame.f_back
     return frame is not None, is_importing
-
-
-def _number(variable: str, default: int) -> int:
-    value = os.environ.get(variable, "")
-    return int(value) if value.isdecimal() else default

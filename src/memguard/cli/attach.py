@@ -6,7 +6,6 @@ import copy
 import functools
 import importlib
 import inspect
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -94,10 +93,10 @@ def guard_loops(_torch: ModuleType) -> None:
 
 def _announce(what: str) -> None:
     """Once, and where a launcher of ranks has numbered them, only on the first."""
-    is_first = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
-    if is_first and what not in _announced:
-        from memguard.config import resolve_config
+    from memguard.config import resolve_config
+    from memguard.reporting.log.folders import launched_ranks
 
+    if launched_ranks()[0] == 0 and what not in _announced:
         _announced.add(what)
         if resolve_config(None, {}).enabled:
             tell(f"guarding {what}")

@@ -137,7 +137,7 @@ class Follower(torch_hooks.Listener):
         if self.marks and self._is_validating:
             self.marks.pause_validation()
 
-    def switched(self, module: Any, training: bool) -> None:
+    def switched(self, training: bool) -> None:
         if (marks := self.marks) is None or self._is_new_epoch:
             return
         if training:

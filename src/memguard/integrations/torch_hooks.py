@@ -31,7 +31,7 @@ class Listener:
     def exhausted(self, iterator: Any) -> None:
         """There was none left."""
 
-    def switched(self, module: Any, training: bool) -> None:
+    def switched(self, training: bool) -> None:
         """``eval()`` was called, or ``train()`` after ``hear_next_train``."""
 
     def displaced(self) -> None:
@@ -160,7 +160,7 @@ def _heard_eval(original: Any) -> Callable[..., Any]:
     def eval(self: Any) -> Any:
         result = original(self)
         if not _is_compiling():
-            _listener().switched(self, False)
+            _listener().switched(training=False)
         return result
 
     return eval
@@ -170,7 +170,7 @@ def _heard_train(original: Any) -> Callable[..., Any]:
     def train(self: Any, mode: bool = True) -> Any:
         if mode is True and not _is_compiling():
             _unpatch(sys.modules["torch"].nn.Module, "train")
-            _listener().switched(self, True)
+            _listener().switched(training=True)
         return original(self, mode)
 
     return train

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
-from types import GetSetDescriptorType, MemberDescriptorType
+from types import FrameType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 # Takes an address, because converting a py_object argument would look up ``__class__``.
@@ -133,3 +133,7 @@ def own_attributes(obj: object) -> dict[str, Any]:
         return attributes.copy()
     # ``self.__dict__ = self`` in a subclass of dict, whose own methods even ``dict.copy`` calls.
     return {name: value for name, value in list(dict.items(attributes)) if type(name) is str}
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]

@@ -15,7 +15,7 @@ from typing import Any
 
 from memguard.guard.fit import Fit
 from memguard.integrations.ranks import torch_ranks
-from memguard.interpreter.introspect import class_name, instance_dict
+from memguard.interpreter.introspect import class_name, instance_dict, package_of
 from memguard.measure.walk.frame_locals import read_locals
 from memguard.measure.walk.roots import Subject
 
@@ -23,8 +23,7 @@ from memguard.measure.walk.roots import Subject
 def variables(entries: tuple[str, ...] = ("fit", "evaluate", "predict")) -> Mapping[str, object]:
     frame: Any = sys._getframe(1)
     while frame is not None:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if frame.f_code.co_name in entries and package in ("keras", "tf_keras"):
+        if frame.f_code.co_name in entries and package_of(frame) in ("keras", "tf_keras"):
             return read_locals(frame)
         frame = frame.f_back
     return {}

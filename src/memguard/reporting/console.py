@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 
 from memguard.errors import MemGuardWarning
+from memguard.interpreter.introspect import package_of
 from memguard.reporting.text import format_block
 
 _KERAS = frozenset({"keras", "tf_keras"})
@@ -92,7 +93,7 @@ def _origin(location: str | None) -> tuple[str, int, str]:
         path, _, line = location.rpartition(":")
         return path, int(line), path.removesuffix(".py")
     for frame in _stack():
-        if _package(frame) not in _LIBRARIES:
+        if package_of(frame) not in _LIBRARIES:
             return frame.f_code.co_filename, frame.f_lineno, str(frame.f_globals.get("__name__"))
     return "memguard", 0, "memguard"
 
@@ -122,7 +123,7 @@ def _inside_keras_bar() -> bool:
     """Keras leaves the cursor at the end of its bar until the epoch's last callback has run."""
     for frame in _stack():
         hook = frame.f_code.co_name
-        if hook.startswith("on_") and _package(frame) in _KERAS:
+        if hook.startswith("on_") and package_of(frame) in _KERAS:
             return hook not in _HOOKS_BETWEEN_KERAS_BARS
     return False
 
@@ -133,10 +134,6 @@ def _stack() -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def encodable(text: str, stream: object) -> str:

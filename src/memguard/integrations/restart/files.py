@@ -24,8 +24,10 @@ from typing import Any
 
 from memguard.durable import DRAFT, drafted
 from memguard.errors import RestartError
-from memguard.integrations.restart.point import launched_rank, read_point
+from memguard.integrations.restart.point import read_point
+from memguard.interpreter.introspect import package_of
 from memguard.measure.user_code import is_user_file
+from memguard.reporting.log.folders import launched_ranks
 
 STAMP = re.compile(r"[0-9a-f]{4,}|\d+")  # a time, a serial number or a random name
 _WRITING = os.O_WRONLY | os.O_RDWR
@@ -56,7 +58,7 @@ class _Journal:
         self.fitting: list[list[float]] = []  # files from these times are set aside
         self.made_before: list[str] = []
         self.links: dict[str, str] = {}  # that stand for a path of the first set-up's
-        self.rank, self.pid, self.thread = launched_rank(), os.getpid(), threading.local()
+        self.rank, self.pid, self.thread = launched_ranks()[0], os.getpid(), threading.local()
 
     @property
     def aside(self) -> Path:
@@ -227,14 +229,12 @@ def _note(path: str, *, is_folder: bool) -> None:
     journal.written.add(path)
     if not journal.is_set_up and not os.path.lexists(path):
         frame: Any = sys._getframe(1)
-        while frame.f_back and _package(frame) in _ON_BEHALF:
+        while frame.f_back and package_of(frame) in _ON_BEHALF:
             frame = frame.f_back
-        if is_user_file(frame.f_code.co_filename) or (is_folder and _package(frame) in _FOR_OUTPUT):
+        if is_user_file(frame.f_code.co_filename) or (
+            is_folder and package_of(frame) in _FOR_OUTPUT
+        ):
             journal.made.append(path)
-
-
-def _package(frame: Any) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _on_rmtree(given: Any, folder: int | None = None) -> None:

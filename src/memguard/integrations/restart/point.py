@@ -53,12 +53,6 @@ def command_digest(words: list[str] | None = None) -> str:
     return hashlib.sha256(json.dumps(words).encode()).hexdigest()
 
 
-def launched_rank() -> str:
-    """As far as the environment tells, before any process group is made."""
-    names = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
-    return next((os.environ[name] for name in names if name in os.environ), "0")
-
-
 def state_folder(run: Path, number: int) -> Path:
     return run / f"{_STATE}{number}"
 

@@ -17,8 +17,9 @@ from types import ModuleType
 from typing import Any
 
 from memguard.integrations.restart import files
-from memguard.integrations.restart.point import Point, launched_rank, state_folder
+from memguard.integrations.restart.point import Point, state_folder
 from memguard.measure.user_code import is_user_file
+from memguard.reporting.log.folders import launched_ranks
 
 SEED = "MEMGUARD_SEED"
 _SEEDED = "MEMGUARD_SEEDED"  # the rank that has taken the seed. Its helpers must draw their own
@@ -34,7 +35,7 @@ def launch_variables(
     seed = os.urandom(8).hex()
     if point:
         with suppress(OSError):
-            seed = _seed_file(state_folder(run, point.number), launched_rank()).read_text()
+            seed = _seed_file(state_folder(run, point.number), launched_ranks()[0]).read_text()
     variables = {SEED: seed, _SEEDED: ""}
     if environment.get("PYTHONHASHSEED", "random") in ("random", ""):
         variables["PYTHONHASHSEED"] = str(int(seed, 16) % (2**32 - 1) + 1)
@@ -43,16 +44,16 @@ def launch_variables(
 
 def save_seed(folder: Path, rank: int) -> None:
     if SEED in os.environ:
-        _seed_file(folder, str(rank)).write_text(os.environ[SEED])
+        _seed_file(folder, rank).write_text(os.environ[SEED])
 
 
-def _seed_file(folder: Path, rank: str) -> Path:
+def _seed_file(folder: Path, rank: int) -> Path:
     return folder / f"rank{rank}.seed"
 
 
 def begin() -> Mapping[str, Callable[[ModuleType], None]]:
     """Called as a process starts. Returns what to call once each library has been imported."""
-    rank = f"{launched_rank()} {'TORCHELASTIC_RUN_ID' in os.environ}"
+    rank = f"{launched_ranks()[0]} {'TORCHELASTIC_RUN_ID' in os.environ}"
     if os.environ.get(_SEEDED) == rank:
         return {}
     os.environ[_SEEDED] = rank

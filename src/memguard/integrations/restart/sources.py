@@ -6,12 +6,12 @@ import ast
 import hashlib
 import os
 import time
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from memguard.interpreter.introspect import instance_dict
+from memguard.interpreter.syntax import parse_quietly
 from memguard.measure.user_code import user_modules
 
 _ADDING = frozenset(("append", "appendleft", "extend", "add", "update", "insert"))
@@ -62,9 +62,8 @@ def edits(digests: Mapping[str, str]) -> Iterator[str]:
 
 
 def _parse(path: str) -> ast.AST:
-    with suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return ast.parse(Path(path).read_bytes())
+    with suppress(OSError):
+        return parse_quietly(Path(path).read_bytes()) or ast.Pass()
     return ast.Pass()
 
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 import ast
 import linecache
 import re
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
-from memguard.interpreter import turns
+from memguard.interpreter.syntax import parse_quietly
 from memguard.measure.source.names import Names, Reference, Scope
 from memguard.measure.source.phases import Phases
 from memguard.measure.source.uses import Use, find_uses
@@ -113,21 +112,11 @@ def _read(path: str) -> str:
 
 
 def parse_file(path: str) -> ast.Module | None:
-    return _tree(_read(path))
-
-
-def _tree(text: str) -> ast.Module | None:
-    # The filters are the whole process's, so no other thread may run under these.
-    with turns.take_turn("parse"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the user saw any SyntaxWarning on import
-        try:
-            return ast.parse(text)
-        except (SyntaxError, ValueError, RecursionError):
-            return None
+    return parse_quietly(_read(path))
 
 
 def _parse(path: str, order: int, text: str) -> File | None:
-    if (tree := _tree(text)) is None:
+    if (tree := parse_quietly(text)) is None:
         return None
     try:
         names = Names(tree)

@@ -24,6 +24,17 @@ def given_folder() -> Path | None:
     return Path(folder).absolute() if (folder := os.environ.get(RUN_DIR)) else None
 
 
+def launched_ranks() -> tuple[int, int]:
+    """This process's rank, and how many there are, before any process group is made."""
+    rank = _first_number("RANK", "LOCAL_RANK", "SLURM_PROCID")
+    return rank, max(rank + 1, _first_number("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
+
+
+def _first_number(*variables: str) -> int:
+    values = (os.environ.get(variable, "") for variable in variables)
+    return next((int(value) for value in values if value.isdecimal()), 0)
+
+
 def run_name(rank: int, ranks: int) -> str:
     if ranks == 1:
         name, number = stamp(time.time(), os.getpid()), next(_single_runs)

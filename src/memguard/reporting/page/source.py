@@ -7,10 +7,10 @@ import linecache
 import os
 import re
 import textwrap
-import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from memguard.interpreter.syntax import parse_quietly
 from memguard.records.redaction import HIDDEN, is_name
 
 _CONTEXT = 2
@@ -32,7 +32,7 @@ def excerpt(location: str | None) -> list[SourceLine]:
     blamed = int(digits)
     linecache.checkcache(path)
     lines = linecache.getlines(path)
-    if not 1 <= blamed <= len(lines) or (tree := _parse("".join(lines))) is None:
+    if not 1 <= blamed <= len(lines) or (tree := parse_quietly("".join(lines))) is None:
         return []
     first, strings = max(1, blamed - _CONTEXT), sorted(_strings(tree), key=_start, reverse=True)
     shown = enumerate(lines[first - 1 : blamed + _CONTEXT], start=first)
@@ -40,15 +40,6 @@ def excerpt(location: str | None) -> list[SourceLine]:
     block = textwrap.dedent(masked.expandtabs(4))
     numbered = enumerate(block.rstrip().split("\n"), start=first)
     return [SourceLine(number, text, number == blamed) for number, text in numbered]
-
-
-def _parse(source: str) -> ast.AST | None:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the program has heard of its invalid escapes
-            return ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError):
-        return None
 
 
 def _strings(tree: ast.AST) -> Iterator[ast.expr]:
