@@ -105,6 +105,9 @@ def test_with_no_holder_the_ignore_line_names_the_kind():
     ("holder", "words"),
     [
         ("load.<locals>.rows[*]", "rows[*] (in load)"),
+        ("{load.<locals>.a,load.<locals>.b}.rows", "{a,b}.rows (in load)"),
+        ("{kept,load.<locals>.b}.rows", "{kept, b (in load)}.rows"),
+        ("log.{<closure>.a,<closure>.b}", "{a,b} (captured by log)"),
         ("log.<closure>.{a,b}", "{a,b} (captured by log)"),
         ("Log.add.<default>.rows", "rows (a default argument of Log.add)"),
         ("main.<locals>.log.<closure>.rows", "rows (captured by log (in main))"),

@@ -22,6 +22,7 @@ _MOST_ALTERNATIVES = 4
 _ATTRIBUTE = re.compile(r"(\.(?:<\w+>\.)?)(?!<\w+>$|\w+\('.*'\)$|\w+\[\*\]$)(.*)", re.DOTALL)
 _NAME = re.compile(r"(?:^|\.|\[')([^\W\d]\w*)(?:'\])?$")
 _OUT_OF_REACH = re.compile(r"(.+)\.<(locals|closure|default)>(?:\.([^\W\d].*|[{*<].*)|.*)")
+_ALTERNATIVES = re.compile(r"\{(?=[^{}]*,)([^{}]*>\.[^{}]*)\}")  # of which some are out of reach
 _REGISTERED = re.compile(r"<registered (?:[\w.]|<\w+>)*?(\w+|<\w+>)>")
 _WHERE = {"locals": "in", "closure": "captured by", "default": "a default argument of"}
 
@@ -72,13 +73,22 @@ def plain(route: Route) -> str:
 
 def readable(path: str) -> str:
     """For reading, and not for patterns: ``rows[*] (in load)`` for ``load.<locals>.rows[*]``."""
-    path = _REGISTERED.sub(r"the callback \1", path)
+    path = _ALTERNATIVES.sub(_readable_alternatives, _REGISTERED.sub(r"the callback \1", path))
     if not (found := _OUT_OF_REACH.fullmatch(path)):
         return "the last error's traceback" if path == LAST_ERROR else path
     owner, kind, name = readable(found[1]), found[2], found[3]
     if not name:
         return f"the variables in {owner}"
     return f"{name} ({_WHERE[kind]} {owner})"
+
+
+def _readable_alternatives(found: re.Match[str]) -> str:
+    """A scope that they share goes before the braces."""
+    alternatives = found[1].split(",")
+    scopes, _, variables = zip(*(each.rpartition(">.") for each in alternatives), strict=True)
+    if len(set(scopes)) == 1:
+        return f"{scopes[0]}>.{{{','.join(variables)}}}"
+    return f"{{{', '.join(map(readable, alternatives))}}}"
 
 
 def _redacted(route: Route) -> Route:
