@@ -21,6 +21,8 @@ def leak():
         room = int(os.environ.get("ROOM") or JOB.get("room", 280))
         most = psutil.Process().memory_info().data + room * 2**20
         resource.setrlimit(resource.RLIMIT_DATA, (most, resource.RLIM_INFINITY))
+    if not JOB.get("leaks", True):
+        return
     malloc = ctypes.CDLL(None).malloc
     malloc.restype = ctypes.c_void_p
     if not (address := malloc(4 * 2**20)):

@@ -50,7 +50,9 @@ def mask(rows):
 
 transformers.set_seed(0)
 rows = [{"input_ids": x, "labels": x} for x in torch.randint(50, (JOB.get("rows", 32), 4))]
-config = transformers.GPT2Config(vocab_size=50, n_positions=4, n_embd=8, n_layer=1, n_head=1)
+config = transformers.GPT2Config(
+    vocab_size=JOB.get("words", 50), n_positions=4, n_embd=8, n_layer=1, n_head=1
+)
 model = transformers.GPT2LMHeadModel(config)
 options = {"num_train_epochs": 1, "per_device_train_batch_size": 1, "save_strategy": "no"}
 options |= {"report_to": [], "use_cpu": True, "disable_tqdm": True, **JOB.get("arguments", {})}

@@ -59,6 +59,21 @@ def test_a_death_is_explained():
     assert re.search(r"memguard: out of memory .*\n  where .*during training", done.stderr)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("room", [500, 4000])
+def test_logits_that_an_evaluation_gathers_are_named_only_if_they_do_not_fit(room):
+    arguments = {"eval_strategy": "steps", "eval_steps": 40, "per_device_eval_batch_size": 2}
+    job = {"rows": 120, "held_out": 120, "words": 200_000, "room": room, "arguments": arguments}
+    done = fine_tune(job | {"leaks": 0}, leaky="1")
+    report = memguard.load_report("run")
+    if room == 500:
+        assert [finding.kind for finding in report.findings] == ["validation-leak"], done.stderr
+        assert "preprocess_logits_for_metrics" in report.findings[0].help
+        assert "preprocess_logits_for_metrics" in report.death.help[0]
+    else:
+        assert (done.returncode, report.findings) == (0, []), done.stderr
+
+
 def test_on_limit_stop_leaves_a_checkpoint():
     done = fine_tune({"rows": 120, "guard": {"on_limit": "stop"}}, leaky="1")
     (state,) = Path("out").glob("memguard-*/checkpoint-*/trainer_state.json")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import traceback
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,7 +18,11 @@ from memguard.integrations.adapter import Controls
 from memguard.integrations.checkpoints import checkpoint_name, largest_unit
 from memguard.integrations.ranks import on_any_rank
 from memguard.integrations.restart.loaders import Draws
+from memguard.interpreter.introspect import class_name
+from memguard.measure.walk.frame_locals import read_locals
 from memguard.measure.walk.roots import Subject
+from memguard.records.paths import LOCALS
+from memguard.runtimes.base import Edge
 from memguard.runtimes.torch_optimizers import inner_optimizer
 from memguard.transformers.resume import ResumableTrainer, save_into
 
@@ -31,7 +36,7 @@ def describe(trainer: Any, args: Any, state: Any, model: Any, *, training: bool)
 
     def subject() -> Subject:
         if (trainer := find_trainer()) is None:
-            return Subject(find_model())
+            return Subject(find_model(), machinery=_gatherers())
         data = [(name, getattr(trainer, name)) for name in ("train_dataset", "eval_dataset")]
         optimizer = inner_optimizer(trainer.optimizer)
         return Subject(
@@ -39,7 +44,7 @@ def describe(trainer: Any, args: Any, state: Any, model: Any, *, training: bool)
             optimizers=[] if optimizer is None else [optimizer],
             callbacks=list(trainer.callback_handler.callbacks),
             data=[(name, found) for name, found in data if found is not None],
-            machinery=[("trainer", trainer)],
+            machinery=[("trainer", trainer), *_gatherers()],
         )
 
     return Fit(
@@ -52,6 +57,17 @@ def describe(trainer: Any, args: Any, state: Any, model: Any, *, training: bool)
         ranks=args.world_size,
         saving=_saving(trainer, args),
     )
+
+
+def _gatherers() -> list[Edge]:
+    """What a running evaluation keeps for ``compute_metrics``. Only its own frame holds that."""
+    return [
+        (frame.f_code.co_name + LOCALS + name, value)
+        for frame, _ in traceback.walk_stack(None)
+        if frame.f_code.co_name == "evaluation_loop"
+        for name, value in read_locals(frame).items()
+        if class_name(type(value)) == "EvalLoopContainer"
+    ]
 
 
 def count_steps(loader: Any, batches_per_step: int) -> int | None:
