@@ -209,3 +209,22 @@ def test_a_kill_is_a_death_only_near_the_limit(tmp_path, limit, cause):
     death = memguard.load_report(tmp_path / "memguard_logs").death
     assert (done.returncode, death and death.cause) == (-9, cause)
     assert ("pages holds" if cause else "no sign that memory ran out") in done.stderr
+
+
+@pytest.mark.slow
+def test_memory_that_only_the_counters_size_is_put_down_to_its_holder_and_the_users_line(tmp_path):
+    pytest.importorskip("pyarrow")
+    program = """
+    import time, numpy as np, pyarrow as pa, pyarrow.compute as compute
+    column, tables = pa.array(np.ones(2**19)), []
+    compute.multiply(column, 2.0)
+    leave_room(400)
+    while True:
+        tables.append(compute.multiply(column, 2.0))
+        time.sleep(0.02)
+    """
+    write_script(tmp_path, ROOM + program)
+    done = memguard_run(tmp_path, "train.py")
+    death = memguard.load_report(tmp_path / "memguard_logs").death
+    assert (death.cause, death.holds[0].place) == ("kept", "in tables"), done.stderr
+    assert "train.py" in death.location

@@ -23,6 +23,7 @@ _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib")})
 _INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
+_CYTHON = (".pyx", ".pxi", ".pxd")  # a traceback gives these relative to where they were built
 
 # Code that calls or is called by training programs, and is never the program itself.
 _TOOLS = frozenset(
@@ -56,7 +57,7 @@ def adopted_packages() -> int:
 def is_user_file(path: str) -> bool:
     if path.startswith(tuple(_adopted)):
         return True
-    if path.startswith((_OURS, _SCRIPTS, "<frozen", *_STANDARD)):
+    if path.startswith((_OURS, _SCRIPTS, "<frozen", *_STANDARD)) or path.endswith(_CYTHON):
         return False
     return not any(folder in path for folder in _INSTALLED)
 

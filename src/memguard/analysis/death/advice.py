@@ -165,7 +165,7 @@ def _share_that_fits(rows: Rows) -> float:
 def _kept(rows: Rows) -> Iterator[str]:
     unnamed, largest = rows.unnamed_entry, max(rows.kept, key=lambda p: p[1], default=None)
     part = next((each for each in rows.kept if largest and explains(each[1], largest[1])), None)
-    if unnamed and not (part and part[1] > unnamed.cause.retained):
+    if unnamed and not (part and part[1] > rows.unnamed):
         cause = unnamed.cause
         place = "where no variable of yours holds it" if cause.is_native else cause.place
         yield f"{size(cause.retained)} piled up {place}"

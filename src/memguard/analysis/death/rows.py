@@ -174,10 +174,14 @@ class Rows:
     def growth(self) -> int:
         """What has piled up and is still there, with a name or without."""
         named = size_of([part for part in self.kept if self.has_piled_up(part[0])])
-        unnamed = self.unnamed_entry.cause.retained if self.unnamed_entry else 0
         between_steps = self.gained - size_of(self.copies) - self.workers
         in_all = min(between_steps, self.hidden + size_of(self.kept))
-        return max(named + min(unnamed, self.hidden), in_all)
+        return max(named + self.unnamed, in_all)
+
+    @property
+    def unnamed(self) -> int:
+        """Of that entry. This walk starts from more frames, and may have named some of it."""
+        return min(self.unnamed_entry.cause.retained, self.hidden) if self.unnamed_entry else 0
 
     @cached_property
     def unnamed_entry(self) -> Entry | None:
@@ -285,4 +289,7 @@ class Rows:
         sizes["in child processes"] = self.workers
         sizes["in other processes"] = self.others - self.workers
         sizes["in libraries or unexplained"] = self.unexplained
+        if self.unnamed_entry and self.unnamed_entry.cause.holdings:  # sized by the counters
+            sizes[self.unnamed_entry.cause.place] += self.unnamed
+            sizes["in libraries or unexplained"] -= self.unnamed
         return sizes.most_common()
