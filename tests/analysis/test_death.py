@@ -107,6 +107,17 @@ def test_fragmentation_is_said_with_the_setting_that_is_not_on():
     assert death.help[0].endswith("set CONF=expandable")
 
 
+@pytest.mark.parametrize(("free", "is_said"), [(600 * MIB, True), (40 * MIB, False)])
+def test_a_fragmented_heap_is_said_once_it_is_much_of_the_limit(free, is_said):
+    used = GIB - 4 * MIB
+    gauge = Gauge("rlimit", "cpu", Limit("rlimit", GIB, used))
+    reading = Reading(0, {"cpu": Memory(used - free, used)}, gauges=(gauge,), slack={"cpu": free})
+    death = death_of(Rows(Failure(Shortage.HOST, 8 * MIB), Scene(), reading, Past()))
+    assert ("the heap is fragmented" in death.headline) == is_said
+    assert ("MALLOC_MMAP_THRESHOLD_" in death.help[0]) == is_said
+    assert sum(part.bytes for part in death.holds) == used
+
+
 def test_what_it_held_adds_up_to_what_the_limit_counts():
     card = Card(split=GIB, others=((77, 2 * GIB),))
     death = die(activations(9), holder("data", 7.5), card=card)

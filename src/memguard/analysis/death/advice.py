@@ -11,7 +11,7 @@ from memguard.analysis.death.cause import cause_of, copied, excess_of_the_batch,
 from memguard.analysis.death.rows import Rows
 from memguard.analysis.evidence import Row
 from memguard.analysis.holders import Part
-from memguard.analysis.kinds import by_field, phrases
+from memguard.analysis.kinds import by_field, fragmentation, phrases
 from memguard.analysis.thresholds import LEEWAY, RECENT, TRUST, explains
 from memguard.records import HOST, Death, DeathCause, Gain, Phase, paths
 from memguard.records.observations import Usage
@@ -28,8 +28,9 @@ def death_of(rows: Rows, phase: Phase = Phase.TRAIN, rank: int = 0) -> Death:
     headline, *help_ = _ADVICE[cause](rows)
     if rows.failure.shortage is Shortage.WORKER:
         headline = f"a loader worker was killed; {headline}"
-    if 0 < rows.requested <= rows.card.split:
-        headline = f"the cache is fragmented, and so {headline}"
+    if rows.is_fragmented:
+        pool = "heap" if rows.device == HOST else "cache"
+        headline = f"the {pool} is fragmented, and so {headline}"
         help_.insert(0, _against_fragmentation(rows))
     is_beside_a_step = cause in (DeathCause.KEPT, DeathCause.OTHERS) and not rows.growth
     if (
@@ -70,8 +71,9 @@ def _batch_in_words(rows: Rows) -> str:
 
 
 def _against_fragmentation(rows: Rows) -> str:
-    words = f"{size(rows.card.split)} is free, but only in pieces between other tensors"
-    return f"{words}: set {rows.card.setting}" if rows.card.setting else words
+    words = f"{size(rows.in_pieces)} is free, but only in pieces between other tensors"
+    setting = fragmentation.MALLOC_SETTING if rows.device == HOST else rows.card.setting
+    return f"{words}: set {setting}" if setting else words
 
 
 def _model(rows: Rows) -> Iterator[str]:

@@ -80,7 +80,7 @@ def _what_is_new(rows: Rows) -> DeathCause | None:
         return cause
     if explains(rows.others, room_for_the_model(rows) + rows.unexplained):
         return DeathCause.OTHERS
-    is_in_a_step = rows.scene.activity in _IN_A_STEP and rows.card.split < rows.requested
+    is_in_a_step = rows.scene.activity in _IN_A_STEP and rows.in_pieces < rows.requested
     may_be_larger = is_in_a_step and not rows.drawn.largest and rows.past.steps > TRUST
     return DeathCause.BATCH if may_be_larger else None
 

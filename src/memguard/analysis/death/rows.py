@@ -17,6 +17,7 @@ from memguard.analysis.thresholds import (
     SUSPICION,
     TRUST,
     UNEVENNESS,
+    explains,
 )
 from memguard.analysis.tracker import Entry
 from memguard.records import HOST, Breakdown, DeathCause, Worker, paths
@@ -264,10 +265,28 @@ class Rows:
         return max(self.workers, gauge.limit.used - self.reading.charged(self.device))
 
     @property
+    def in_pieces(self) -> int:
+        """Free to the allocator, between blocks that are in use.
+
+        malloc always has some, and not all of it is resident, so there it counts once it is much.
+        """
+        if self.device != HOST or self.gauge is None:
+            return self.card.split
+        free = self.reading.slack.get(HOST, 0) - self.reading.pinned_cache
+        free = min(free, self.reading.charged(HOST) - self.scene.census.totals.get(HOST, 0))
+        return free if explains(free, self.gauge.limit.used) else 0
+
+    @property
+    def is_fragmented(self) -> bool:
+        """On the host, a kill or a ``MemoryError`` does not say what was asked for."""
+        asked = self.wanted if self.device == HOST else self.requested
+        return 0 < asked <= self.in_pieces
+
+    @property
     def unexplained(self) -> int:
         if self.device not in self.reading.memory:
             return 0
-        named = self.model + sum(map(size_of, self._parts.values())) + self.card.split
+        named = self.model + sum(map(size_of, self._parts.values())) + self.in_pieces
         return max(0, self.reading.charged(self.device) - named)
 
     @property
@@ -285,7 +304,7 @@ class Rows:
         for number, (holding, size) in enumerate(held):
             name = paths.plain(holding.route) if number < TRUST else "other variables"
             sizes[f"in {name}"] += size
-        sizes["free, in pieces between tensors"] = self.card.split
+        sizes["free, in pieces between tensors"] = self.in_pieces
         sizes["in child processes"] = self.workers
         sizes["in other processes"] = self.others - self.workers
         sizes["in libraries or unexplained"] = self.unexplained

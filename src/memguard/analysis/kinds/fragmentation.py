@@ -7,6 +7,7 @@ from memguard.analysis.kinds import phrases
 from memguard.records import HOST, Kind
 
 KIND = Kind.FRAGMENTATION
+MALLOC_SETTING = "MALLOC_MMAP_THRESHOLD_=65536"  # glibc then maps each large block by itself
 
 
 def fits(cause: Cause) -> bool:
@@ -27,4 +28,4 @@ def remedy(cause: Cause) -> str:
     if cause.card and cause.card.setting:
         return f"set {cause.card.setting}"
     advice = "small results sit between large freed blocks: write them into one preallocated tensor"
-    return advice + (", or set MALLOC_MMAP_THRESHOLD_=65536" if cause.device == HOST else "")
+    return advice + (f", or set {MALLOC_SETTING}" if cause.device == HOST else "")
