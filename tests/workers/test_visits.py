@@ -49,6 +49,16 @@ def test_a_busy_worker_is_not_waited_for_and_answers_later(tmp_path):
     assert not list(tmp_path.glob("memguard*"))
 
 
+def test_each_who_asks_is_told_the_largest_variable():
+    batches = iter(torch.utils.data.DataLoader(torch.ones(MIB), num_workers=1))
+    (worker,) = workers_of(batches)
+    for _ in range(2):
+        visit = Visit(worker)
+        while (survey := visit.survey()) is None:
+            next(batches)
+        assert survey.largest.path == "dataset"
+
+
 def test_an_error_in_the_survey_does_not_reach_the_worker(monkeypatch):
     monkeypatch.setattr(inside, "take_census", lambda *_: 1 / 0)
     batches = iter(loader())

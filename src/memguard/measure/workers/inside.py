@@ -46,7 +46,7 @@ class _Baseline:
 _baselines: dict[int, _Baseline] = {}  # by pid, which a further fork changes
 
 
-def answer(path: str, least_gain: int) -> None:
+def answer(path: str, least_gain: int | None) -> None:
     """Write a survey into a file that the parent has made. No error may reach the worker's loop."""
     with signals.deferred():
         try:
@@ -57,12 +57,14 @@ def answer(path: str, least_gain: int) -> None:
             file.write(json.dumps(asdict(survey)))
 
 
-def _survey(least_gain: int) -> Survey:
+def _survey(least_gain: int | None) -> Survey:
     private, resident = _memory()
     survey, baseline = Survey(), _baselines.get(os.getpid())
     if baseline is None:
         baseline = _baselines[os.getpid()] = _Baseline(_holdings(), private, resident)
         survey = Survey(largest=_largest(baseline.holdings))
+    elif least_gain is None:
+        survey = Survey(largest=_largest(_holdings()))
     else:
         allocated = resident - baseline.resident
         survey = Survey(allocated, max(0, private - baseline.private - max(0, allocated)))

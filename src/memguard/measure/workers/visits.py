@@ -37,7 +37,7 @@ raise queue.Empty
 
 
 class _Question:
-    def __init__(self, path: str, least_gain: int) -> None:
+    def __init__(self, path: str, least_gain: int | None) -> None:
         self._variables = {"path": path, "least_gain": least_gain}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -54,7 +54,8 @@ class Worker:
 class Visit:
     """One question, and the file in which its answer will appear."""
 
-    def __init__(self, worker: Worker, least_gain: int = sys.maxsize) -> None:
+    def __init__(self, worker: Worker, least_gain: int | None = None) -> None:
+        """Without ``least_gain``, it asks for the largest variable and not for one that grew."""
         descriptor, self._path = tempfile.mkstemp(prefix="memguard-worker-")
         os.close(descriptor)
         weakref.finalize(self, _remove, self._path, os.getpid())
