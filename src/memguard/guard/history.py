@@ -109,6 +109,12 @@ class History:
     def workers_size(self) -> int:
         return sum(worker.bytes for worker in self.clues.workers)
 
+    @property
+    def is_too_short(self) -> bool:
+        """To tell growth from warm-up."""
+        rounds = max(self.epochs, self.fits, self.timeline.now.boundaries)
+        return (self.seconds if self._is_timed else rounds) <= self.rules.patience
+
     def begin_fit(self) -> object:
         """Returns the token of its owner."""
         self.owner, self.outcome, self.fits = object(), Outcome.RUNNING, self.timeline.now.fit + 1
@@ -185,14 +191,13 @@ class History:
         now, faults = self.timeline.now, self.faults.failed
         self._overview.update(self.timeline.latest_walk, self.workers_size)
         remarks = (*self._remarks, *self._peak_remarks, *sorted(self.readings.counters.remarks))
-        rounds = self.seconds if self._is_timed else max(self.epochs, self.fits, now.boundaries)
         return Summary(
             rank=self.rank,
             outcome=self.outcome,
             phase=self.readings.phase,
             fits=self.fits,
             epochs=self.epochs,
-            too_short=rounds <= self.rules.patience,
+            too_short=self.is_too_short,
             findings=tuple(map(self.finding, self.entries)),
             breakdown=self._overview.breakdown,
             remarks=(*remarks, *faults.values()),

@@ -94,7 +94,8 @@ class Notifier:
         grave = [e for e in history.entries if e.is_leak or e.status is Status.SUSPECTED]
         leaks = [(entry.serial, entry.status) for entry in grave]
         leaks += [(0, Status.SUSPECTED)] * bool(history.gains)
-        verdict = (leaks, history.outcome is not Outcome.FINISHED)
+        is_unjudged = history.is_too_short and not leaks
+        verdict = (leaks, history.outcome is not Outcome.FINISHED, is_unjudged)
         is_main = history.rank == 0 and self._is_training
         if verdict != self._told.closed_with and (is_main or leaks):
             folder = history.run_log.folder if history.run_log.written else None
