@@ -33,11 +33,8 @@ def death_of(rows: Rows, phase: Phase = Phase.TRAIN, rank: int = 0) -> Death:
         headline = f"the {pool} is fragmented, and so {headline}"
         help_.insert(0, _against_fragmentation(rows))
     is_beside_a_step = cause in (DeathCause.KEPT, DeathCause.OTHERS) and not rows.growth
-    if (
-        is_beside_a_step
-        and rows.batch
-        and explains(rows.step + rows.requested, rows.free + rows.step)
-    ):
+    margin = abs(gauge.limit.total - gauge.limit.used) if gauge else 0  # a kill may come beyond it
+    if is_beside_a_step and rows.batch and explains(rows.step + rows.requested, margin + rows.step):
         help_.append(f"or {_smaller_batch(rows)}")
     tensors = [each for each in scene.tensors if each.device == rows.device]
     return Death(
