@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import memguard
-from tests.programs import ROOT, environment, first_only
+from tests.programs import ROOT, environment, first_only, run_python, write_program
 from tests.restart import plain
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
@@ -157,6 +157,22 @@ def test_after_one_stop_a_later_fit_with_no_room_raises():
     done = plain.once()
     assert done.stdout.split() == ["False", "False", "True"]
     assert "LimitError" in done.stderr.splitlines()[-1]
+
+
+def test_a_later_fit_that_had_its_room_back_is_only_stopped():
+    program = """
+    import memguard, psutil
+    limit = psutil.Process().memory_info().rss + 300 * 2**20
+    for attempt in range(3):
+        kept = []
+        with memguard.watch(None, save=lambda: None, on_limit="stop", memory_limit=limit) as guard:
+            for _ in guard.epochs(range(100)):
+                kept.append(b"x" * 2**23)
+                guard.step()
+        print(guard.stopped)
+    """
+    done = run_python(write_program(program))
+    assert done.stdout.split() == ["True"] * 3, done.stderr
 
 
 def test_a_folder_that_takes_no_file_ends_in_a_stop_and_no_error():

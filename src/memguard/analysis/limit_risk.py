@@ -54,6 +54,11 @@ class Standing:
         return self.gauge.limit.headroom - self.transient - self.spare
 
 
+def level_of(gauge: Gauge) -> int:
+    """Without a cache's pieces: what is kept splits a segment in one leap, and fills it unseen."""
+    return gauge.limit.used - (gauge.cache.split if gauge.cache else 0)
+
+
 class LimitRisk:
     """Follows one fit. A run that is full but flat is in no danger."""
 
@@ -68,9 +73,7 @@ class LimitRisk:
         steps, self._step = (self._step, step), step
         for name, gauge in self._gauges.items():
             if step > thresholds.SUSPICION:
-                # What is kept splits a segment in one leap, and then fills it unseen.
-                split = gauge.cache.split if gauge.cache else 0
-                self._climbs[name].note(step, gauge.limit.used - split)
+                self._climbs[name].note(step, level_of(gauge))
             if name in before and gauge is not before[name]:
                 self._needs[name].note(before[name], gauge, steps)
 

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from memguard.analysis.limit_risk import Standing
 from memguard.analysis.save_size import Saving
 from memguard.analysis.thresholds import BATCHES_BETWEEN_AGREEMENTS
 from memguard.measure.walk.roots import Subject
@@ -47,3 +48,4 @@ class Halt:
     save: bool = False  # memory is running out: write a checkpoint first
     leaks: tuple[Finding, ...] = ()  # those to raise an error for
     message: str = ""
+    danger: Standing | None = None  # the limit at stake, on the rank that saw it

@@ -62,7 +62,7 @@ class Notifier:
     def tell_of_limit(self, danger: Standing) -> None:
         history, device = self._history, danger.gauge.device
         if self.halts_at_limit:
-            self.halt = replace(self.halt or Halt(), save=True)
+            self.halt = replace(self.halt or Halt(), save=True, danger=danger)
         if device not in self._told.limits:
             self._told.limits.add(device)
             self._told.has_warned = True

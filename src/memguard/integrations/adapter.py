@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn, Protocol
 
-from memguard.analysis.thresholds import BATCHES_BETWEEN_AGREEMENTS
+from memguard.analysis.thresholds import BATCHES_BETWEEN_AGREEMENTS, Rules
 from memguard.errors import LeakError, LimitError, RestartError
 from memguard.guard.faults import Faults
 from memguard.guard.fit import Fit, Halt
@@ -19,13 +19,12 @@ from memguard.integrations.options import Configured
 from memguard.integrations.ranks import torch_ranks
 from memguard.integrations.restart.point import DECLINED, EXIT_STATUS
 from memguard.integrations.restart.restarter import Restarter, Resumable, SaveError
+from memguard.integrations.stops import follows_an_earlier_stop
 from memguard.measure.walk.roots import Subject
 from memguard.records import Outcome
 
 _AGREEING = "agreeing with the other ranks"
 _UNSAVED = "the run stops unsaved"
-
-_stopped_at_the_limit: set[object] = set()  # in which process, and which test
 
 
 class Controls(Protocol):
@@ -120,7 +119,7 @@ class Adapter(Configured):
             self._save(controls)
         _raise_for(halt)
         if halt.save and not self._has_stopped:
-            self._raise_if_stopped_before()
+            self._raise_if_stopped_before(halt, controls)
         self._has_stopped = True
         controls.stop(at_once=halt.save)
         return True
@@ -131,16 +130,16 @@ class Adapter(Configured):
             return False
         return not _on_any_rank(controls, not (self._monitor and self._monitor.can_end_the_pass))
 
-    def _raise_if_stopped_before(self) -> None:
+    def _raise_if_stopped_before(self, halt: Halt, controls: Controls) -> None:
         """Or a search would go on to score trials that took a step or two."""
-        program = os.getpid(), os.environ.get("PYTEST_CURRENT_TEST")
-        if program in _stopped_at_the_limit:
+        rules = Rules(min_growth=self.config.min_growth)
+        had_no_room = halt.danger is not None and follows_an_earlier_stop(halt.danger, rules)
+        if _on_any_rank(controls, had_no_room):
             self._abandon()
             raise LimitError(
                 "memguard: this fit has no room to finish, and an earlier one was already "
                 "stopped at the limit"
             )
-        _stopped_at_the_limit.add(program)
 
     def _obey_in_validation(self, controls: Controls) -> bool:
         """Returns whether the pass must end here. Ranks may differ in batches, so cannot agree."""
@@ -271,7 +270,7 @@ def _among_ranks(own: Halt | None, on_any_rank: Callable[[bool], bool]) -> Halt 
     own = own or Halt()
     save, fail = on_any_rank(own.save), on_any_rank(bool(own.message))
     elsewhere = "memguard: a leak was confirmed on another rank" if fail else ""
-    return Halt(save, own.leaks, own.message or elsewhere)
+    return replace(own, save=save, message=own.message or elsewhere)
 
 
 def _raise_for(halt: Halt) -> None:
