@@ -66,7 +66,8 @@ def _holder_in_source(resolver: Resolver, route: Route, trail: Trail) -> tuple[S
     owners: list[str] = []
     scope = resolver.roots.scopes.get(route[0])
     is_variable = len(route) == 1 or all(name != route[0] for name, _ in resolver.roots.reserved)
-    first_name = 0 if is_variable else 1  # the program has its own word for "model"
+    is_in_a_method = len(route) > 1 and paths.names(route[:1]) == ["self"]
+    first_name = int(is_in_a_method or not is_variable)  # the program has its own word for "model"
     for depth, objects in enumerate(trail[:-1], start=1):
         for obj in objects[:1]:
             if function := next(filter(None, map(_function_of, objects[:2])), None):

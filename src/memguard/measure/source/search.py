@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from memguard.measure.source.holder import Match, Sought
@@ -82,8 +82,9 @@ def find_store(
     liveness = Liveness(program, running) if running else None
     if calls:
         return _choose(_live(_registrations(program, holder, calls, phase), liveness), owners)
+    on_the_stack = running.functions if running else ()
     levels = [
-        (n, _live(_stores(program, holder, n, phase), liveness))
+        (n, _live(_stores(program, holder, n, phase, on_the_stack), liveness))
         for n in reversed(range(len(names)))
     ]
     if not owners:
@@ -113,8 +114,12 @@ def _live(candidates: Iterable[Store], liveness: Liveness | None) -> list[Store]
     return [c for c in alive if c in called or c.force > Force.FEEDS]
 
 
-def _stores(program: Program, holder: Sought, level: int, phase: Phase | None) -> Iterator[Store]:
+def _stores(
+    program: Program, holder: Sought, level: int, phase: Phase | None, on_the_stack: Collection[str]
+) -> Iterator[Store]:
     for file, write in program.writes_through(holder.names[level], lambda file: file.writes):
+        if write.builds and write.scope.name not in on_the_stack:
+            continue
         if match := holder.match(write, level, file.names):
             fit = file.phases.fit(write.scope, write.line, phase)
             # What fills a holder once, before the loop, is not what makes it grow.

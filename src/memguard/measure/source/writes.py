@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 from memguard.measure.source.names import (
@@ -64,6 +64,7 @@ class Write:
     line: int
     scope: Scope
     rebinds: bool = False  # it replaces the target instead of changing it
+    builds: bool = field(default=False, kw_only=True)  # a constructor fills its own object
 
 
 @dataclass(frozen=True)
@@ -141,6 +142,8 @@ def _writes(
             yield Write(target, force, line_of(place), scope, rebinds)
         elif force is Force.ADDS and _is_class_attribute(names, target):
             yield Write(target, Force.SETS_UP, line_of(place), scope)
+        elif force >= Force.ACCUMULATES:
+            yield Write(target, Force.USES, line_of(place), scope, builds=True)
 
 
 def _is_class_attribute(names: Names, target: Reference) -> bool:
