@@ -33,6 +33,16 @@ def test_arrays_are_called_arrays():
     assert "7 arrays" in finding.evidence
 
 
+def test_a_list_that_one_hook_fills_is_not_put_down_to_registering():
+    def attach(net):
+        seen = []
+        net.register_forward_hook(lambda *call: seen.append(call[-1].detach()))
+        return net
+
+    net = attach(torch.nn.Linear(1, 1024))
+    assert "clear the list" in finding_of(net, lambda: net(torch.ones(1024, 1))).help
+
+
 def test_detach_is_not_advised_for_tensors_that_outweigh_their_graphs():
     net, kept = torch.nn.Linear(1, 1024), []
     finding = finding_of(net, lambda: kept.append(net(torch.ones(1024, 1))))

@@ -117,7 +117,7 @@ def holder_remedy(cause: Cause, when: str) -> str:
         )
     if passes_through(cause, "Gcf"):
         return "call plt.close(figure) once each figure is saved or logged"
-    if passes_through(cause, "_hooks"):
+    if any(route[-1].endswith("_hooks") for route in cause.routes):  # and not what one keeps
         return "register the hook once, or call remove() on the handle that registering returns"
     if type_name in ("ModuleList", "ModuleDict", "Sequential"):
         return "modules are added without end: reuse one, or merge and remove the old ones"
