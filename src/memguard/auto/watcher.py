@@ -13,12 +13,16 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial, update_wrapper
+from typing import Any, NoReturn
 
 from memguard.analysis.thresholds import LOOKS_PER_SECOND
 from memguard.config import resolve_config
 from memguard.guard.program import Program
 from memguard.interpreter import turns
+from memguard.interpreter.memory_errors import failure_of
 from memguard.measure.user_code import is_user_file
 from memguard.reporting.log.folders import launched_ranks
 
@@ -41,6 +45,8 @@ class _Watcher:
         self._looking = _thread.allocate_lock()
         self._forks: set[int] = set()  # the threads that hold that lock for one
         atexit.register(self._end)
+        # A partial, since a function would bind as a method where a class keeps it.
+        sys.exit = update_wrapper(partial(self._exit, sys.exit), sys.exit)
         if sys.platform == "win32":
             _thread.start_new_thread(self._run, ())
             return
@@ -62,10 +68,17 @@ class _Watcher:
                 if is_running and self._program is not None:
                     self._program.look(is_importing=is_importing)
 
-    def _end(self) -> None:
+    def _exit(self, exit_: Callable[[Any], NoReturn], status: object = None, /) -> NoReturn:
+        """Hydra, and many a ``main``, catch an error only to print it and fail."""
+        error = sys.exc_info()[1]
+        if status not in (None, 0) and threading.get_ident() == self._main and failure_of(error):
+            self._end(error)
+        exit_(status)
+
+    def _end(self, error: BaseException | None = None) -> None:
         program, self._program = self._program, None
         if program is not None and self._looking.acquire(timeout=_LONGEST_WAIT):
-            program.end(getattr(sys, "last_value", None))
+            program.end(error or getattr(sys, "last_value", None))
 
     def _before_fork(self) -> None:
         is_ours = threading.get_ident() in turns.own_threads

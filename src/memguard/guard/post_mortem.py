@@ -92,6 +92,7 @@ class PostMortem:
                 )
                 for device in (walks[-1][0].memory if walks else ())
             },
+            history.timeline.observations[-1].reading if history.timeline.observations else None,
         )
         rows = Rows(failure, scene, reading, past)
         return history.with_task(death_of(rows, history.readings.phase, history.rank))
@@ -134,9 +135,13 @@ def _with_less_room(reading: Reading, size: int) -> Reading:
     return replace(reading, gauges=tuple(gauges))
 
 
-@atexit.register
-def _settle_the_doubt() -> None:
-    if _in_doubt and failure_of(_uncaught()):
+def settle_the_doubt(fatal: BaseException | None) -> None:
+    """``fatal`` is the error that the program ends with."""
+    if _in_doubt and failure_of(fatal):
         _tell(_in_doubt[-1])
+        _in_doubt.clear()
     elif _in_doubt:
         withdraw_deaths()
+
+
+atexit.register(lambda: settle_the_doubt(_uncaught()))

@@ -13,7 +13,7 @@ from memguard.guard.history import History
 from memguard.guard.monitor import Monitor
 from memguard.guard.notifier import Notifier
 from memguard.guard.position import Position
-from memguard.guard.post_mortem import is_unexplained, withdraw_deaths
+from memguard.guard.post_mortem import is_unexplained, settle_the_doubt, withdraw_deaths
 from memguard.interpreter.memory_errors import failure_of
 from memguard.measure.counters import reserve
 from memguard.measure.counters.process import anonymous_rss
@@ -87,7 +87,7 @@ class Program:
             console.say(str(warning))
 
     def end(self, error: BaseException | None) -> None:
-        """``error`` is the one that nothing caught."""
+        """``error`` is the one that the program ends with."""
         reserved, history = reserve.release(), self._history
         with history.faults.contain("watching"):
             if error and failure_of(error):
@@ -96,6 +96,7 @@ class Program:
                 if is_unexplained(error):
                     withdraw_deaths()
                     self._cycle.observe_death(error, reserved)
+                settle_the_doubt(error)
             elif self._began_at is not None and self._silence.holds(now := self._clock()):
                 # A function's variables are gone by now, which would read as growth that ended.
                 resident = anonymous_rss(self._process)
