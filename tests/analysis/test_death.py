@@ -118,6 +118,13 @@ def test_a_fragmented_heap_is_said_once_it_is_much_of_the_limit(free, is_said):
     assert sum(part.bytes for part in death.holds) == used
 
 
+def test_a_statement_after_the_training_is_not_given_its_batch():
+    scene = {"activity": Activity.OTHER, "in_step": frozenset(), "inputs": ()}
+    death = die(holder("rows", 1), asked=30, past=Past(batches=[SAME]), **scene)
+    assert (death.cause, death.batch) == ("step", "")
+    assert "pieces" in death.help[0]
+
+
 def test_what_it_held_adds_up_to_what_the_limit_counts():
     card = Card(split=GIB, others=((77, 2 * GIB),))
     death = die(activations(9), holder("data", 7.5), card=card)

@@ -19,8 +19,11 @@ ROOM = """
         resource.setrlimit(resource.RLIMIT_DATA, (most, most if hard else resource.RLIM_INFINITY))
 """
 TRAINING = """
-    import memguard, torch
+    import ctypes, memguard, torch
     from torch import nn
+
+    # As on a card, a freed block is free. glibc's heap loses up to half of them, by chance.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD := -3, 65536)
 
     def mlp(width, depth):
         blocks = (nn.Sequential(nn.Linear(width, width), nn.ReLU()) for _ in range(depth))
@@ -175,6 +178,56 @@ def test_an_error_that_is_caught_is_no_death():
     assert int(done.stdout) < 65536
     assert "out of memory" not in done.stderr
     assert memguard.load_report("memguard_logs").death is None
+
+
+def death_under_the_command(folder, program):
+    write_script(folder, ROOM + "    import time, numpy as np\n    leave_room(300)" + program)
+    done = memguard_run(folder, "train.py")
+    return done, memguard.load_report(folder / "memguard_logs").death
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_a_handler_that_only_fails_the_program_does_not_save_it(tmp_path, status):
+    program = f"""
+    try:
+        np.ones(2**30)
+    except MemoryError:
+        sys.exit({status})
+    """
+    done, death = death_under_the_command(tmp_path, program)
+    assert (done.returncode, done.stderr.count("memguard: out of memory")) == (status, status)
+    assert bool(death) == bool(status)
+
+
+def test_a_comprehension_whose_list_is_freed_by_the_error(tmp_path):
+    program = """
+    images = [np.ones(300_000, "u1") for _ in range(9000) if not time.sleep(0.001)]
+    """
+    done, death = death_under_the_command(tmp_path, program)
+    assert (death.cause, "comprehension" in death.headline) == ("kept", True), done.stderr
+
+
+def test_a_copy_whose_error_gives_no_size(tmp_path):
+    program = """
+    table = np.ones(180 * 2**20, "u1")
+    table.tobytes()
+    """
+    done, death = death_under_the_command(tmp_path, program)
+    assert (death.cause, death.requested_bytes) == ("copy", None), done.stderr
+
+
+def test_a_dataset_that_loads_everything_in_its_constructor(tmp_path):
+    program = """
+    class Images:
+        def __init__(self):
+            self.items = {}
+            for number in range(999):
+                self.items[number] = np.arange(2**19)
+
+    Images()
+    """
+    done, death = death_under_the_command(tmp_path, program)
+    assert death.help[0].startswith(f"at {death.location}, do not hold"), done.stderr
 
 
 def test_it_is_explained_with_no_memory_left_and_no_limit_to_lift(tmp_path):

@@ -103,9 +103,7 @@ def _model(rows: Rows) -> Iterator[str]:
 
 def _step(rows: Rows) -> Iterator[str]:
     scene, saved = rows.scene, rows.saved_for_backward
-    if scene.activity is Activity.OTHER and not (
-        saved or scene.training.trained or rows.past.steps
-    ):
+    if not (rows.is_in_a_step or rows.batch):
         yield "one statement needs more memory than is free"
         pieces = max(2, math.ceil(rows.step_needs / max(1, rows.room_for_a_step)))
         yield f"work in {pieces:,} or more pieces, or in a smaller type, and keep only the results"
@@ -164,7 +162,10 @@ def _share_that_fits(rows: Rows) -> float:
 def _kept(rows: Rows) -> Iterator[str]:
     unnamed, largest = rows.unnamed_entry, max(rows.kept, key=lambda p: p[1], default=None)
     part = next((each for each in rows.kept if largest and explains(each[1], largest[1])), None)
-    if unnamed and not (part and part[1] > rows.unnamed):
+    if rows.released:
+        yield f"a result in the making, such as a comprehension's list, took {size(rows.released)}"
+        yield phrases.STREAM
+    elif unnamed and not (part and part[1] > rows.unnamed):
         cause = unnamed.cause
         place = "where no variable of yours holds it" if cause.is_native else cause.place
         yield f"{size(cause.retained)} piled up {place}"
@@ -179,6 +180,8 @@ def _kept(rows: Rows) -> Iterator[str]:
 def _kept_by(part: Part, rows: Rows) -> Iterator[str]:
     (holding, held), entry = part, rows.entry_for(part[0])
     name, usage = _name(part), rows.scene.usages.get(holding.route, Usage())
+    if entry and entry.cause.holder and len(entry.cause.largest.route) > len(holding.route):
+        name = paths.readable(entry.cause.holder)  # the part of it that was seen to grow
     yield f"{name} holds {size(held)}" + ", which piled up" * rows.has_piled_up(holding)
     at = _at((entry.cause.usage.location if entry else None) or usage.location)
     if known := phrases.FOR_OWNER.get(holding.owner):
@@ -208,7 +211,7 @@ def _copy(rows: Rows) -> Iterator[str]:
         if original[0].entries:
             yield f"allocate the result once and fill it as you go, in place of {name}"
         else:
-            yield f"change {name} in place or a piece at a time, or make it in its final type"
+            yield f"change {name} in place, work on a piece at a time, or make it in its final type"
         return
     copies = [part for part in rows.copies if part[0].route[0].isidentifier()]
     if activity is Activity.COPYING:

@@ -30,6 +30,8 @@ def cause_of(rows: Rows) -> DeathCause:
     is_building_alone = activity is Activity.BUILDING and not explains(_movable(rows), room)
     if is_building_alone or (rows.gauge and rows.model_needs > room):
         return DeathCause.MODEL
+    if rows.released:
+        return DeathCause.KEPT
     if copied(rows) or (activity in _MAKING_A_COPY and not has_grown):
         return DeathCause.COPY
     return _what_is_new(rows) or _what_is_largest(rows)
@@ -54,7 +56,9 @@ def copied(rows: Rows) -> Part | None:
     for holding, size in rows.kept:
         is_read = not rows.scene.statement.reads.isdisjoint(paths.names(holding.route)[-1:])
         is_alike = KEEPS_PACE * size <= rows.requested <= TRUST * size
-        is_large = explains(size + rows.requested, room_for_the_model(rows) + rows.hidden)
+        if not rows.requested:  # much is free, so whatever it asked for was large
+            is_alike = explains(rows.free, size) and not rows.has_piled_up(holding)
+        is_large = explains(size + rows.wanted, room_for_the_model(rows) + rows.hidden)
         if is_read and is_alike and is_large and not rows.is_being_extended(holding):
             return holding, size
     return None

@@ -36,6 +36,7 @@ class Past:
     batches: Sequence[BatchHistory] = ()  # with the latest that was drawn, and the one before
     workers: Sequence[Worker] = ()
     baselines: Mapping[str, int] = field(default_factory=dict)  # the least that no walk could size
+    reading: Reading | None = None  # the last one
 
 
 def gauge_of(failure: Failure, reading: Reading) -> Gauge | None:
@@ -128,6 +129,14 @@ class Rows:
     def saved_for_backward(self) -> int:
         return sum(min(size, holding.graph_size) for holding, size in self._parts[DeathCause.STEP])
 
+    @cached_property
+    def is_in_a_step(self) -> bool:
+        """And not in a statement before or after the training."""
+        parts = parts_of(self.scene.census.holdings)
+        graphs = sum(min(size, holding.graph_size) for holding, size in parts)
+        has_graph = graphs > 0 and explains(graphs, graphs + self.wanted)
+        return self.scene.activity is not Activity.OTHER or self.past.steps > 0 or has_graph
+
     @property
     def step_needs(self) -> float:
         """The layers that it did not reach would have added their own."""
@@ -148,7 +157,8 @@ class Rows:
             if history.latest and any(s[: len(history.latest)] == history.latest for s in shapes):
                 return history
         latest = histories[0] if histories else BatchHistory()
-        is_the_input = not inputs or any(set(shape) & set(latest.latest[:1]) for shape in inputs)
+        shares_a_length = any(set(shape) & set(latest.latest[:1]) for shape in inputs)
+        is_the_input = shares_a_length if inputs else self.is_in_a_step
         return latest if is_the_input else BatchHistory()
 
     @property
@@ -183,6 +193,20 @@ class Rows:
     def unnamed(self) -> int:
         """Of that entry. This walk starts from more frames, and may have named some of it."""
         return min(self.unnamed_entry.cause.retained, self.hidden) if self.unnamed_entry else 0
+
+    @property
+    def released(self) -> int:
+        """The unfinished result of the failed statement, such as a comprehension's list.
+
+        No frame holds that, so it was freed as the error was raised. It counts if it was much.
+        """
+        before, device = self.past.reading, self.device
+        if self.is_in_a_step or before is None or device not in before.memory:
+            return 0
+        fall = before.allocated(device) - self.reading.allocated(device)
+        size = max(fall, self.free - self.wanted)
+        is_much = size > UNEVENNESS * self.requested and explains(size, self.free)
+        return size if is_much and explains(size, size_of(self.kept)) else 0
 
     @cached_property
     def unnamed_entry(self) -> Entry | None:
@@ -272,15 +296,18 @@ class Rows:
         """
         if self.device != HOST or self.gauge is None:
             return self.card.split
-        free = self.reading.slack.get(HOST, 0) - self.reading.pinned_cache
-        free = min(free, self.reading.charged(HOST) - self.scene.census.totals.get(HOST, 0))
-        return free if explains(free, self.gauge.limit.used) else 0
+        now, named = self.reading, self.scene.census.totals.get(HOST, 0)
+        free = min(now.slack.get(HOST, 0) - now.pinned_cache, now.charged(HOST) - named)
+        if not self.is_in_a_step:  # it may be what the error has just freed
+            free = min(free, (self.past.reading or now).slack.get(HOST, 0))
+        in_use = max(named, now.allocated(HOST) - self.past.baselines.get(HOST, 0))
+        return free if explains(free, free + in_use) else 0
 
     @property
     def is_fragmented(self) -> bool:
         """On the host, a kill or a ``MemoryError`` does not say what was asked for."""
         asked = self.wanted if self.device == HOST else self.requested
-        return 0 < asked <= self.in_pieces
+        return 0 < asked <= self.in_pieces and not self.released
 
     @property
     def unexplained(self) -> int:
