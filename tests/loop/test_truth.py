@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+import memguard
+from tests.findings import the_finding
 from tests.programs import TORCH, result_of, write_program
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's counters")
@@ -91,3 +93,21 @@ def test_a_buffer_whose_pages_fill_is_bounded_and_no_allocators_cache():
     watch(lambda step: replay[step].fill(1))
     """)
     assert [each[:3] for each in found] == [["holder-growth", "bounded", "replay"]]
+
+
+def test_lists_under_a_fixed_set_of_keys_outgrow_the_bound_of_their_slots():
+    by_label = {label: [] for label in range(49)}
+    with memguard.watch(None, log_dir=None) as guard:
+        for _ in guard.epochs(range(9)):
+            for label in range(50):
+                by_label.setdefault(label, []).append(b"x" * 50_000 + bytes([label]))
+    assert the_finding(guard).holder.startswith("by_label")
+
+
+def test_batches_that_get_larger_in_each_epoch_are_no_leak():
+    np = pytest.importorskip("numpy")
+    with memguard.watch(None, log_dir=None) as guard:
+        for epoch in guard.epochs(range(10)):
+            for batch in (np.ones((epoch + 1) * 2**20, "u1") for _ in range(3)):
+                batch.sum()
+    assert guard.report.findings == []

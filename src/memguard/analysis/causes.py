@@ -18,7 +18,7 @@ from memguard.analysis.growing_holders import Group, counted
 from memguard.analysis.in_libraries import with_search
 from memguard.analysis.ledger import Ledger, bytes_per_unit
 from memguard.analysis.model_growth import growing_parts
-from memguard.analysis.thresholds import SHARE_THAT_EXPLAINS, SUSPICION, explains
+from memguard.analysis.thresholds import LEEWAY, SHARE_THAT_EXPLAINS, SUSPICION, explains
 from memguard.analysis.timeline import Growth, Levels, growth_of
 from memguard.records import HOST, Phase
 from memguard.records.observations import Clues, Holding, Reading, Usage
@@ -227,12 +227,18 @@ class Causes:
         return self._with_source(cause)
 
     def _with_slots(self, holding: Holding) -> Holding:
-        """Items that get more, in a container that does not, are filling its slots."""
+        """Items that get more, in a container that does not, are filling its slots.
+
+        That expires once they grow without getting more.
+        """
         above = self._last.holdings.get(holding.route[:-1])
         if above is None or holding.route[-1] != ANY_ITEM:
             return holding
         has_grown = counted(self._ledger, [above], holders.entries).rises
-        return holding if has_grown else replace(holding, slots=above.entries)
+        walked = (o.holdings.get(holding.route) for o in self._ledger.series if o.census)
+        as_many = [each.size for each in walked if each and each.count == holding.count]
+        has_expired = bool(as_many) and as_many[-1] > (1 + LEEWAY) * as_many[0]
+        return holding if has_grown or has_expired else replace(holding, slots=above.entries)
 
     def _with_source(self, cause: Cause) -> Cause:
         routes: Sequence[Route] = (cause.largest.route, *cause.routes)
