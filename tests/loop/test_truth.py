@@ -96,12 +96,13 @@ def test_a_buffer_whose_pages_fill_is_bounded_and_no_allocators_cache():
 
 
 def test_lists_under_a_fixed_set_of_keys_outgrow_the_bound_of_their_slots():
-    by_label = {label: [] for label in range(49)}
+    by_label = {label: [b"x" * 50_000 + bytes([label])] for label in range(49)}
     with memguard.watch(None, log_dir=None) as guard:
         for _ in guard.epochs(range(9)):
             for label in range(50):
                 by_label.setdefault(label, []).append(b"x" * 50_000 + bytes([label]))
-    assert the_finding(guard).holder.startswith("by_label")
+    finding = the_finding(guard)
+    assert (finding.holder, finding.status, finding.bound) == ("by_label[*]", "confirmed", "")
 
 
 def test_batches_that_get_larger_in_each_epoch_are_no_leak():

@@ -22,8 +22,9 @@ def finding_of(entry: Entry, rank: int = 0, fix_hints: tuple[str, ...] = ()) -> 
         size = cause.bound.size
         bound = cause.bound.words
         if size is not None and size < math.inf:
-            is_too_large = entry.status is not Status.BOUNDED
-            bound += f", about {format_bytes(size)}" + ", but the limit comes first" * is_too_large
+            bound += f", about {format_bytes(size)}"
+            if entry.status is not Status.BOUNDED:  # it lies beyond the limit, or has been passed
+                bound = f"{bound}, but the limit comes first" if cause.to_come else ""
     return Finding(
         kind=kind.KIND,
         status=entry.status,

@@ -107,8 +107,8 @@ def find_writes(names: Names) -> Iterator[Write]:
                 for target in names.resolve(node.value, scope):
                     yield Write(target, Force.FEEDS, line_of(node.value), scope)
         elif isinstance(node, ast.For):
-            for place in (each for each in ast.walk(node.target) if isinstance(each, ast.Name)):
-                yield from _writes(names, place, scope, Force.REBINDS, rebinds=True)
+            for name in (each for each in ast.walk(node.target) if isinstance(each, ast.Name)):
+                yield from _writes(names, name, scope, Force.REBINDS, rebinds=True)
         else:
             for place, value in assignments(node):
                 yield from _assignment_writes(names, place, value, scope)
