@@ -34,6 +34,8 @@ PROGRAMS = {
     "unedited inference": ("unedited", "plain.inference", 1000, None),
     "2,000 epochs of 10 ms": ("short_epochs", "plain.full_batch", 2000, None),
     "twenty small trials": ("search", "with_lightning.trial", 2, None),
+    "a long dense network": ("with_callback", "with_lightning.dense", 150, None),
+    "a long DQN": ("with_callback", "with_lightning.dqn", 320, None),
     "a leak, Lightning": ("with_leak", "with_lightning.leaking", 30, None),
     "a leak, Keras": ("with_leak", "with_keras.leaking", 30, None),
 }
