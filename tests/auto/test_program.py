@@ -97,3 +97,18 @@ def test_data_is_loaded_quietly_and_growth_after_the_fit_is_seen(tmp_path):
     assert "LeakWarning" not in done.stderr
     assert {note.holder: note.status for note in report.notes}["results"] == "suspected"
     assert "no leak found" not in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="earlier ones never warn of a fork")
+@pytest.mark.parametrize("has_a_thread", [False, True])
+def test_a_fork_is_warned_of_only_for_the_programs_own_threads(tmp_path, has_a_thread):
+    program = f"""
+    import os, threading, time
+    for is_second in (False, True):
+        if is_second and {has_a_thread}:
+            threading.Thread(target=time.sleep, args=(1,)).start()
+        os.fork() or os._exit(0)
+        time.sleep(0.6)
+    """
+    write_script(tmp_path, program)
+    assert ("multi-threaded" in memguard_run(tmp_path, "train.py").stderr) == has_a_thread

@@ -25,7 +25,7 @@ PLACES = [
     "measure.source.program._read",
     "fixes.spill.segments._write",
     "reporting.log.writer._lines",
-    "reporting.console._encodable",
+    "reporting.console.encodable",
 ]
 
 

@@ -9,14 +9,16 @@ from __future__ import annotations
 import _thread
 import atexit
 import os
+import re
 import signal
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, update_wrapper
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from memguard.analysis.thresholds import LOOKS_PER_SECOND
 from memguard.config import resolve_config
@@ -27,6 +29,14 @@ from memguard.measure.user_code import is_user_file
 from memguard.reporting.log.folders import launched_ranks
 
 _LONGEST_WAIT = 2.0  # seconds, for a look to end
+# From 3.12 Python warns of a fork in a process with threads, and would count this one.
+_NO_WARNING_OF_THREADS = (
+    "ignore",
+    re.compile("This process .* is multi-threaded"),
+    DeprecationWarning,
+    None,
+    0,
+)
 
 _watchers: list[_Watcher] = []
 
@@ -44,6 +54,7 @@ class _Watcher:
         self._main = main
         self._looking = _thread.allocate_lock()
         self._forks: set[int] = set()  # the threads that hold that lock for one
+        self._forked_at = 0.0
         atexit.register(self._end)
         # A partial, since a function would bind as a method where a class keeps it.
         sys.exit = update_wrapper(partial(self._exit, sys.exit), sys.exit)
@@ -64,6 +75,8 @@ class _Watcher:
         while self._program is not None:
             _sleep(1 / LOOKS_PER_SECOND)
             with self._looking, suppress(MemoryError):
+                if time.monotonic() > self._forked_at + 1 / LOOKS_PER_SECOND:
+                    _warn_of_threads_again()
                 is_running, is_importing = _state_of(self._main)
                 if is_running and self._program is not None:
                     self._program.look(is_importing=is_importing)
@@ -84,18 +97,31 @@ class _Watcher:
         is_ours = threading.get_ident() in turns.own_threads
         if not is_ours and self._program and self._looking.acquire(timeout=_LONGEST_WAIT):
             self._forks.add(threading.get_ident())
+            if sys.version_info >= (3, 12) and threading.active_count() == 1:
+                _filters().insert(0, _NO_WARNING_OF_THREADS)  # it may come after our last hook
 
     def _after_fork(self) -> None:
         if threading.get_ident() in self._forks:
             self._forks.remove(threading.get_ident())
+            self._forked_at = time.monotonic()
             self._looking.release()
 
     def _forget(self) -> None:
         self._program = None
         turns.own_threads.clear()
+        _warn_of_threads_again()
 
 
 _sleep = time.sleep  # the real one, whatever the program patches
+
+
+def _filters() -> list[object]:
+    return cast("list[object]", warnings.filters)
+
+
+def _warn_of_threads_again() -> None:
+    while _NO_WARNING_OF_THREADS in (filters := _filters()):
+        filters.remove(_NO_WARNING_OF_THREADS)
 
 
 def _state_of(thread: int) -> tuple[bool, bool]:
