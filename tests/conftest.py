@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from memguard.guard.budget import OF_THIS_PROCESS
+from memguard.measure import user_code
 from memguard.records.units import MIB
 from tests.gpu.cuda import describe_cuda, has_cuda, provide_cuda, why_no_cuda
 
@@ -55,6 +56,17 @@ def _no_earlier_garbage(_collect_garbage):
 def _own_budget():
     """Each test stands for a process of its own."""
     OF_THIS_PROCESS.reset()
+
+
+@pytest.fixture(autouse=True)
+def _own_modules(request, monkeypatch):
+    """The other files of tests are no part of this one's program, to be walked and searched."""
+    everything = user_code.user_modules
+
+    def is_own(module):
+        return module is request.module or ".test_" not in vars(module).get("__name__", "")
+
+    monkeypatch.setattr(user_code, "user_modules", lambda: list(filter(is_own, everything())))
 
 
 @pytest.fixture(autouse=True)
