@@ -53,6 +53,7 @@ def test_every_example_is_run_here():
 
 
 @needs("lightning", "sklearn")
+@pytest.mark.slow
 @pytest.mark.recent_torch
 class TestDemo:
     @pytest.fixture(scope="class")

@@ -164,6 +164,7 @@ def test_the_wheel_has_nothing_that_python_or_a_framework_would_load_unasked(whe
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("package", "absent"),
     [
@@ -183,7 +184,8 @@ def test_either_lightning_package_is_enough(wheel, tmp_path, package, absent):
     assert "pip install keras" in environment.import_error("memguard.keras")
 
 
-@pytest.mark.parametrize("backend", first_only("tensorflow", "jax"))
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
 def test_keras_with_one_backend_is_enough(wheel, tmp_path, backend):
     require("keras", backend)
     others = tuple(name for name in KERAS if not name.startswith(("keras", backend)))
