@@ -71,7 +71,7 @@ def test_it_is_read_beside_a_thread_that_does_other_things():
 def test_a_tuple_that_is_being_built_is_never_listed():
     def items():
         yield []
-        listed.extend(list_tracked(10_000, young_only=False).objects)
+        listed.extend(list_tracked(10_000, young_only=False)[0])
         yield from range(20)
 
     listed = []

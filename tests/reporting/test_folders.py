@@ -46,5 +46,6 @@ def test_without_a_group_the_rendezvous_names_it(name_on):
     ],
 )
 def test_a_rank_is_known_from_its_launcher(monkeypatch, variables, expected):
-    monkeypatch.setattr("os.environ", variables)
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"):
+        monkeypatch.setenv(name, variables.get(name, ""))
     assert folders.launched_ranks() == expected
