@@ -112,3 +112,14 @@ def test_a_fork_is_warned_of_only_for_the_programs_own_threads(tmp_path, has_a_t
     """
     write_script(tmp_path, program)
     assert ("multi-threaded" in memguard_run(tmp_path, "train.py").stderr) == has_a_thread
+
+
+def test_sys_exit_still_pickles_and_binds_to_no_class(tmp_path):
+    program = """
+    import pickle, sys
+    class Job:
+        end = pickle.loads(pickle.dumps(sys.exit))
+    Job().end(3)
+    """
+    write_script(tmp_path, program)
+    assert memguard_run(tmp_path, "train.py").returncode == 3

@@ -15,16 +15,14 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial, update_wrapper
-from typing import Any, NoReturn, cast
+from typing import cast
 
 from memguard.analysis.thresholds import LOOKS_PER_SECOND
+from memguard.auto.exits import listen_for_fatal_errors
 from memguard.config import resolve_config
 from memguard.guard.program import Program
 from memguard.interpreter import turns
-from memguard.interpreter.memory_errors import failure_of
 from memguard.measure.user_code import is_user_file
 from memguard.reporting.log.folders import launched_ranks
 
@@ -56,8 +54,7 @@ class _Watcher:
         self._forks: set[int] = set()  # the threads that hold that lock for one
         self._forked_at = 0.0
         atexit.register(self._end)
-        # A partial, since a function would bind as a method where a class keeps it.
-        sys.exit = update_wrapper(partial(self._exit, sys.exit), sys.exit)
+        listen_for_fatal_errors(self._hear_of_exit)
         if sys.platform == "win32":
             _thread.start_new_thread(self._run, ())
             return
@@ -81,12 +78,9 @@ class _Watcher:
                 if is_running and self._program is not None:
                     self._program.look(is_importing=is_importing)
 
-    def _exit(self, exit_: Callable[[Any], NoReturn], status: object = None, /) -> NoReturn:
-        """Hydra, and many a ``main``, catch an error only to print it and fail."""
-        error = sys.exc_info()[1]
-        if status not in (None, 0) and threading.get_ident() == self._main and failure_of(error):
+    def _hear_of_exit(self, error: BaseException) -> None:
+        if threading.get_ident() == self._main:  # elsewhere it ends only that thread
             self._end(error)
-        exit_(status)
 
     def _end(self, error: BaseException | None = None) -> None:
         program, self._program = self._program, None
