@@ -118,6 +118,14 @@ def test_a_fragmented_heap_is_said_once_it_is_much_of_the_limit(free, is_said):
     assert sum(part.bytes for part in death.holds) == used
 
 
+def test_room_that_the_process_never_had_is_not_taken_for_a_freed_result():
+    """An unseen limit refused it."""
+    gauge = Gauge("machine", "cpu", Limit("machine", 64 * GIB, GIB))
+    reading = Reading(0, {"cpu": Memory(GIB, GIB, GIB)}, gauges=(gauge,))
+    rows = Rows(Failure(Shortage.HOST, GIB), Scene(), reading, Past(reading=reading))
+    assert "in the making" not in death_of(rows).headline
+
+
 def test_a_statement_after_the_training_is_not_given_its_batch():
     scene = {"activity": Activity.OTHER, "in_step": frozenset(), "inputs": ()}
     death = die(holder("rows", 1), asked=30, past=Past(batches=[SAME]), **scene)

@@ -77,7 +77,8 @@ class PostMortem:
     def _death(self, failure: Failure, scene: Scene, reading: Reading) -> Death:
         history, gauge = self._history, gauge_of(failure, reading)
         standings = () if self._fit.is_timed else history.limits.risk.standings()
-        walks = [(o.reading, o.census) for o in history.timeline.observations if o.census]
+        observations = history.timeline.observations
+        walks = [(o.reading, o.census) for o in observations if o.census]
         past = Past(
             [entry for each in History.alive() for entry in each.tracker.entries],
             0 if self._fit.is_timed else self._position.batches.done,
@@ -92,7 +93,7 @@ class PostMortem:
                 )
                 for device in (walks[-1][0].memory if walks else ())
             },
-            history.timeline.observations[-1].reading if history.timeline.observations else None,
+            observations[-1].reading if observations and failure is not _KILL else None,
         )
         rows = Rows(failure, scene, reading, past)
         return history.with_task(death_of(rows, history.readings.phase, history.rank))

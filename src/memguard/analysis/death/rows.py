@@ -36,7 +36,7 @@ class Past:
     batches: Sequence[BatchHistory] = ()  # with the latest that was drawn, and the one before
     workers: Sequence[Worker] = ()
     baselines: Mapping[str, int] = field(default_factory=dict)  # the least that no walk could size
-    reading: Reading | None = None  # the last one
+    reading: Reading | None = None  # the last one before an error
 
 
 def gauge_of(failure: Failure, reading: Reading) -> Gauge | None:
@@ -201,10 +201,15 @@ class Rows:
         No frame holds that, so it was freed as the error was raised. It counts if it was much.
         """
         before, device = self.past.reading, self.device
-        if self.is_in_a_step or before is None or device not in before.memory:
+        if (
+            self.is_in_a_step
+            or before is None
+            or device not in before.memory.keys() & self.reading.memory
+        ):
             return 0
+        now = self.reading.memory[device]
         fall = before.allocated(device) - self.reading.allocated(device)
-        size = max(fall, self.free - self.wanted)
+        size = max(fall, min(self.free - self.wanted, (now.peak or 0) - now.resident))
         is_much = size > UNEVENNESS * self.requested and explains(size, self.free)
         return size if is_much and explains(size, size_of(self.kept)) else 0
 
