@@ -112,7 +112,12 @@ def _largest(holdings: Mapping[Route, Holding]) -> Variable | None:
     found = _most_grown({}, holdings)
     if found is None:
         return None
-    return Variable(paths.spell([found.route]).removeprefix(_SPAWNED_MAIN), found.size)
+    # A dataset may be a list of its rows, and keep the bulk in an attribute.
+    attributes = (
+        h for route, h in holdings.items() if route[:-1] == found.route and route[-1][:1] == "."
+    )
+    largest = next((each for each in attributes if 2 * each.size > found.size), found)
+    return Variable(paths.spell([largest.route]).removeprefix(_SPAWNED_MAIN), largest.size)
 
 
 def _with_variables(
