@@ -220,23 +220,28 @@ class Tracker:
                 left = max(this.after, this.before - (1 + thresholds.FIX_RESIDUE) * pile)
                 levels.append((this.at, left))
         (then, first), (now, last) = levels[-self._rules.patience - 1 :][0], levels[-1]
-        others = sum(
-            other.cause.growth_between(then, now)
-            for other in self.entries
-            if other.serial != entry.serial
-            and other.cause.grows
-            and other.cause.row is not Row.SLACK
-            and other.status not in (Status.FIXED, Status.SETTLED)
-        )
-        unfixed = cause.growth_between(then, now)
-        residue = thresholds.FIX_RESIDUE * unfixed
         allocated = {each.at: each.allocated for each in entry.rounds}
+        others = self._others_growth(entry, then, now, allocated[now] - allocated[then])
+        unfixed = cause.growth_between(then, now)
+        # Only the next round shows whether what this one took has stayed away.
+        untried = cause.growth_between(levels[-2][0], now) if levels[1:] else 0
+        untried = max(0, untried - (cause.trend.per_rise or cause.retained))
+        residue = thresholds.FIX_RESIDUE * (unfixed - untried)
         if allocated[now] - allocated[then] - others <= residue and cause.row is Row.HOLDER:
             residue = max(residue, self._rules.resident_floor)  # the rest may be creep
         if last - first - others <= residue:
             return Status.FIXED if len(levels) > SUSPICION else entry.status
         has_lapsed = unfixed >= TRUST * cause.trend.per_rise
         return Status.CONFIRMED if has_lapsed and entry.is_leak else entry.status
+
+    def _others_growth(self, entry: Entry, then: Moment, now: Moment, allocated: float) -> float:
+        """Unexplained pages that no allocator gained may be spilled ones that have come back."""
+        growths: dict[bool, float] = {True: 0, False: 0}
+        for other in self.entries:
+            is_growing = other.cause.grows and other.status not in (Status.FIXED, Status.SETTLED)
+            if is_growing and other.serial != entry.serial and other.cause.row is not Row.SLACK:
+                growths[other.cause.is_native] += other.cause.growth_between(then, now)
+        return growths[False] + min(growths[True], max(0, allocated))
 
     def _put(self, entry: Entry) -> None:
         self._entries[entry.serial] = entry
