@@ -27,7 +27,7 @@ from memguard.errors import (  # noqa: E402
 TYPE_CHECKING = False  # not ``typing``'s, since this module's own imports are not protected
 if TYPE_CHECKING:
     from memguard.config import Config
-    from memguard.loop import watch
+    from memguard.loop.block import watch
     from memguard.measure.layers.step_profile import profile_step
     from memguard.records import Finding
     from memguard.reporting.log.reader import load_report
@@ -60,7 +60,7 @@ _HOMES = {
     "load_report": "reporting.log.reader",
     "profile_step": "measure.layers.step_profile",
     "snapshot": "snapshots",
-    "watch": "loop",
+    "watch": "loop.block",
 }
 
 # A process that resumes a run must not destroy its files, and the set-up comes before any guard.

@@ -14,13 +14,11 @@ from memguard.guard import faults
 from memguard.guard.fit import Fit
 from memguard.guard.monitor import Monitor
 from memguard.integrations.checkpoints import save_loop_state
-from memguard.integrations.follower import Marks
 from memguard.integrations.ranks import torch_ranks
 from memguard.integrations.torch_models import models_of, parameters_below
 from memguard.interpreter.introspect import class_name
 from memguard.loop.adapter import LoopAdapter
 from memguard.loop.controls import LoopControls
-from memguard.loop.inferred import InferredMarks
 from memguard.measure.user_code import user_frames
 from memguard.measure.walk.roots import Subject
 from memguard.reporting import console, text
@@ -69,7 +67,7 @@ class AutoGuard(LoopAdapter):
     def __init__(self) -> None:
         super().__init__(_FoundControls(), {})
 
-    def begin(self, optimizer: object, announce: Callable[[str], None]) -> Marks:
+    def begin(self, optimizer: object, announce: Callable[[str], None]) -> None:
         controls = self.controls
         controls.add(optimizer)
         rank, ranks = torch_ranks()
@@ -83,7 +81,6 @@ class AutoGuard(LoopAdapter):
             faults.warn(f"memguard: {words}")
         # Nothing says that all ranks take the same steps, so a vote among them could hang.
         self._may_halt &= ranks == 1
-        return InferredMarks(self)
 
     def add(self, optimizer: object) -> None:
         if self._monitor:

@@ -11,9 +11,9 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from memguard.integrations.follower import Follower
 from memguard.integrations.torch_hooks import Listener
 from memguard.interpreter import signals
+from memguard.loop.follower import Follower
 
 if TYPE_CHECKING:
     from memguard.auto.guard import AutoGuard
@@ -119,7 +119,8 @@ class Scout(Listener):
         self._guard, self._thread = guard, threading.current_thread()
         self._site, self._first_step, self._began_at = site, follower.steps, time.monotonic()
         if guard.config.enabled:
-            follower.tell(guard.begin(optimizer, self._announce))
+            guard.begin(optimizer, self._announce)
+            follower.tell(guard)
         if not self._ends_at_exit:
             self._ends_at_exit = True
             _at_exit(self._exit)

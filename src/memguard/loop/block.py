@@ -12,7 +12,7 @@ from memguard.config import Config
 from memguard.integrations import torch_hooks
 from memguard.loop.adapter import PHASES, LoopAdapter
 from memguard.loop.controls import LoopControls
-from memguard.loop.inferred import UntilMarked
+from memguard.loop.follower import UntilMarked
 from memguard.records import Phase
 from memguard.reporting.report import Report
 

@@ -5,33 +5,18 @@ from __future__ import annotations
 import sys
 import weakref
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from memguard.integrations import torch_hooks
 from memguard.interpreter.introspect import instance_dict, is_a
+from memguard.records import Phase
+
+if TYPE_CHECKING:  # any process with torch imports this module, and not every one trains
+    from memguard.loop.adapter import LoopAdapter
 
 _STEPS_TO_TAKE_THE_LEAD = 16  # more than a critic takes for each step of its generator
 # Some loops call ``eval()`` in every step. After so many, only the rarer calls count.
 _FREE_EVALUATIONS, _STEPS_BETWEEN_EVALUATIONS = 32, 50
-
-
-class Marks(Protocol):
-    """What the loop would have said for itself."""
-
-    def model(self) -> object: ...
-
-    def epoch(self, *, endless: bool) -> None: ...
-
-    def step(self) -> None: ...
-
-    def begin_validation(self) -> None: ...
-
-    def validation_batch(self) -> None: ...
-
-    def pause_validation(self) -> None:
-        """A loader has run out. Another may follow, as part of the same validation."""
-
-    def end_validation(self) -> None: ...
 
 
 @dataclass
@@ -53,7 +38,7 @@ class Follower(torch_hooks.Listener):
     """A step is one of the leading optimizer. An epoch is a pass over the loader that feeds it."""
 
     def __init__(self) -> None:
-        self.marks: Marks | None = None
+        self.marks: LoopAdapter | None = None
         self.steps = 0
         self._lead: weakref.ref[Any] | None = None
         self._steps_without_lead = 0
@@ -65,7 +50,7 @@ class Follower(torch_hooks.Listener):
         self._evaluations = self._evaluated_at = 0
         self._has_gradients = sys.modules["torch"].is_grad_enabled
 
-    def tell(self, marks: Marks) -> None:
+    def tell(self, marks: LoopAdapter) -> None:
         """From the next step on, which begins an epoch."""
         self.marks, self._is_new_epoch, self._is_validating = marks, True, False
 
@@ -92,9 +77,9 @@ class Follower(torch_hooks.Listener):
             if self._is_validating:
                 self._end_validation(marks)
             if self._is_new_epoch:
-                self._trains_in_train_mode = _is_in_train_mode(marks.model())
+                self._trains_in_train_mode = _is_in_train_mode(marks.controls.model())
                 self._begin_epoch(marks)
-            marks.step()
+            marks.step(is_inferred=True)
 
     def opened(self, loader: Any, iterator: Any) -> None:
         streams = sys.modules["torch"].utils.data.IterableDataset
@@ -115,7 +100,8 @@ class Follower(torch_hooks.Listener):
             return
         if not this.has_fed and (not has_gradients or self._is_held_out(this, marks)):
             self._begin_validation(marks)
-            marks.validation_batch()
+            marks.charge_to(Phase.VALIDATION)
+            marks.step(is_inferred=True)
             return
         feeder = self._feeder
         is_next_pass = feeder and feeder is not this and this.is_over(feeder.loader)
@@ -135,14 +121,14 @@ class Follower(torch_hooks.Listener):
             alive = {key: each for key, each in self._held_out.items() if each() is not None}
             self._held_out = alive | {id(this.loader()): this.loader}
         if self.marks and self._is_validating:
-            self.marks.pause_validation()
+            self.marks.charge_to(Phase.EPOCH_END)  # another loader may follow
 
     def switched(self, training: bool) -> None:
         if (marks := self.marks) is None or self._is_new_epoch:
             return
         if training:
             if self._is_validating:
-                marks.pause_validation()
+                marks.charge_to(Phase.EPOCH_END)
         elif self._is_in_eval_mode(marks) and not self._is_validating:
             is_rare = self.steps - self._evaluated_at >= _STEPS_BETWEEN_EVALUATIONS
             self._evaluated_at, self._evaluations = self.steps, self._evaluations + 1
@@ -162,25 +148,50 @@ class Follower(torch_hooks.Listener):
         self._is_new_epoch |= bool(feeder and (feeder.is_exhausted or feeder.draws > 1))
         self._feeder = this
 
-    def _is_held_out(self, this: _Pass, marks: Marks) -> bool:
+    def _is_held_out(self, this: _Pass, marks: LoopAdapter) -> bool:
         return this.is_over(self._held_out.get(id(this.loader()))) or self._is_in_eval_mode(marks)
 
-    def _is_in_eval_mode(self, marks: Marks) -> bool:
-        return self._trains_in_train_mode and not _is_in_train_mode(marks.model())
+    def _is_in_eval_mode(self, marks: LoopAdapter) -> bool:
+        return self._trains_in_train_mode and not _is_in_train_mode(marks.controls.model())
 
-    def _begin_epoch(self, marks: Marks) -> None:
+    def _begin_epoch(self, marks: LoopAdapter) -> None:
         is_first = self._feeder is None or self._feeder.opened_at == 0
         self._is_new_epoch = False
-        marks.epoch(endless=is_first and (self._feeder is None or self._feeder.is_stream))
+        endless = is_first and (self._feeder is None or self._feeder.is_stream)
+        marks.controls.epoch += marks.has_started
+        marks.begin_epoch(marks.controls.epoch, endless=endless)
 
-    def _begin_validation(self, marks: Marks) -> None:
+    def _begin_validation(self, marks: LoopAdapter) -> None:
         if not self._is_validating:
             self._is_validating = True
-            marks.begin_validation()
+            marks.begin_phase(Phase.VALIDATION)
 
-    def _end_validation(self, marks: Marks) -> None:
+    def _end_validation(self, marks: LoopAdapter) -> None:
         self._is_validating = False
-        marks.end_validation()
+        marks.return_to_training()
+
+
+class UntilMarked(Follower):
+    """Takes over at the second step with no mark: ``guard.step()`` follows the first."""
+
+    def __init__(self, loop: LoopAdapter) -> None:
+        super().__init__()
+        self._loop = loop
+        self._is_marked = False
+
+    def give_way(self) -> None:
+        """To the loop's own marks."""
+        self.stop_telling()
+        self._loop.forget_the_epoch()
+        self._is_marked = True
+
+    def stepped(self, optimizer: Any) -> None:
+        if self._is_marked:
+            self._loop.look_if_wanted()
+            return
+        if self.steps == 1 and self.marks is None:
+            self.tell(self._loop)
+        super().stepped(optimizer)
 
 
 def _is_plain_key(iterator: object) -> bool:
