@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+import traceback
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -21,11 +22,9 @@ from memguard.measure.walk.roots import Subject
 
 
 def variables(entries: tuple[str, ...] = ("fit", "evaluate", "predict")) -> Mapping[str, object]:
-    frame: Any = sys._getframe(1)
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
         if frame.f_code.co_name in entries and package_of(frame) in ("keras", "tf_keras"):
             return read_locals(frame)
-        frame = frame.f_back
     return {}
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from types import FrameType
 
 from memguard.errors import MemGuardWarning
 from memguard.interpreter.introspect import package_of
@@ -92,7 +92,7 @@ def _origin(location: str | None) -> tuple[str, int, str]:
     if location:
         path, _, line = location.rpartition(":")
         return path, int(line), path.removesuffix(".py")
-    for frame in _stack():
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
         if package_of(frame) not in _LIBRARIES:
             return frame.f_code.co_filename, frame.f_lineno, str(frame.f_globals.get("__name__"))
     return "memguard", 0, "memguard"
@@ -121,19 +121,11 @@ def _clear_of_progress_bars() -> Iterator[None]:
 
 def _inside_keras_bar() -> bool:
     """Keras leaves the cursor at the end of its bar until the epoch's last callback has run."""
-    for frame in _stack():
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
         hook = frame.f_code.co_name
         if hook.startswith("on_") and package_of(frame) in _KERAS:
             return hook not in _HOOKS_BETWEEN_KERAS_BARS
     return False
-
-
-def _stack() -> Iterator[FrameType]:
-    """The frames above the function that iterates. Holding its own would make a cycle."""
-    frame = sys._getframe(1).f_back
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def encodable(text: str, stream: object) -> str:
