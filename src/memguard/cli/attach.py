@@ -107,10 +107,12 @@ def _complain(error: Exception) -> None:
 
 
 def _with_guard(callbacks: Any, model: Any, keras: ModuleType) -> Any:
+    from keras import tree  # Keras 3's, which the callback needs under tf_keras too
+
     from memguard.keras import MemGuard
 
     prebuilt = isinstance(callbacks, keras.callbacks.CallbackList)
-    present = list(_flatten(callbacks.callbacks if prebuilt else callbacks))
+    present = tree.flatten((callbacks.callbacks if prebuilt else callbacks) or [])
     if any(isinstance(callback, MemGuard) for callback in present):
         return callbacks
     guard = MemGuard()
@@ -122,17 +124,6 @@ def _with_guard(callbacks: Any, model: Any, keras: ModuleType) -> Any:
     extended = copy.copy(callbacks)
     extended.callbacks = [guard, *present]
     return extended
-
-
-def _flatten(callbacks: Any) -> Iterator[Any]:
-    """Keras accepts no callback, a bare one, or any nest of them."""
-    if isinstance(callbacks, dict):
-        callbacks = [callbacks[key] for key in sorted(callbacks)]
-    if isinstance(callbacks, list | tuple):
-        for each in callbacks:
-            yield from _flatten(each)
-    elif callbacks is not None:
-        yield callbacks
 
 
 @contextmanager
