@@ -64,7 +64,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if excesses or leaks or (is_suspect and arguments.fail_on_suspect):
         return CHECK_FAILED
     if arguments.fail_above is not None and (reason := why_unfinished(report)):
-        raise CommandError(f"the run {reason}, so it is not known to keep within the budget")
+        raise CommandError(f"{reason}, so it is not known to keep within the budget")
     return OK
 
 

@@ -8,12 +8,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from memguard.errors import LogError
-from memguard.records import HOST, Holder, Outcome, Status, paths
+from memguard.records import HOST, Holder, Status, paths
 from memguard.records.units import MIB, counted, format_bytes
 from memguard.reporting import text, wording
 from memguard.reporting.footprint import PASSING, Footprint, Place, footprints
 from memguard.reporting.overview import MOST_HOLDERS
 from memguard.reporting.report import Report
+from memguard.reporting.verdict import ENDING
 from memguard.reporting.wording import kind_of
 
 # Resident memory moves with the heap's layout. Over five runs of one small CNN, the peak's range
@@ -21,14 +22,6 @@ from memguard.reporting.wording import kind_of
 _HOST_NOISE, _NOISE_PER_PASSING_BYTE = 8 * MIB, 1 / 5
 _SIZING_ERROR = 0.02  # of a holder or a rate: large containers are sampled
 _SHOWN = 10
-_UNFINISHED = {
-    Outcome.RUNNING: "is still running",
-    Outcome.STOPPED: "was stopped early",
-    Outcome.RESTARTED: "ended at a restart",
-    Outcome.FAILED: "failed",
-    Outcome.OUT_OF_MEMORY: "ran out of memory",
-    Outcome.KILLED: "was killed",
-}
 
 
 @dataclass(frozen=True)
@@ -83,15 +76,15 @@ def describe(peak: Change) -> str:
 
 
 def why_unfinished(report: Report) -> str | None:
-    """Completes "the run ...". Its peak may have been yet to come."""
-    return _UNFINISHED.get(report.outcome, None if report.samples else "logged no memory")
+    """Its peak may have been yet to come."""
+    return ENDING.get(report.outcome, None if report.samples else "the run logged no memory")
 
 
 def compare(before: Report, after: Report) -> Comparison:
     """Raises ``LogError`` for runs whose figures do not mean the same."""
     for report in (before, after):
         if reason := why_unfinished(report):
-            raise LogError(f"cannot compare: the run in {report.log_dir} {reason}")
+            raise LogError(f"cannot compare {report.log_dir}: {reason}")
     by_samples = not (before.peaks and after.peaks)
     then, now = (footprints(report, by_samples=by_samples) for report in (before, after))
     for describing in (_ranks(before), _ranks(after)), (_devices(then), _devices(now)):

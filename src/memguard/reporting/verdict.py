@@ -10,7 +10,7 @@ from memguard.reporting.wording import name_ranks
 
 DEATHS = (Outcome.OUT_OF_MEMORY, Outcome.KILLED)
 
-_ENDING = {
+ENDING = {
     Outcome.RUNNING: "the run is still going",
     Outcome.STOPPED: "memguard stopped the run",
     Outcome.RESTARTED: "memguard saved the run, to go on in a new process",
@@ -34,7 +34,7 @@ def verdict(findings: Iterable[Finding], outcome: Outcome, summaries: Sequence[S
         found = f"{counted(fixed, 'leak')} fixed"
     else:
         found = ""
-    ending = f"; {_ENDING[outcome]}" if outcome in _ENDING else ""
+    ending = f"; {ENDING[outcome]}" if outcome in ENDING else ""
     extent = _extent(summaries) + _whose(summaries)
     if found:
         return f"{found}{extent}{ending}"
