@@ -25,8 +25,6 @@ from memguard.measure.user_code import is_user_class
 _VARIABLES = "variables.pickle"
 _DATA = ("x", "y", "sample_weight", "class_weight", "validation_data")
 _SETTINGS = ("epochs", "batch_size", "steps_per_epoch", "shuffle", "validation_freq")
-# What EarlyStopping, ModelCheckpoint, ReduceLROnPlateau and History remember.
-_REMEMBERED = ("best", "best_epoch", "best_weights", "wait", "cooldown_counter", "epoch", "history")
 _GLOBAL_SEEDS = "global_seed_generator"  # what ``keras.random`` draws from if it is given no seed
 
 
@@ -35,12 +33,12 @@ class _Extras:
     build_config: object
     trained: dict[str, list[int]]  # by optimizer: the places of its variables among the model's
     shapes: list[tuple[int, ...]]
-    callbacks: list[dict[str, object]]
     shuffles: int | None
     origin: int | None = None  # the epoch with which the run began
     draws_in_graph: bool = False
     trainable: tuple[bool, ...] = ()  # for each layer
     global_seeds: object = None
+    callbacks: tuple[dict[str, object], ...] = ()  # what they remember, as 0.2.0 saved it
 
 
 @dataclass(frozen=True)
@@ -113,10 +111,6 @@ class ResumableModel(Resumable):
                 if optimizer.built
             },
             [tuple(variable.shape) for variable in _variables(model)],
-            [
-                {name: vars(callback)[name] for name in _REMEMBERED if name in vars(callback)}
-                for callback in _own_callbacks(self.call)
-            ],
             getattr(streams.adapter_of(self.call), "_epoch", None),  # it seeds the shuffle
             self.origin,
             bool(streams.seeded_random_graphs()),
