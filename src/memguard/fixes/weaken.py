@@ -14,12 +14,11 @@ import types
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 from memguard.fixes.base import Attempt
 from memguard.interpreter.introspect import is_a
-from memguard.measure.walk.tracked import list_by_type
+from memguard.measure.walk.tracked import instances_of
 from memguard.records.units import counted
 
 _Gradient = Callable[..., Any]
@@ -105,7 +104,7 @@ def _new_closures(entries: dict[str, dict[str, Any]]) -> dict[str, _Gradient]:
 def _graphs_by_gradient(ops: Any) -> dict[str, list[Any]]:
     """The graphs with an operation that will look each entry up. TensorFlow keeps no list."""
     users = defaultdict(list)
-    for graph in list_by_type(partial(type.__subclasscheck__, ops.Graph)):
+    for graph in instances_of(ops.Graph):
         for operation in graph.get_operations():
             if operation.type == "IdentityN" and "_gradient_op_type" in operation.node_def.attr:
                 users[operation.get_attr("_gradient_op_type").decode()].append(graph)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import sys
 import threading
-from functools import partial
 from typing import Any
 
 from memguard.interpreter.introspect import instance_dict, is_a
 from memguard.measure.user_code import is_user_class
 from memguard.measure.walk.roots import visible_variables
-from memguard.measure.walk.tracked import list_by_type
+from memguard.measure.walk.tracked import instances_of
 from memguard.runtimes.torch_optimizers import parameters_of
 
 
@@ -18,7 +17,7 @@ def models_of(optimizer: object) -> list[Any]:
     """The fewest outermost modules that hold its parameters, the one with the most first."""
     wanted, modules = set(map(id, parameters_of(optimizer))), _modules_in_variables()
     if not any(wanted <= parameters_below(module) for module in modules):
-        modules = _all_modules()  # which takes a tenth of a second
+        modules = instances_of(sys.modules["torch"].nn.Module)  # which takes a tenth of a second
     inner = {id(child) for module in modules for child in _members(module, "_modules").values()}
     held = [(parameters_below(m) & wanted, m) for m in modules if id(m) not in inner]
     models = []
@@ -33,10 +32,6 @@ def _modules_in_variables() -> list[Any]:
     module = sys.modules["torch"].nn.Module
     found = (value for _, value in visible_variables(threading.get_ident()) if is_a(value, module))
     return list({id(each): each for each in found}.values())
-
-
-def _all_modules() -> list[Any]:
-    return list_by_type(partial(type.__subclasscheck__, sys.modules["torch"].nn.Module))
 
 
 def _members(module: object, table: str) -> dict[str, Any]:

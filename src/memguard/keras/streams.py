@@ -6,8 +6,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from memguard.integrations.restart.objects import instances_of
 from memguard.interpreter.introspect import class_name
+from memguard.measure.walk.tracked import instances_of
 
 _STATEFUL = ("Random", "Truncated", "ParameterizedTruncated", "Multinomial", "SampleDistorted")
 

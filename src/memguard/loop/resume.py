@@ -17,6 +17,7 @@ from memguard.integrations.ranks import torch_ranks
 from memguard.integrations.restart import marks, objects
 from memguard.integrations.restart.inventory import Scope
 from memguard.integrations.restart.restarter import Restarter, Resumable
+from memguard.measure.walk.tracked import instances_of
 
 if TYPE_CHECKING:
     from memguard.loop.controls import LoopControls
@@ -117,7 +118,7 @@ def _tables() -> dict[str, object]:
 
 def _is_counted() -> bool:
     """Whether the epoch that is being drawn is for ``enumerate``, or ``zip`` with its tuple."""
-    held = gc.get_referents(*objects.instances_of(enumerate), *objects.instances_of(zip))
+    held = gc.get_referents(*instances_of(enumerate), *instances_of(zip))
     held += gc.get_referents(*(each for each in held if type(each) is tuple))
     running = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     return any(type(each) is GeneratorType and each.gi_frame in running for each in held)

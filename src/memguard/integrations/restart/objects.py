@@ -32,7 +32,7 @@ from memguard.interpreter.introspect import (
 )
 from memguard.measure.user_code import is_user_class, is_user_file
 from memguard.measure.walk.frame_locals import read_locals
-from memguard.measure.walk.tracked import list_by_type
+from memguard.measure.walk.tracked import instances_of
 
 # Classes that belong to a process and not to the run. The new one's set-up makes its own.
 _MACHINERY = re.compile(
@@ -78,11 +78,6 @@ def is_machinery(cls: type) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _is_listed(module: str, name: str) -> bool:
     return _MACHINERY.match(f"{module}.{name}") is not None
-
-
-def instances_of(cls: type) -> list[Any]:
-    """All in the process."""
-    return list_by_type(functools.partial(type.__subclasscheck__, cls))
 
 
 def instances_named(*paths: str) -> list[Any]:

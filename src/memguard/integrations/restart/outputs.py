@@ -14,6 +14,7 @@ from typing import Any
 
 from memguard.integrations.restart import files, objects
 from memguard.integrations.restart.files import journal
+from memguard.measure.walk.tracked import instances_of
 
 _EVENT_WRITERS = (
     "torch.utils.tensorboard.SummaryWriter",
@@ -27,7 +28,7 @@ def flush() -> list[Any]:
     for writer in objects.instances_named(*_EVENT_WRITERS):  # each has a queue of its own
         with suppress(Exception):
             writer.flush()
-    found = objects.instances_of(io.IOBase.__mro__[1])  # the real base of every file
+    found = instances_of(io.IOBase.__mro__[1])  # the real base of every file
     flushed = []
     for file in sorted(found, key=lambda file: not issubclass(type(file), io.TextIOBase)):
         with suppress(Exception):  # closed, or no real file

@@ -55,6 +55,11 @@ def list_instances(types: Iterable[type], most: int) -> list[Any]:
     return list_by_type(id, set(map(id, types)).__contains__)[-most:]
 
 
+def instances_of(cls: type) -> list[Any]:
+    """All in the process."""
+    return list_by_type(partial(type.__subclasscheck__, cls))
+
+
 def list_by_type(*tests: Callable[[Any], object]) -> list[Any]:
     """Those whose type, passed through each of these native functions in turn, gives true.
 
