@@ -22,7 +22,7 @@ from memguard.reporting import text
 from tests.simulated import Process
 
 # Seconds on the made-up clock, as a small Lightning run takes them.
-READING, FOLLOWING, WALK, SEARCH = 0.0005, 0.001, 0.02, 1.0
+HOOKS, READING, FOLLOWING, WALK, SEARCH = 0.000_015, 0.0005, 0.001, 0.02, 1.0
 WRITING = 1 / (4 * GIB)  # for each new byte
 
 
@@ -95,6 +95,7 @@ class Run(Process):
                 monitor.begin_epoch(epoch, steps if sized else None, endless=endless)
                 for index in range(steps):
                     monitor.begin_batch(index)
+                    self._spend(HOOKS)
                     self._listen()
                     if monitor.halt:
                         monitor.end_fit(Outcome.STOPPED)

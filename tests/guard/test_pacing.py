@@ -34,9 +34,9 @@ def test_a_task_runs_freely_on_what_is_saved_up_and_then_rests_in_proportion_to_
     assert budget.allows("another task")
     with budget.doing("search"):
         clock.seconds += 9
-    clock.seconds = 80
+    clock.seconds = 320
     assert not budget.allows("reading")
-    clock.seconds = 81
+    clock.seconds = 321
     assert budget.allows("reading")
 
 
@@ -57,6 +57,33 @@ def test_a_run_costs_what_is_promised(epochs, steps, seconds, leak, fixed, share
     run = Run().fit(epochs, steps, lambda run: leak and run.add(leak), seconds=seconds)
     assert run.spent < fixed + share * epochs * steps * seconds
     assert bool(run.findings) == bool(leak)
+
+
+def test_the_hooks_of_quick_steps_count_towards_the_share():
+    short, long = (Run().fit(n, 100, fill_a_deque, seconds=0.002) for n in (800, 1600))
+    assert long.spent - short.spent < 0.01 * 800 * 100 * 0.002
+
+
+def test_those_hooks_leave_the_credit_for_a_verdict():
+    clock = Process()
+    budget = Budget(0.01, Bucket(), lambda: clock.seconds, lambda: clock.seconds)
+    budget.unpaid_batches = 10**9
+    assert not budget.has_plenty
+    budget.has_credit = True
+    assert budget.has_plenty
+
+
+def test_one_rise_in_a_healthy_run_does_not_earn_what_a_leak_may_cost():
+    def rise_once(run):
+        run.native += 2 * MIB * (run.epoch == 3000)
+
+    def creep(run):
+        run.native += MIB // 4000
+
+    for end_epoch in (rise_once, creep):
+        run = Run().fit(8000, 1, end_epoch=end_epoch, seconds=0.01)
+        assert run.spent < thresholds.OPENING_SECONDS + 0.01 * 80
+        assert not run.findings
 
 
 def test_the_second_is_for_the_process_and_not_for_each_fit():

@@ -80,7 +80,9 @@ class Tracker:
             if status := verdict.status:
                 entry = untold.pop(entry.serial) if entry else Entry(verdict.cause)
                 self._put(self._grown(entry, verdict, status, last))
-            early |= entry is None and verdict.cause.trend.rises < SUSPICION
+            trend = verdict.cause.trend
+            is_fresh = last.at.boundaries - trend.end.boundaries < self._rules.patience
+            early |= entry is None and trend.rises < SUSPICION and is_fresh
         for entry in untold.values():
             self._note_no_growth(entry, last, progress)
         for cause in waste:

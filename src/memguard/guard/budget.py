@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from memguard.analysis.thresholds import (
     CREDIT_SECONDS,
+    HOOK_SECONDS,
     OPENING_SECONDS,
     SHARE_OF_A_TASK,
     SHARE_SAVED,
@@ -45,6 +46,7 @@ class Budget:
         self.seconds = 0.0
         self.clock = clock
         self.has_credit = False  # a verdict is in the making
+        self.unpaid_batches = 0
         self._overhead, self._bucket, self._processor = overhead, bucket, processor
         self._in_tasks = 0.0
         self._rests: dict[object, float] = {}  # by task: until its last run is paid for
@@ -82,6 +84,8 @@ class Budget:
     def _saved(self, now: float) -> float:
         bucket = self._bucket
         waited = 0 if bucket.filled_at is None else now - bucket.filled_at
-        earned = SHARE_SAVED * self._overhead * waited
-        bucket.seconds, bucket.filled_at = min(OPENING_SECONDS, bucket.seconds + earned), now
+        saved = bucket.seconds + SHARE_SAVED * self._overhead * waited
+        # The hooks run up no debt, which in a long run of quick steps would use up the credit.
+        saved -= min(HOOK_SECONDS * self.unpaid_batches, max(0, saved))
+        bucket.seconds, bucket.filled_at, self.unpaid_batches = min(OPENING_SECONDS, saved), now, 0
         return bucket.seconds

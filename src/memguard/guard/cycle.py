@@ -148,12 +148,12 @@ class Cycle:
     def _may_have_news(self) -> bool:
         """Nothing new is found without a walk, and what has had its verdict changes slowly."""
         history, last = self._history, self._history.timeline.observations[-1]
-        if last.census or last.batches or last.reading.workers:
+        if last.census or last.batches or last.reading.workers or history.tracker.is_undecided:
             return True
         is_due = self._position.steps >= (1 + RISE_PER_WALK) * self._judged_at
-        is_due = is_due or last.at.is_boundary or history.tracker.is_undecided
+        is_due = is_due or last.at.is_boundary or bool(history.clues.running_out)
         is_open = bool(last.followed) or any(entry.is_open for entry in history.tracker.entries)
-        return is_open and (is_due or bool(history.clues.running_out))
+        return is_open and is_due
 
     def _judge(self) -> None:
         history, progress, tracker = self._history, self._position.progress(), self._history.tracker

@@ -70,7 +70,7 @@ class Monitor:
     def __init__(self, history: History, fit: Fit) -> None:
         self.fit = fit
         self.position = Position(fit, history.timeline.now)
-        self._history, self._clock = history, history.budget.clock
+        self._history, self._budget, self._clock = history, history.budget, history.budget.clock
         self._lock = threading.RLock()  # Keras may end a batch on another thread
         self._notifier = Notifier(history, fit)
         self._cycle = Cycle(history, fit, self.position, self._notifier)
@@ -179,6 +179,7 @@ class Monitor:
     def begin_batch(self, index: int, batch: object = None) -> None:
         batches = self.position.batches
         batches.index, batches.is_running = index, True
+        self._budget.unpaid_batches += 1
         if batch is not None:
             BATCHES.note(batch, batches.phase)
         if index >= self._begin_due or self._clock() >= self._due_at:
@@ -198,6 +199,7 @@ class Monitor:
         self.end_batch(done - 1, phase)
         batches = self.position.batches
         batches.index, batches.is_running = done, False
+        self._budget.unpaid_batches += 1
         if done != batches.length and (done >= self._begin_due or self._clock() >= self._due_at):
             self._attend_to_batch(None)
 
@@ -304,7 +306,7 @@ class Monitor:
     def _may(self, event: object) -> bool:
         """Whether to read the counters for this event."""
         is_needed = self._pace.needed.has_come(self.position.steps, self._clock())
-        return is_needed or self._is_busy or self._history.budget.allows(event)
+        return is_needed or self._is_busy or self._budget.allows(event)
 
     def _skip_to(self, phase: Phase) -> None:
         if self._is_on:
@@ -337,7 +339,7 @@ class Monitor:
             if position.batches is position.main:
                 position.pass_boundary()
             if not is_resumed or pace.wanted.has_come(position.steps, now):
-                pace.put_off(max(now + TICK, self._history.budget.rested_at(event)))
+                pace.put_off(max(now + TICK, self._budget.rested_at(event)))
             self._skip_to(position.batches.phase)
 
     @_event
