@@ -1,15 +1,18 @@
 """Errors that mean memory ran out only sometimes, or that say whose memory it was."""
 
 import errno
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import memguard
 from memguard.interpreter.memory_errors import failure_of
+from memguard.measure.source.statement import may_go_on, names_at
 from memguard.records.scene import Shortage
 from memguard.records.units import GIB
 from memguard.runtimes.base import DeviceCounters
+from tests.programs import write_program
 
 NO_ENGINE = "GET was unable to find an engine to execute this computation"
 ON = "OOM when allocating tensor on /job:localhost/replica:0/task:0/device:"
@@ -79,3 +82,25 @@ def test_the_figures_are_those_of_the_device_that_the_error_names(monkeypatch):
     _, on_host = die(monkeypatch, exhausted(f"{ON}CPU:0 by allocator cpu"), 19, 7)
     assert (on_card.device, on_card.limit.used) == ("gpu:1", 7 * GIB)
     assert on_host.device == "cpu"
+
+
+def test_a_death_in_code_that_torch_generated_is_put_at_the_user_s_line():
+    torch = pytest.importorskip("torch")
+    traced = torch.fx.symbolic_trace(lambda x: x.repeat(2**50))
+    with pytest.raises(RuntimeError), memguard.watch(None) as guard:
+        traced(torch.ones(1))
+    assert guard.report.death.location.startswith(__file__)
+
+
+def test_a_handler_inside_a_case_is_seen():
+    program = write_program("""
+        match mode:
+            case "search":
+                try:
+                    fit(batch)
+                except MemoryError:
+                    batch //= 2
+    """)
+    line = Path(program).read_text().splitlines().index("            fit(batch)") + 1
+    assert may_go_on(str(program), line, {"MemoryError"}, only_to_retry=False)
+    assert names_at(str(program), line)[0] == {"fit", "batch"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import sysconfig
 import threading
@@ -23,7 +24,8 @@ _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib")})
 _INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
-_CYTHON = (".pyx", ".pxi", ".pxd")  # a traceback gives these relative to where they were built
+# What libraries generate lies outside their folders: Cython, torch.fx, Inductor and AutoGraph.
+_GENERATED = re.compile(r"\.px[id]$|\.pyx$|^<eval_with_key>|\bc[a-z2-7]{51}\.py$|__autograph_gen")
 
 # Code that calls or is called by training programs, and is never the program itself.
 _TOOLS = frozenset(
@@ -57,7 +59,7 @@ def adopted_packages() -> int:
 def is_user_file(path: str) -> bool:
     if path.startswith(tuple(_adopted)):
         return True
-    if path.startswith((_OURS, _SCRIPTS, "<frozen", *_STANDARD)) or path.endswith(_CYTHON):
+    if path.startswith((_OURS, _SCRIPTS, "<frozen", *_STANDARD)) or _GENERATED.search(path):
         return False
     return not any(folder in path for folder in _INSTALLED)
 

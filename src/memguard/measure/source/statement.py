@@ -45,9 +45,9 @@ def _around(path: str, line: int) -> list[ast.AST]:
     node: ast.AST | None = parse_file(path)
     while node is not None:
         found.append(node)
-        below = (
-            n for n in ast.iter_child_nodes(node) if isinstance(n, ast.stmt | ast.ExceptHandler)
-        )
+        in_cases = (each for case in getattr(node, "cases", ()) for each in case.body)
+        parts = (*ast.iter_child_nodes(node), *in_cases)
+        below = (n for n in parts if isinstance(n, ast.stmt | ast.ExceptHandler))
         node = next((n for n in below if spans(n, line)), None)
     return found
 
