@@ -56,6 +56,16 @@ def test_a_model_is_one_holder_and_its_optimizer_is_not_charged_the_weights():
     assert not sizes(snapshot, "optimizer"), optimizer
 
 
+def test_nor_is_a_keras_optimizer():
+    keras = pytest.importorskip("keras")
+    net = keras.Sequential([keras.Input([1024]), keras.layers.Dense(1024)])
+    optimizer = keras.optimizers.SGD()
+    optimizer.build(net.trainable_variables)
+    snapshot = memguard.snapshot()
+    assert sum(sizes(snapshot, "net").values()) == 4
+    assert not sizes(snapshot, "optimizer")
+
+
 def test_a_difference_has_what_grew_by_how_much_it_grew():
     store = Box()
     store.same, store.gone, store.grows = bytes(4 * MIB), bytes(5 * MIB), [bytes(3 * MIB)]

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from memguard.analysis.holders import holders_of
 from memguard.interpreter import signals
-from memguard.interpreter.introspect import instance_dict
 from memguard.measure.counters.reader import Counters
+from memguard.measure.scene.models import is_model
 from memguard.measure.walk.catalogue import Catalogue
 from memguard.measure.walk.census import start_walk
 from memguard.measure.walk.roots import Roots, Subject
@@ -94,11 +94,7 @@ def _walk(catalogue: Catalogue) -> tuple[dict[Route, Holding], tuple[str, ...]]:
     variables = [edge for tier in roots.tiers for edge in tier if edge[1] is not None]
     walk.reserve(variables)
     # Models go first, or an optimizer, with its shorter way to them, is charged the weights.
-    models = [
-        (name, obj)
-        for name, obj in variables
-        if catalogue.of(obj).reader.model and "param_groups" not in instance_dict(obj)
-    ]
+    models = [(name, obj) for name, obj in variables if is_model(obj, catalogue)]
     is_whole = all([walk.run(models, _OBJECTS), walk.run(variables, _OBJECTS)])
     remarks = (*sorted(catalogue.turn.skipped), *([] if is_whole else [_CUT_SHORT]))
     return {holding.route: holding for holding in walk.fold(sys.maxsize)[0]}, remarks
