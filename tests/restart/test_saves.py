@@ -1,6 +1,8 @@
 """How a checkpoint is written, what that costs, and which one a resume takes."""
 
 import json
+import math
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,6 +10,7 @@ import pytest
 
 from memguard.durable import drafted
 from memguard.integrations import checkpoints
+from memguard.integrations.restart import files
 
 
 def test_a_write_that_fails_leaves_what_was_there_and_no_draft():
@@ -58,3 +61,20 @@ def test_a_method_that_the_program_patched_onto_a_loop_runs_and_outlasts_a_resta
     for _ in range(2):
         internals.cancel_waiting(trainer)
     assert (calls, loop.advance) == (["ours", "theirs"], theirs)
+
+
+@pytest.mark.parametrize(
+    ("command", "looked_at"),
+    [("find out -name a", []), ("find out -delete", ["a"]), ("rm -r out", ["a"])],
+)
+def test_what_a_command_may_destroy_is_set_aside_as_far_as_it_can_be_entered(
+    monkeypatch, command, looked_at
+):
+    Path("out/locked").mkdir(parents=True)
+    for name in ("out/a", "out/locked/b"):
+        Path(name).touch()
+    monkeypatch.setattr(files.journal, "run", Path("run").absolute())
+    monkeypatch.setattr(files.journal, "fitting", [[0, math.inf]])
+    monkeypatch.setattr(os, "access", lambda path, _: "locked" not in path)  # root may enter any
+    files._on_command(command)
+    assert [path.name for path in Path("run").rglob("*") if path.is_file()] == looked_at

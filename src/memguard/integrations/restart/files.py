@@ -32,7 +32,7 @@ from memguard.reporting.log.folders import launched_ranks
 STAMP = re.compile(r"[0-9a-f]{4,}|\d+")  # a time, a serial number or a random name
 _WRITING = os.O_WRONLY | os.O_RDWR
 _MOST_NOTED = 10_000
-_DESTROYING = re.compile(r"\b(rm|rmdir|mv|find)\b")
+_DESTROYING = re.compile(r"\b(rm|rmdir|mv|unlink)\b|\s-delete\b")
 _ON_BEHALF = sys.stdlib_module_names | {"memguard", "fsspec"}  # they write for their caller
 # Libraries that make a folder for the program's output, unlike a tracker's folder for its own run.
 _FOR_OUTPUT = (
@@ -118,7 +118,8 @@ def _keep(path: str, kept: Path, *, may_link: bool) -> None:
 def _below(path: str) -> Iterator[str]:
     if os.path.lexists(path) and not Path(path).is_relative_to(journal.run or path):
         yield path
-        if os.path.isdir(path) and not os.path.islink(path):
+        # What cannot be entered cannot be emptied either.
+        if os.path.isdir(path) and not os.path.islink(path) and os.access(path, os.R_OK | os.X_OK):
             for name in os.listdir(path):
                 yield from _below(os.path.join(path, name))
 
