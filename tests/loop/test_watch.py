@@ -196,6 +196,13 @@ def test_on_limit_stop_saves_first(model, optimizer, own_save, recwarn):
         assert saved["optimizer"]["state"][0]["step"] == len(kept)
 
 
+def test_a_guard_that_has_let_go_of_its_save_is_not_entered_again():
+    with memguard.watch(None, on_limit="stop", save=print) as guard:
+        guard.step()
+    with pytest.raises(RuntimeError, match="last for one block"), guard:
+        pass
+
+
 def test_each_trial_that_leaks_raises(model):
     def trial():
         kept = []

@@ -28,7 +28,7 @@ x = np.random.default_rng(0).normal(size=(16 * JOB.get("batches", 10), 8)).astyp
 callbacks = [
     keras.callbacks.LambdaCallback(on_train_batch_begin=lambda batch, logs: leak()),
     keras.callbacks.ReduceLROnPlateau("loss", factor=0.5, patience=3, min_delta=1e9),
-    keras.callbacks.EarlyStopping("loss", min_delta=1e9, patience=8),
+    keras.callbacks.EarlyStopping("loss", min_delta=1e9, patience=8, restore_best_weights=True),
     keras.callbacks.CSVLogger("log.csv"),
     memguard.keras.MemGuard(on_limit="restart"),
 ]

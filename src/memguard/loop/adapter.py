@@ -34,6 +34,7 @@ class LoopAdapter(Adapter):
         super().__init__(**options)
         self.controls = controls
         self.has_started = self.stopped = self._wants_a_look = False
+        self._has_forgotten_how_to_save = False  # which would keep the model alive
         self._phase = Phase.TRAIN
         self._batches = dict.fromkeys(PHASES, 0)
         self._last_epochs_batches = 0
@@ -49,6 +50,8 @@ class LoopAdapter(Adapter):
 
     def enter_block(self) -> bool:
         """Returns whether the fit is watched."""
+        if self._has_forgotten_how_to_save and self.config.on_limit != "warn":
+            raise RuntimeError("save= and state= last for one block: call memguard.watch again")
         self.has_started = self.stopped = False
         self.controls.first_epoch = None
         rank, ranks = torch_ranks()
@@ -63,6 +66,7 @@ class LoopAdapter(Adapter):
 
     def exit_block(self, error: BaseException | None) -> bool:
         """Returns False for an error that is the program's."""
+        self._has_forgotten_how_to_save |= bool(self.controls.own_save or self.controls.state)
         self.controls.own_save, self.controls.state, self.controls.epochs = None, [], None
         if error is not None and not isinstance(error, _Stop):
             self._fail(error)
