@@ -11,7 +11,7 @@ from memguard.measure.counters.cgroup import find_groups
 from memguard.measure.counters.limits import HostLimits
 from memguard.measure.counters.process import OwnUse
 from memguard.records import Limit
-from memguard.records.units import GIB, MIB
+from memguard.records.units import MIB
 
 V1_UNLIMITED = 9223372036854771712
 
@@ -108,34 +108,6 @@ def test_a_resized_group_is_followed(v2_host):
     watched = HostLimits(None)
     v2_host.v2("pod/job", 700, 200)
     assert tightest_of(watched, 0) == Limit("cgroup", 700, 200)
-
-
-@pytest.mark.parametrize(
-    ("gibibytes", "used", "growth", "seconds", "is_read_again"),
-    [
-        pytest.param(100, 0.1, (0, 0), 5, False, id="far off and still"),
-        pytest.param(100, 0.1, (GIB, 0), 0, True, id="this process grew"),
-        pytest.param(100, 0.1, (0, GIB), 0, True, id="its shared memory grew"),
-        pytest.param(100, 0.1, (0, 0), 11, True, id="time passed"),
-        pytest.param(2, 0.1, (0, 0), 1, True, id="others had time to fill it"),
-        pytest.param(100, 0.6, (0, 0), 0, True, id="half full"),
-    ],
-)
-def test_a_group_is_read_less_often_only_while_it_is_far_off(
-    v2_host, monkeypatch, gibibytes, used, growth, seconds, is_read_again
-):
-    clock, total = SimpleNamespace(monotonic=lambda: 1000.0), gibibytes * GIB
-    machine = SimpleNamespace(total=1000 * GIB, available=900 * GIB)
-    monkeypatch.setattr(limits, "time", clock)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: machine)
-    v2_host.v2("pod/job", total, int(used * total))
-    watched = HostLimits(None)
-    tightest_of(watched, 0)
-
-    v2_host.v2("pod/job", total, total)
-    clock.monotonic = lambda: 1000.0 + seconds
-
-    assert (tightest_of(watched, *growth).headroom == 0) is is_read_again
 
 
 def test_a_group_that_can_no_longer_be_read_is_skipped(v2_host):

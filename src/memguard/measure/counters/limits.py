@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import shutil
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 
 import psutil
 
@@ -16,11 +13,6 @@ from memguard.measure.counters.cgroup import find_groups
 from memguard.measure.counters.process import OwnUse
 from memguard.records import HOST, Limit
 from memguard.records.observations import SHARED_MEMORY, Gauge
-from memguard.records.units import GIB
-
-_LONGEST_REUSE = 10.0  # seconds
-_FASTEST_GROWTH = 2 * GIB  # per second, of the other processes under a limit
-_HEADROOM_PER_MOVE = 256
 
 
 class HostLimits:
@@ -29,35 +21,16 @@ class HostLimits:
     def __init__(self, memory_limit: int | None) -> None:
         self.memory_limit = memory_limit
         self._groups = find_groups()
-        self._common: dict[str, Limit] = {}
-        self._read_at = -math.inf
-        self._own_then = 0
 
-    def read(self, own: OwnUse, workers: int = 0, *, insist: bool = False) -> list[Gauge]:
-        moved = own.resident + own.shared - self._own_then
-        if insist or not self._may_reuse_common(abs(moved)):
-            self._common = dict(self._read_common())
-            self._read_at, self._own_then, moved = time.monotonic(), self._own_then + moved, 0
-        limits = {name: replace(was, used=was.used + moved) for name, was in self._common.items()}
+    def read(self, own: OwnUse, workers: int = 0) -> list[Gauge]:
+        limits = {group.folder: limit for group in self._groups if (limit := group.limit())}
+        machine = psutil.virtual_memory()
+        limits["machine"] = Limit("machine", machine.total, machine.total - machine.available)
         if self.memory_limit is not None:
             used = own.resident + own.shared + workers
             limits["memory_limit"] = Limit("memory_limit", self.memory_limit, used)
         gauges = [Gauge(name, HOST, now, own.peak, own.below_peak) for name, now in limits.items()]
         return [*gauges, *_rlimits(own), *_shared_memory()]
-
-    def _may_reuse_common(self, moved: int) -> bool:
-        """These are the dearest counters to read, and matter little while they are far off."""
-        age = time.monotonic() - self._read_at
-        margin = max(_HEADROOM_PER_MOVE * moved, _FASTEST_GROWTH * age)
-        return age < _LONGEST_REUSE and all(
-            limit.headroom > max(limit.used, margin) for limit in self._common.values()
-        )
-
-    def _read_common(self) -> Iterator[tuple[str, Limit]]:
-        """The limits that other processes use up as well."""
-        yield from ((group.folder, limit) for group in self._groups if (limit := group.limit()))
-        machine = psutil.virtual_memory()
-        yield "machine", Limit("machine", machine.total, machine.total - machine.available)
 
 
 def _rlimits(own: OwnUse) -> Iterator[Gauge]:

@@ -72,7 +72,7 @@ class Counters:
             self._blocks, self._resident_at_blocks = sys.getallocatedblocks(), own.resident
         in_use, exact = self._host_in_use(own.resident, insist)
         workers = self._workers.estimate() if self._limits.memory_limit else 0
-        gauges = self._limits.read(own, workers, insist=insist)
+        gauges = self._limits.read(own, workers)
         for gauge in gauges:
             if not gauge.is_general:
                 self._workers.note_shared(gauge.limit.used)
