@@ -69,18 +69,6 @@ def _own_modules(request, monkeypatch):
     monkeypatch.setattr(user_code, "user_modules", lambda: list(filter(is_own, everything())))
 
 
-@pytest.fixture(autouse=True)
-def _exact_counters(monkeypatch):
-    """A thousand tests leave a heap that is slow to count, and memguard would then estimate."""
-    monkeypatch.setattr("memguard.measure.counters.reader._SLOW_HEAP_READ", float("inf"))
-
-
-@pytest.fixture(autouse=True)
-def _unhurried_searches(monkeypatch):
-    """With every framework loaded, how far a search gets in its time depends on the machine."""
-    monkeypatch.setattr("memguard.measure.walk.heap_search._SECONDS_TO_WALK", float("inf"))
-
-
 @pytest.fixture
 def wait_for_poll(monkeypatch):
     """Holds a batch at its peak until the polling thread has seen it, however busy the machine."""

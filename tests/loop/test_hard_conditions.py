@@ -59,16 +59,17 @@ def test_a_heap_with_millions_of_free_chunks():
 
 def test_heap_counters_that_stall_are_not_read_again_at_each_boundary():
     prepare = """import time
-    heap_info, reads = psutil.heap_info, []
+    from memguard.measure.counters import heap
+    counted, reads = heap.Heap.in_use, []
 
-    def stalling():
+    def stalling(self):
         reads.append(time.thread_time())
         while time.thread_time() < reads[-1] + 0.3:
             pass
-        return heap_info()
+        return counted(self)
 
-    psutil.heap_info = stalling"""
-    each_epoch = "[guard.step() for _ in range(50)]; assert len(reads) <= 4, reads"
+    heap.Heap.in_use = stalling"""
+    each_epoch = "[guard.step() for _ in range(50)]; assert len(reads) == 2, reads"
     assert result_of(leaking(prepare, each_epoch))[0] == THE_LEAK
 
 

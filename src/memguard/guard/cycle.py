@@ -8,7 +8,7 @@ from memguard.analysis.account import account_of, breakdown_of
 from memguard.analysis.assessment import assess
 from memguard.analysis.ledger import Ledger
 from memguard.analysis.requests import ReadWorkers, Request, WalkOwners
-from memguard.analysis.thresholds import RISE_PER_WALK, SUSPICION, UNEVENNESS
+from memguard.analysis.thresholds import RISE_PER_WALK, UNEVENNESS
 from memguard.analysis.tracker import Entry
 from memguard.analysis.waste import awaits_waste
 from memguard.fixes.runner import FixRunner
@@ -72,8 +72,7 @@ class Cycle:
     def read(self, *, thorough: bool = False, is_ours: bool = False) -> Phase | None:
         """The counters, and the routes that are followed. Returns the phase since the last time."""
         history = self._history
-        is_early = history.timeline.now.boundaries <= SUSPICION * history.rules.patience
-        insist = is_ours or (thorough and (is_early or history.tracker.is_undecided))
+        insist = is_ours or history.budget.has_plenty
         phase = history.readings.take(thorough=thorough, insist=insist, is_ours=is_ours)
         self._followed = {}
         with history.faults.contain("the walk"):

@@ -7,7 +7,6 @@ and one search is several walks: each leaves out the globals that an earlier one
 from __future__ import annotations
 
 import sys
-import time
 from typing import NamedTuple
 
 from memguard.interpreter.introspect import is_a
@@ -26,7 +25,6 @@ _MOST_BYTES = 80 * MIB
 _LEAST_BYTES = 24 * MIB  # the modules' globals alone take half of this
 _SHARE_OF_ROOM = 1 / 4
 _LONGEST_PAUSE = 2.0  # seconds
-_SECONDS_TO_WALK = 1.5  # of the processor. Only a slow one gets here before the objects run out
 
 # The allowance, in objects walked. Scanning one takes a third of the time and of the memory.
 _OBJECTS = 120_000
@@ -93,7 +91,6 @@ class HeapSearch:
         can_list: bool,
         libraries: bool,
     ) -> Census:
-        deadline = time.thread_time() + _SECONDS_TO_WALK
         for_walk = _OBJECTS // 8 + self._objects_to_walk if libraries else 0
         for_scan = max(objects * _LEAST_SCANNED, objects - for_walk)
         most = int(for_scan * _SCANNED_PER_WALKED)
@@ -105,7 +102,7 @@ class HeapSearch:
         of_libraries = library_roots() if libraries else []
         # A bound method can lead from the program's one figure to the class that keeps them all.
         walk.reserve(root for root in of_libraries if is_a(root[1], type))
-        walk.deadline, is_whole = deadline, True
+        is_whole = True
         for tier in roots.tiers:
             left = int(objects * _PROGRAMS_SHARE) - walk.objects
             sample = _PROGRAM_SAMPLE if libraries else _LIBRARY_SAMPLE
@@ -139,7 +136,7 @@ class HeapSearch:
         for start in range(0, len(roots), _ROOTS_AT_A_TIME):
             lot, before = roots[start : start + _ROOTS_AT_A_TIME], walk.objects
             is_whole = walk.objects < most and walk.run(lot, _OBJECTS_AT_A_TIME, _LIBRARY_SAMPLE)
-            if before >= most or walk.is_late():
+            if before >= most:
                 self._objects_to_walk = _OBJECTS
                 return len(roots) - start
             names = [name for name, _ in lot] if is_whole else []

@@ -113,7 +113,7 @@ class Walk:
         while self._queue:
             tally = self._queue.popleft()
             batch, tally.pending = tally.pending, []
-            if self.objects < most and not (self.deadline < math.inf and self.is_late()):
+            if self.objects < most and not self._is_late():
                 self._read(tally, batch)
             else:
                 self._was_cut = True
@@ -147,8 +147,8 @@ class Walk:
         kept = heapq.nlargest(most, notable, Tally.interest)
         return [tally.freeze(self.live.trained_shapes) for tally in kept], totals
 
-    def is_late(self) -> bool:
-        return time.thread_time() > self.deadline
+    def _is_late(self) -> bool:
+        return self.deadline < math.inf and time.thread_time() > self.deadline
 
     def _enqueue(self, tally: Tally, obj: object, weight: float) -> None:
         if not tally.pending:
