@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from memguard.records.paths import UNNAMED
 from memguard.records.units import KIB
 
 Block = tuple[int, str, int]  # address (or another identity), device, bytes
-Storages = dict[str, dict[int, int]]  # bytes, by device and address
+
 Edge = tuple[str, object]  # a step of a route, and the object it leads to
 Sampler = Callable[[Any, int], tuple[list[Edge], int]]  # edges, and the entries they stand for
 
@@ -57,8 +57,6 @@ class Array(NamedTuple):
     sharers: Callable[[Any], int] | None = None  # how many tensors use its storage
     graph: Callable[[Any], Graph | None] | None = None
     gradients: Callable[[list[Any]], list[object]] | None = None  # those that these tensors have
-    # A quick way to the storages of thousands, or None where some need ``blocks``.
-    storages: Callable[[list[Any]], Storages | None] | None = None
     is_lent: Callable[[Any], bool] | None = None  # its library did not allocate it: a file's, say
     dtype: Callable[[Any], str] = lambda tensor: str(tensor.dtype.name)
 
@@ -194,19 +192,6 @@ def holds_nothing(member: Any) -> bool:
     if kind is tuple or kind is list:
         return len(member) <= _MOST_NUMBERS and SCALARS.issuperset(map(id, map(type, member)))
     return id(kind) in _TABLES and not member
-
-
-def count_holding(members: list[Any]) -> int | None:
-    """The same for thousands in one sweep. None unless all are numbers and plain tables."""
-    tables = [member for member in members if id(type(member)) not in SCALARS]
-    return sum(map(bool, tables)) if _TABLES.issuperset(map(id, map(type, tables))) else None
-
-
-def by_device(blocks: Iterable[Block]) -> Storages:
-    storages: Storages = defaultdict(dict)
-    for address, device, size in blocks:
-        storages[device].setdefault(address, size)
-    return storages
 
 
 def named(attributes: dict[Any, Any]) -> list[Edge]:

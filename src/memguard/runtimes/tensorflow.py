@@ -8,7 +8,6 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache, partial
-from operator import attrgetter, itemgetter, mul
 from typing import Any
 
 import tensorflow as tf
@@ -18,7 +17,6 @@ from memguard.interpreter.introspect import (
     class_names,
     derives,
     instance_dict,
-    instance_dicts,
     is_a,
 )
 from memguard.records import HOST
@@ -35,9 +33,7 @@ from memguard.runtimes.base import (
     Reader,
     Role,
     Runtime,
-    Storages,
     attributes,
-    by_device,
     wrapping,
 )
 from memguard.runtimes.cuda_driver import uuid_of
@@ -78,12 +74,10 @@ def _text_size(tensor: Any, count: int) -> int:
     return count * _STRING_HEADER + int(tf.raw_ops.StringLength(input=tensor).numpy().sum())
 
 
-def _components(variables: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _components(variable: Any) -> list[dict[str, Any]]:
     """The attributes of each real variable: one for each replica of a distributed one."""
-    parts: list[dict[str, Any]] = []
-    for variable in variables:
-        replicas = variable.get("_values")
-        parts += map(instance_dict, replicas) if type(replicas) is tuple else [variable]
+    replicas = instance_dict(variable).get("_values")
+    parts = map(instance_dict, replicas if type(replicas) is tuple else [variable])
     return [part for part in parts if type(part.get("_handle")) is _EAGER_TENSOR]
 
 
@@ -101,24 +95,14 @@ def _component_shape(component: dict[str, Any]) -> tuple[int, ...]:
 
 
 def _variable_shape(variable: Any) -> tuple[int, ...]:
-    components = _components([instance_dict(variable)])
+    components = _components(variable)
     return _component_shape(components[0]) if components else ()
 
 
-def _variable_blocks(*variables: Any) -> Iterator[Block]:
-    parts = _components(instance_dicts(list(variables)))
-    handles, dtypes = (list(map(itemgetter(name), parts)) for name in ("_handle", "_dtype"))
-    # By id, since a dtype's own comparisons are slow.
-    distinct = dict(zip(map(id, dtypes), dtypes, strict=True))
-    item_sizes = {key: _item_size(dtype) for key, dtype in distinct.items()}
-    counts = map(math.prod, map(_component_shape, parts))
-    sizes = map(mul, counts, map(item_sizes.__getitem__, map(id, dtypes)))
-    devices = map(_device, map(attrgetter("device"), handles))
-    return zip(map(id, handles), devices, sizes, strict=True)
-
-
-def _variable_storages(variables: list[Any]) -> Storages:
-    return by_device(_variable_blocks(*variables))
+def _variable_blocks(variable: Any) -> Iterator[Block]:
+    for part in _components(variable):
+        size = math.prod(_component_shape(part)) * _item_size(part["_dtype"])
+        yield id(part["_handle"]), _device(part["_handle"].device), size
 
 
 def _traces(function: Any) -> int:
@@ -164,7 +148,7 @@ def _tape_age(tape: Any) -> int:
 
 
 _tapes: dict[int, tuple[weakref.ref[Any], int]] = {}
-_VARIABLE = Array(_variable_blocks, _variable_shape, overhead=1500, storages=_variable_storages)
+_VARIABLE = Array(_variable_blocks, _variable_shape, overhead=1500)
 _GRAPH = Reader(model=True, native=True, members=lambda _: ())
 _READERS = (
     (_EAGER_TENSOR, Reader(array=Array(_tensor_blocks, _tensor_shape, overhead=600))),

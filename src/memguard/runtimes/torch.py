@@ -33,7 +33,6 @@ from memguard.runtimes.base import (
     Reader,
     Role,
     Runtime,
-    count_holding,
     holds_nothing,
 )
 from memguard.runtimes.torch_optimizers import parameters_of
@@ -62,10 +61,7 @@ def _module_state(modules: list[Any]) -> Iterator[Part]:
         tables = [each if type(each) is dict else _table(each) for each in registries]
         entries = list(chain.from_iterable(map(dict.items, tables)))
         names = [key for key, entry in entries if type(key) is str and entry is not None]
-        # ``tables`` are among the attributes, so equal counts leave no other with an entry.
-        filled = sum(map(bool, map(dict.__len__, tables)))
-        is_all = role is Role.PARAMETER and count_holding(values_of(attributes)) == filled
-        yield Part(role, values_of(tables), names, shells=modules if is_all else ())
+        yield Part(role, values_of(tables), names)
     yield Part(Role.MODULE, list(map(dict.get, attributes, repeat("_actual_script_module"))))
 
 

@@ -15,7 +15,7 @@ from memguard.interpreter.introspect import class_dict, filled, is_a, mro, own_a
 from memguard.records import HOST
 from memguard.runtimes.autograd import AutogradGraph
 from memguard.runtimes.backward import unless_in_backward
-from memguard.runtimes.base import Array, Block, Edge, Reader, Storages, by_device, named
+from memguard.runtimes.base import Array, Block, Edge, Reader, named
 from memguard.runtimes.mapped import DISK, is_mapped
 from memguard.runtimes.spent import is_spent
 from memguard.runtimes.torch_devices import pinned_block
@@ -30,7 +30,6 @@ _storage = _BASE.untyped_storage
 _size = _BASE.size
 _is_cpu = _BASE.is_cpu.__get__
 _is_pinned = _BASE.is_pinned
-_nbytes = _BASE.nbytes.__get__
 _is_leaf = _BASE.is_leaf.__get__
 _requires_grad = _BASE.requires_grad.__get__
 _layout = _BASE.layout.__get__
@@ -87,22 +86,6 @@ def _on_host(tensor: Any, storage: Any) -> int:
     turns.share_turn()
     with torch._C._DisableTorchDispatch():
         return block if _is_pinned(tensor) else size
-
-
-def _storages(tensors: list[Any]) -> Storages | None:
-    try:
-        addresses, sizes = list(map(_BASE.data_ptr, tensors)), list(map(_nbytes, tensors))
-        if 0 in addresses or any(map(_BASE.storage_offset, tensors)):  # meta, or flattened
-            return None
-    except RuntimeError:
-        return None
-    if all(map(_is_cpu, tensors)):
-        return {HOST: dict(zip(addresses, sizes, strict=True))}
-    places = map(_placement, map(_BASE.device.__get__, tensors))
-    return by_device(
-        (address, device, size + -size % unit)
-        for address, (device, unit), size in zip(addresses, places, sizes, strict=True)
-    )
 
 
 def _block(storage: Any) -> Block:
@@ -234,7 +217,6 @@ _PLAIN = Reader(
         _sharers,
         graph_of,
         _gradients,
-        _storages,
         _is_lent,
         _dtype,
     ),

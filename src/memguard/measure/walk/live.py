@@ -9,10 +9,9 @@ from itertools import chain, compress, filterfalse
 from memguard.interpreter.introspect import by_type
 from memguard.measure.walk.catalogue import Catalogue
 from memguard.measure.walk.roots import Subject
-from memguard.runtimes.base import Array, Part, Reader, Role, by_device
+from memguard.runtimes.base import Array, Part, Reader, Role
 
 _LARGEST_PYTREE_NODE = 10_000
-_LOT = 512
 # The order in which they claim a shared storage. Gradients are found through the parameters.
 _CLAIMS = (Role.PARAMETER, Role.BUFFER, Role.GRADIENT, Role.OPTIMIZER)
 
@@ -58,7 +57,7 @@ class LiveState:
                     self.names[name] = part.role
             self.shells += part.shells
         for role in _CLAIMS:
-            for tensors in _in_lots(found[role]):
+            for tensors in by_type(found[role]):
                 reader = self._catalogue.of(tensors[0]).reader
                 if reader.array and role is Role.PARAMETER:
                     found[Role.GRADIENT] += self._note_parameters(tensors, reader, reader.array)
@@ -101,22 +100,10 @@ class LiveState:
         return array.gradients(tensors) if array.gradients else []
 
     def _credit(self, tensors: list[object], array: Array, role: Role) -> None:
-        quickly = array.storages
         if role is Role.BUFFER:
-            quickly = None  # a buffer is often an expanded view, which shows more than it owns
             self.shapes.update(map(array.shape, tensors))
             self.buffers.update(filterfalse(self.tensors.__contains__, map(id, tensors)))
         self.tensors.update(zip(map(id, tensors), tensors, strict=True))
-        storages = quickly(tensors) if quickly else None
-        if storages is None:
-            storages = by_device(chain.from_iterable(map(array.blocks, tensors)))
-        for device, sizes in storages.items():
-            credited = sum(map(sizes.__getitem__, self.addresses.intersection(sizes)))
-            self.sizes[device, role] += sum(sizes.values()) - credited
-            self.addresses.update(sizes)
-
-
-def _in_lots(objects: list[object]) -> Iterator[list[object]]:
-    """Groups of one type, small enough to stay in the processor's cache from loop to loop."""
-    for start in range(0, len(objects), _LOT):
-        yield from by_type(objects[start : start + _LOT])
+        for address, device, size in chain.from_iterable(map(array.blocks, tensors)):
+            self.sizes[device, role] += 0 if address in self.addresses else size
+            self.addresses.add(address)
