@@ -59,7 +59,7 @@ def assess(ledger: Ledger, progress: Progress, clues: Clues, tracker: Tracker) -
             requests += _for_evidence(verdict)
             if _awaits_search(verdict, ledger, clues, known):
                 requests += _searches(cause, ledger)
-                has_time = cause.trend.is_between_fits or Mark.FIT not in now.marks
+                has_time = cause.spans_fits or Mark.FIT not in now.marks
                 verdict = replace(verdict, awaits_search=has_time)
         verdicts.append(verdict)
     requests += second_routes.comparisons(verdicts)
@@ -123,7 +123,7 @@ def _for_evidence(verdict: Verdict) -> Iterator[Request]:
         yield from (ReadSource(route, cause.phase) for route in routes)
     if cause.row is Row.WORKERS:
         yield LookInWorkers()
-    if cause.row is Row.UNEXPLAINED and not cause.trend.is_between_fits:
+    if cause.row is Row.UNEXPLAINED and not cause.spans_fits:
         yield InspectLayers(cause.phase is not Phase.VALIDATION, now=cause.searched > 0)
     if cause.is_native:
         trend, progress = cause.trend, verdict.progress

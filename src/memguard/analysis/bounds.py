@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 from memguard.analysis.evidence import Bound, Cause
@@ -13,7 +12,7 @@ from memguard.records.observations import Mark, Moment, Progress, Release, Restr
 
 
 def find_bound(cause: Cause, now: Moment, progress: Progress) -> Bound | None:
-    if cause.trend.is_between_fits and cause.total("models"):
+    if cause.keeps_earlier_models:
         return None  # a few earlier models are already too many
     claims = [claim for claim in _claims(cause, now, progress) if claim]
     return min(claims, key=lambda claim: claim.size is None, default=None)
@@ -75,12 +74,11 @@ def _has_had_its_moment(clearing: Restraint, since: Moment, now: Moment) -> bool
 
 
 def _until_cleared(cause: Cause, clearing: Restraint, progress: Progress) -> float:
-    """What it will still gain, which is infinite while the length of a pass is unknown."""
+    """What it will still gain."""
     trend, length = cause.trend, progress.steps_per_epoch
     per_epoch = trend.window.per_epoch(progress)
     if clearing.every is None:
-        left = progress.left_in_pass if trend.window.is_in_pass else 0
-        return math.inf if left is None else trend.rate * left
+        return trend.gain_left_in_pass(progress)
     if not (per_epoch and length):
         return max(0, trend.rate * clearing.every - trend.gain)
     epochs = clearing.every / (1 if clearing.phase is Phase.EPOCH_END else length)

@@ -191,17 +191,14 @@ class Causes:
     def _outside(self, device: str) -> Cause | None:
         levels = self._ledger.outside(device)
         growth = growth_of(levels, self._rules.resident_floor)
-        cause = Cause(Row.OUTSIDE, round(growth.gain), Phase.TRAIN, device, growth)
-        phase = Phase.BETWEEN_FITS if growth.rises and growth.is_between_fits else cause.phase
-        return replace(cause, phase=phase, levels=tuple(levels)) if growth.rises else None
+        return _of_others(Row.OUTSIDE, levels, growth, device)
 
     def _workers(self) -> Cause | None:
         rules, levels = self._rules, self._ledger.workers()
         if self._last.reading.workers is None:
             return None
         growth = growth_of(levels, rules.unnamed_floor, rules.resident_floor)
-        cause = Cause(Row.WORKERS, round(growth.gain), trend=growth, levels=tuple(levels))
-        return cause if growth.rises else None
+        return _of_others(Row.WORKERS, levels, growth, HOST)
 
     def _of_holders(self, ledger: Ledger, group: Group, levels: Levels) -> Cause | None:
         if not (growth := growth_of(levels, self._rules.named_floor)).rises:
@@ -255,10 +252,8 @@ class Causes:
 
         The largest would not do: training may fill a list that the epoch's end clears.
         """
-        if growth.is_between_fits:
-            return Phase.BETWEEN_FITS
-        if self._last.at.is_timed:
-            return Phase.OUTSIDE
+        if growth.window.phase:
+            return growth.window.phase
         serials = {high.at.serial for high in growth.highs[-self._rules.patience - 1 :]}
         totals = [o.by_phase for o in self._ledger.series if o.at.serial in serials]
         mismatch = {}
@@ -269,6 +264,13 @@ class Causes:
             if (typical := median([change for change in changes if change] or [0])) > 0:
                 mismatch[phase] = max(typical / per_rise, per_rise / typical)
         return min(mismatch, key=mismatch.__getitem__, default=Phase.TRAIN)
+
+
+def _of_others(row: Row, levels: Levels, growth: Growth, device: str) -> Cause | None:
+    """For a row that is not read at each change of phase."""
+    phase = growth.window.phase or Phase.TRAIN
+    cause = Cause(row, round(growth.gain), phase, device, growth, levels=tuple(levels))
+    return cause if growth.rises else None
 
 
 def _gain_since(levels: Levels, growth: Growth) -> float:

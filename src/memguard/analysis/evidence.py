@@ -76,6 +76,16 @@ class Cause:
         return self.trend.rises > 0
 
     @property
+    def spans_fits(self) -> bool:
+        if self.grows:
+            return self.trend.start.fit < self.trend.end.fit
+        return self.phase is Phase.BETWEEN_FITS
+
+    @property
+    def keeps_earlier_models(self) -> bool:
+        return self.spans_fits and self.total("models") > 0
+
+    @property
     def is_unsearched(self) -> bool:
         return self.row is Row.UNEXPLAINED and not self.searched
 

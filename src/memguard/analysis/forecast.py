@@ -30,19 +30,9 @@ def forecast(
         epoch, planned = progress.epochs_done + left / per_epoch, progress.planned_epochs
         before_end = None if planned is None else epoch < planned
         return Forecast(limit, left, seconds, now.time, epoch, planned, before_end)
-    is_planned = window.is_in_pass and progress.steps_left is not None
-    has_end = is_planned and not ledger.last.at.validating
-    before_end = left < (progress.steps_left or 0) if has_end else None
+    in_fit = cause.trend.left_in_fit(ledger.last.at, progress)
+    before_end = None if in_fit is None else left < in_fit
     return Forecast(limit, left, seconds, now.time, before_end=before_end)
-
-
-def is_within_the_data(forecast: Forecast, cause: Cause, progress: Progress) -> bool:
-    """Growth that has yet to outlast a pass says nothing about the time after this one."""
-    trend, left = cause.trend, progress.left_in_pass
-    is_of_one_pass = trend.window.is_in_pass and trend.start.epoch == trend.end.epoch
-    if not is_of_one_pass or progress.endless or forecast.before_end is False:
-        return True
-    return left is not None and forecast.left <= left
 
 
 def _ends(

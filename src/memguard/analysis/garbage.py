@@ -89,7 +89,7 @@ def may_hide_garbage(ledger: Ledger, entries: Sequence[Entry]) -> bool:
     if known and known.status is Status.SUSPECTED:  # it must be seen again
         is_due = known.cause.trend.window.ends_at(last.at)
         return is_due and since > 0 and not explains(seen, known.cause.retained)
-    if any(e.is_leak and (e is known or e.cause.trend.is_between_fits) for e in entries):
+    if any(e.is_leak and (e is known or e.cause.spans_fits) for e in entries):
         return False
     # The model just before this one may be garbage in any program that never collects.
     is_likely = known or (Mark.FIT in last.at.marks and last.census.stranded >= SUSPICION)

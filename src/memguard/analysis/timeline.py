@@ -1,18 +1,20 @@
 """The one series of observations, and the windows in which its levels are compared.
 
 Memory differs widely within an epoch, so small growth shows only between like moments. Each row
-gets the window that shows it best, and no code but the wording asks which that is.
+gets the window that shows it best. All that depends on which one that is, but for the wording, is
+answered here.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from memguard.analysis.thresholds import KEPT, LOOKS_PER_SECOND, RECENT, SUSPICION
+from memguard.analysis.thresholds import KEPT, LOOKS_PER_SECOND, RECENT, SUSPICION, TRUST
 from memguard.analysis.trend import Point, Trend, level_at, rising
-from memguard.records import Unit
+from memguard.records import Phase, Unit
 from memguard.records.observations import Census, Mark, Moment, Observation, Progress
 
 Series = Sequence[Observation]
@@ -27,9 +29,10 @@ class Window:
     per_epoch: Callable[[Progress], int | None] = lambda _: None  # positions, where that is known
     is_in_pass: bool = False  # the data may run out before the next one
     per_unit: int = 1  # positions
+    phase: Phase | None = None  # that of all growth which it shows
 
 
-FITS = Window("fit", lambda at: at.fit, lambda at: Mark.FIT in at.marks)
+FITS = Window("fit", lambda at: at.fit, lambda at: Mark.FIT in at.marks, phase=Phase.BETWEEN_FITS)
 EPOCHS = Window("epoch", lambda at: at.epochs_ended, lambda at: Mark.EPOCH in at.marks, lambda _: 1)
 STEPS = Window(
     "step", lambda at: at.trained, lambda at: not at.validating, lambda p: p.steps_per_epoch, True
@@ -38,7 +41,7 @@ PAUSES = replace(STEPS, ends_at=lambda at: at.is_boundary, is_in_pass=False)  # 
 VALIDATION_STEPS = Window(
     "step", lambda at: at.step - at.trained, lambda at: at.validating, is_in_pass=True
 )
-SECONDS = replace(STEPS, unit="second", per_unit=LOOKS_PER_SECOND)
+SECONDS = replace(STEPS, unit="second", per_unit=LOOKS_PER_SECOND, phase=Phase.OUTSIDE)
 
 
 @dataclass(frozen=True)
@@ -48,12 +51,40 @@ class Growth(Trend):
     window: Window = EPOCHS
 
     @property
-    def is_between_fits(self) -> bool:
-        return self.window is FITS
+    def is_step_by_step(self) -> bool:
+        return self.window.unit == "step"
 
-    def between(self, then: Moment, now: Moment) -> float:
-        """What it would add."""
-        return self.rate * (self.window.position(now) - self.window.position(then))
+    def is_comparable_at(self, now: Moment) -> bool:
+        return self.window.ends_at(now) or (self.window.is_in_pass and now.is_boundary)
+
+    def has_levelled_off(self, now: Moment, progress: Progress) -> bool:
+        """A pass may gain in bursts, and an epoch in one phase, so a whole one must be level."""
+        waited, enough = self.window.position(now) - self.highs[-1].position, TRUST * self.span
+        if self.window is SECONDS:  # a pause to save or to wait is no end
+            enough = max(enough, self.length)
+        elif self.window.is_in_pass and not progress.endless:
+            enough = 0
+        has_come_round = progress.endless or now.epochs_ended > self.end.epoch
+        return self.is_comparable_at(now) and has_come_round and waited >= enough
+
+    def left_in_pass(self, progress: Progress) -> int | None:
+        """Positions until the data runs out, if that is known and could end this growth."""
+        return progress.left_in_pass if self.window.is_in_pass else None
+
+    def left_in_fit(self, now: Moment, progress: Progress) -> int | None:
+        """The same until the plan ends, for a fit whose epochs have no known length."""
+        return progress.steps_left if self.window.is_in_pass and not now.validating else None
+
+    def gain_left_in_pass(self, progress: Progress) -> float:
+        """Infinite while the length of a pass is unknown."""
+        left = progress.left_in_pass if self.window.is_in_pass else 0
+        return math.inf if left is None else self.rate * left
+
+    def may_last(self, positions: float, progress: Progress) -> bool:
+        """Growth that has yet to outlast a pass says nothing about the time after this one."""
+        if progress.endless or not self.window.is_in_pass or self.start.epoch != self.end.epoch:
+            return True
+        return progress.left_in_pass is not None and positions <= progress.left_in_pass
 
     def per_epoch(self, progress: Progress) -> float | None:
         """What it gained in an epoch, if it has lasted one. A burst's pace would overstate that."""
@@ -83,7 +114,7 @@ def growth_of(levels: Levels, floor: float, noise: float = 0) -> Growth:
         least = max(floor, noise) if window not in (EPOCHS, FITS) else floor
         return Growth(**vars(rising(points, least)), window=window)
 
-    if now.is_timed:
+    if now.is_outside:
         return growth_in(SECONDS)
     best = growth_in(EPOCHS)
     if Mark.FIT in now.marks:

@@ -8,7 +8,6 @@ from itertools import count, pairwise
 
 from memguard.analysis import kinds, thresholds
 from memguard.analysis.evidence import Bound, Cause, Row
-from memguard.analysis.forecast import is_within_the_data
 from memguard.analysis.growing_holders import Group
 from memguard.analysis.thresholds import KEPT, LEEWAY, SUSPICION, TRUST, Rules, explains
 from memguard.analysis.timeline import Growth
@@ -90,7 +89,7 @@ class Tracker:
         if last.census:
             self._note_leads(groups, verdicts)
         awaits = early or any(_awaits_evidence(e, last.at) for e in self.entries)
-        self.is_undecided = awaits and not last.at.is_timed  # there, growth is no verdict's start
+        self.is_undecided = awaits and not last.at.is_outside  # there, growth is no verdict's start
 
     def _note_leads(self, groups: Sequence[Group], verdicts: Sequence[Verdict]) -> None:
         """Those that have risen by a floor, or that may hide memory."""
@@ -140,8 +139,8 @@ class Tracker:
         forecast = verdict.forecast
         if status is Status.CONFIRMED:
             entry = replace(entry, confirmed_in=cause.trend.end.fit)
-        elif forecast and not (entry.is_leak or is_within_the_data(forecast, cause, progress)):
-            forecast = None
+        elif forecast and forecast.before_end is not False and not entry.is_leak:
+            forecast = forecast if cause.trend.may_last(forecast.left, progress) else None
         is_news = not entry.curve or cause.trend.end is last.at
         curve = (*entry.curve[-KEPT:], (last.reading.time, cause.retained))
         return replace(
@@ -162,20 +161,11 @@ class Tracker:
             has_looked = last.reading.workers is not None or Mark.FIT in now.marks
         if not (entry.is_open and has_looked):
             return
-        # A pass may gain in bursts, and an epoch in one phase.
-        has_come_round = progress.endless or now.epochs_ended > trend.end.epoch
-        waited = trend.window.position(now) - trend.highs[-1].position
-        is_level = waited >= TRUST * trend.span or (
-            trend.window.is_in_pass and not progress.endless
-        )
-        if now.is_timed:  # a pause to save or to wait is no end
-            is_level = waited >= max(TRUST * trend.span, trend.end.step - trend.start.step)
-        is_comparable = trend.window.ends_at(now) or (trend.window.is_in_pass and now.is_boundary)
-        has_settled = is_comparable and has_come_round and is_level
+        has_settled = trend.has_levelled_off(now, progress)
         if entry.confirmed_in:
             self._put(replace(entry, status=Status.SETTLED) if has_settled else entry)
         elif not is_followed:  # warm-up of some library. The account still has its bytes
-            if is_comparable:
+            if trend.is_comparable_at(now):
                 del self._entries[entry.serial]
         elif not explains(sum(h.size for h in _held(cause, last)), cause.total("size")):
             self._note_emptied(entry, now)

@@ -37,6 +37,11 @@ class Trend:
         return self.highs[-1].level - self.highs[0].level if self.highs else 0.0
 
     @property
+    def length(self) -> int:
+        """In positions."""
+        return self.highs[-1].position - self.highs[0].position
+
+    @property
     def start(self) -> Moment:
         return self.highs[0].at
 

@@ -30,7 +30,7 @@ class Verdict:
         bound = self.cause.bound
         if not self._is_suspect():
             return None
-        if self.now.is_timed:  # loading data is growth too
+        if self.cause.phase is Phase.OUTSIDE:  # loading data is growth too
             is_near = self._room * thresholds.SHORT_ROOM < self.cause.trend.gain or self.is_urgent
             is_proven = self.proof >= 1 and is_near and self.cause.to_come > self._room
         elif self._limit_comes_first():
@@ -46,8 +46,9 @@ class Verdict:
     def proof(self) -> float:
         """How much it has shown of the evidence for a leak. At 1 that is complete."""
         trend, rules = self.cause.trend, self.rules
-        if self.now.is_timed:  # the activations of one long step rise too, but in no container
-            lasted = (trend.end.step - trend.start.step) / thresholds.LOOKS_PER_SECOND
+        if self.cause.phase is Phase.OUTSIDE:
+            # The activations of one long step rise too, but in no container.
+            lasted = trend.length / thresholds.LOOKS_PER_SECOND
             share = 1 if self.cause.entry_rate > 0 else lasted / MINUTE
             return min(trend.rises / rules.patience, share)
         if self._keeps_pace_in_the_next_pass() or self._is_kept_by_each_validation():
@@ -72,16 +73,18 @@ class Verdict:
         cause, trend = self.cause, self.cause.trend
         if cause.is_replaced:  # batches of any size come in rising order now and then
             return self.proof >= 1
-        if self.now.is_timed:
+        if cause.phase is Phase.OUTSIDE:
             return trend.rises >= SUSPICION and trend.gain >= self.rules.substantial
         if trend.rises >= SUSPICION:
             return not self._is_slow() or trend.gain >= NOTABLE * trend.floor
         # One rise must do if there will be no second.
-        if self.is_urgent and not trend.window.is_in_pass:
+        if self.is_urgent and all(
+            each.at.is_boundary or not each.at.is_warm for each in trend.highs
+        ):
             return bool(cause.holdings) and cause.retained >= trend.gain + trend.per_rise / 2
         is_last = Mark.FIT in self.now.marks and trend.end.epoch == self.now.epoch
         is_large = cause.entry_rate > 0 and trend.gain >= self.rules.substantial
-        return (is_last and is_large and not trend.is_between_fits) or self.proof >= 1
+        return (is_last and is_large and not cause.spans_fits) or self.proof >= 1
 
     def _round(self, at: Moment) -> int:
         """A cache fills once in each pass of training; anything else, between boundaries."""
@@ -90,8 +93,7 @@ class Verdict:
     def _is_slow(self) -> bool:
         trend = self.cause.trend
         rounds = self._round(trend.end) - self._round(trend.start)
-        windows = trend.highs[-1].position - trend.highs[0].position
-        return trend.gain < min(rounds, windows) * trend.floor
+        return trend.gain < min(rounds, trend.length) * trend.floor
 
     def _is_doubtful(self) -> bool:
         """Source may evict it, or the allocator may reuse it."""
@@ -112,14 +114,18 @@ class Verdict:
 
     def _limit_comes_first(self) -> bool:
         """Before the bound, or before the end of the pass that would tell a leak from a cache."""
-        cause, trend, left = self.cause, self.cause.trend, self.progress.left_in_pass
+        cause, trend, left = (
+            self.cause,
+            self.cause.trend,
+            self.cause.trend.left_in_pass(self.progress),
+        )
         if cause.to_come < math.inf:
             return self._may_reach_limit() and not self._bound_fits()
         if self.ran_out_after and explains(trend.gain, self.ran_out_after):
             return True
         if not (self.forecast and self._may_reach_limit()):
             return False
-        if not trend.window.is_in_pass or left is None:
+        if left is None:
             return self.is_urgent
         is_sure = self.is_urgent or (trend.rises >= self.rules.patience and not cause.bound)
         return is_sure and self.forecast.left < left
@@ -161,7 +167,7 @@ class Verdict:
         if not cause.holdings or cause.phase is not Phase.VALIDATION:
             return False
         passes = trend.end.validations - trend.start.validations
-        entries = cause.entry_rate * (trend.highs[-1].position - trend.highs[0].position)
+        entries = cause.entry_rate * trend.length
         is_once_a_pass = 0 < round(entries / max(1, passes) / len(cause.holdings)) <= 1
         return (
             len({high.at.validations for high in trend.highs}) > SUSPICION

@@ -177,7 +177,7 @@ FIXES = (
     ),
     Fix(
         "clear_session",
-        lambda job: job.has_session and job.cause.trend.is_between_fits and not job.cause.holdings,
+        lambda job: job.has_session and job.cause.spans_fits and not job.cause.holdings,
         lambda _: clear_session.clear_session(),
         _saying(
             'fix="aggressive" clears the Keras session as each fit ends',

@@ -52,7 +52,7 @@ class FixRunner:
     def offers(self, entry: Entry) -> dict[str, str]:
         hints = registry.offers(self._job(entry))
         cause = entry.cause
-        if cause.trend.is_between_fits or cause.row not in (Row.UNEXPLAINED, Row.ORPHANS):
+        if cause.spans_fits or cause.row not in (Row.UNEXPLAINED, Row.ORPHANS):
             return hints
         if cause.device == HOST and not (self._config.trace_native or cause.usage.location):
             hints["trace"] = "trace_native=True finds the line that allocates it, with memray"

@@ -55,7 +55,7 @@ class Cycle:
             self._walk_if_due()
             if self._may_have_news():
                 self._judge()
-        if not self._fit.is_timed:  # there, the program's objects are in use on another thread
+        if not self._fit.is_outside:  # there, the program's objects are in use on another thread
             self._fix(self._changed_since(before), batch)
         with history.faults.contain("reporting"):
             self._notifier.tell(news := self._changed_since(before))

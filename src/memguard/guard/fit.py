@@ -26,7 +26,7 @@ class Fit:
     rank: int = 0
     ranks: int = 1
     can_halt: bool = True  # False where one process could not take the others with it
-    is_timed: bool = False  # it stands for the program outside its fits
+    is_outside: bool = False  # it stands for the program outside its fits
     has_session: bool = False  # a Keras session, which a fix may clear
     saving: Saving = field(default_factory=Saving)
     on_finding: Callable[[Finding], object] | None = None

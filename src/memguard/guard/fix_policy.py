@@ -18,7 +18,7 @@ def turn_for(entry: Entry, last: Observation, rules: Rules) -> Need:
     latest, is_end = entry.rounds[-1], Mark.FIT in last.at.marks
     piled_up = last.reading.total - latest.allocated
     is_turn = last.at.is_boundary or latest.unfinished or piled_up >= rules.substantial
-    if not (is_end if entry.cause.trend.is_between_fits else is_turn):
+    if not (is_end if entry.cause.spans_fits else is_turn):
         return Need.NONE
     is_needed = (
         latest.unfinished

@@ -90,7 +90,7 @@ class History:
         self.seconds = 0.0  # that were watched outside any fit
         self.death: Death | None = None
         self.if_killed: Death | None = None
-        self._is_timed, self._tasks = fit.is_timed, fit.tasks
+        self._is_outside, self._tasks = fit.is_outside, fit.tasks
         self._peak_remarks: tuple[str, ...] = ()
         self._remarks: deque[str] = deque(maxlen=_MOST_REMARKS)
         self._overview = Overview()
@@ -113,7 +113,7 @@ class History:
     def is_too_short(self) -> bool:
         """To tell growth from warm-up."""
         rounds = max(self.epochs, self.fits, self.timeline.now.boundaries)
-        return (self.seconds if self._is_timed else rounds) <= self.rules.patience
+        return (self.seconds if self._is_outside else rounds) <= self.rules.patience
 
     def begin_fit(self) -> object:
         """Returns the token of its owner."""
@@ -149,7 +149,7 @@ class History:
     def _note_peaks_of_batches(self) -> None:
         """Growth raises the peak in every batch, whatever its shape."""
         grows = self.gains or any(entry.is_leak for entry in self.tracker.entries)
-        raisers = {} if grows or self._is_timed else batches.OF_THIS_PROCESS.raisers
+        raisers = {} if grows or self._is_outside else batches.OF_THIS_PROCESS.raisers
         self._peak_remarks = tuple(
             peak_follows_batches(shape, device, self.readings.latest)
             for device, (shape, rise) in raisers.items()
@@ -204,12 +204,12 @@ class History:
             overhead_seconds=self.budget.seconds,
             warned=self.told.has_warned or self.faults.is_blinded or bool(self.resumed_at),
             resumed_at=self.resumed_at,
-            watched=now.epoch > 0 or self.fits > 1 or self._is_timed,
+            watched=now.epoch > 0 or self.fits > 1 or self._is_outside,
             holders=self._overview.holders,
             peaks=tuple(map(self.with_task, self.readings.peaks.peaks(between_fits=self.fits > 1))),
             gains=self.gains,
             ranks=self.ranks,
-            seconds=round(self.seconds, 1) if self._is_timed else None,
+            seconds=round(self.seconds, 1) if self._is_outside else None,
             walked_at=self._overview.time,
             workers=self.clues.workers,
             death=self.death,

@@ -72,7 +72,7 @@ class LimitWatch:
             cause = entry.cause
             if cause.bound and cause.row is not Row.GARBAGE:
                 bounded[cause.device] += cause.retained
-            elif entry.status is Status.CONFIRMED and cause.trend.is_between_fits:
+            elif entry.status is Status.CONFIRMED and cause.spans_fits:
                 per_fit[cause.device] += round(cause.trend.rate)
             if entry.is_open:
                 to_come[cause.device] += cause.to_come

@@ -93,7 +93,7 @@ class Position:
             validations=before.validations + self.validations,
             boundaries=self._boundaries,
             validating=self.batches is not self.main,
-            is_timed=self._fit.is_timed,
+            is_outside=self._fit.is_outside,
         )
 
     def progress(self) -> Progress:

@@ -76,12 +76,12 @@ class PostMortem:
 
     def _death(self, failure: Failure, scene: Scene, reading: Reading) -> Death:
         history, gauge = self._history, gauge_of(failure, reading)
-        standings = () if self._fit.is_timed else history.limits.risk.standings()
+        standings = () if self._fit.is_outside else history.limits.risk.standings()
         observations = history.timeline.observations
         walks = [(o.reading, o.census) for o in observations if o.census]
         past = Past(
             [entry for each in History.alive() for entry in each.tracker.entries],
-            0 if self._fit.is_timed else self._position.batches.done,
+            0 if self._fit.is_outside else self._position.batches.done,
             {s.gauge.device: s.gained for s in standings if gauge and s.gauge.name == gauge.name},
             batches.OF_THIS_PROCESS.histories,
             history.clues.workers,

@@ -49,7 +49,7 @@ class Program:
             rank=rank,
             ranks=ranks,
             can_halt=False,
-            is_timed=True,
+            is_outside=True,
             thread=thread,
         )
         self._history = History(config, self._fit)

@@ -237,7 +237,7 @@ class Moment:
     validations: int = 0  # ended
     boundaries: int = 0  # times that training has paused for a validation, a save or an epoch's end
     validating: bool = False
-    is_timed: bool = False  # outside a fit, where a step is a tenth of a second
+    is_outside: bool = False  # of any fit, where a step is a tenth of a second
 
     @property
     def is_boundary(self) -> bool:

@@ -193,7 +193,7 @@ def _kept_by(part: Part, rows: Rows) -> Iterator[str]:
             yield _NO_GRAD
     elif not holding.waits and (in_a_field := by_field.for_data(holding, usage)):
         yield at + in_a_field
-    elif entry and not (entry.cause.trend.end.is_timed and rows.device != HOST):
+    elif entry and not (entry.cause.phase is Phase.OUTSIDE and rows.device != HOST):
         yield at + kinds.of(entry.cause).remedy(entry.cause)
     elif holding.views:
         yield at + phrases.view_remedy(is_array=usage.has_only_arrays)

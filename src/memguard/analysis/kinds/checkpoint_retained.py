@@ -13,11 +13,11 @@ KIND = Kind.CHECKPOINT_RETAINED
 def fits(cause: Cause) -> bool:
     if cause.total("stale"):
         return True
-    is_whole_model = cause.trend.is_between_fits and cause.total("models") > 0
-    if not cause.holdings or is_whole_model or cause.has_graph or phrases.is_optimizer_state(cause):
+    is_more = cause.keeps_earlier_models or cause.has_graph or phrases.is_optimizer_state(cause)
+    if is_more or not cause.holdings:
         return False
     # What has the weights' shapes and is stored at every step is their gradients or updates.
-    is_stepwise = cause.trend.window.unit == "step" or cause.entry_rate > TRUST
+    is_stepwise = cause.entry_rate > TRUST or cause.trend.is_step_by_step
     is_weights = all(holding.weights for holding in cause.holdings)
     is_weights = is_weights and not (is_stepwise and cause.phase is Phase.TRAIN)
     return cause.phase is Phase.CHECKPOINT or is_weights

@@ -11,7 +11,7 @@ _HOLD_A_MODEL = (".Trainer", ".History")
 
 
 def fits(cause: Cause) -> bool:
-    return cause.trend.is_between_fits and (cause.total("models") > 0 or cause.row is Row.ORPHANS)
+    return cause.keeps_earlier_models or (cause.spans_fits and cause.row is Row.ORPHANS)
 
 
 def evidence(cause: Cause) -> str:

@@ -15,7 +15,7 @@ def fits(cause: Cause) -> bool:
         return cause.orphans.gradient_graphs > 0
     if phrases.is_mostly_data(cause):
         return False
-    return cause.has_graph and not (cause.trend.is_between_fits and cause.total("models"))
+    return cause.has_graph and not cause.keeps_earlier_models
 
 
 def evidence(cause: Cause) -> str:

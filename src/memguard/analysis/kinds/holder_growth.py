@@ -19,9 +19,6 @@ def evidence(cause: Cause) -> str:
 
 def remedy(cause: Cause) -> str:
     when = {"epoch": "at the end of each epoch", "fit": "after each fit"}
-    has_epochs = (
-        cause.trend.window.unit == "step"
-        and cause.trend.highs[-1].at.epoch > cause.trend.start.epoch
-    )
+    has_epochs = cause.trend.is_step_by_step and cause.trend.end.epoch > cause.trend.start.epoch
     unit = "epoch" if has_epochs else cause.trend.window.unit
     return phrases.holder_remedy(cause, when.get(unit, "now and then"))

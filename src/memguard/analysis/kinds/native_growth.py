@@ -43,7 +43,7 @@ def remedy(cause: Cause) -> str:
         return "this layer leaks on its own: replace it, or change its library's version"
     if cause.pointer and cause.pointer.remedy:
         return cause.pointer.remedy
-    if cause.trend.is_between_fits:
+    if cause.spans_fits:
         return f"a library keeps something of each fit: reuse one model, or {phrases.FRESH_PROCESS}"
     if cause.orphans:
         return (

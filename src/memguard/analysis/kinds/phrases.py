@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from memguard.analysis.evidence import Cause
 from memguard.analysis.kinds import by_field
-from memguard.records import paths
+from memguard.records import Phase, paths
 from memguard.records.units import counted
 
 FRESH_PROCESS = "run each fit in a process of its own"
@@ -58,9 +58,7 @@ def orphans(cause: Cause, held_by: str = "native code holds") -> str:
 def with_duration(what: str, cause: Cause) -> str:
     if not cause.grows:
         return what
-    highs = cause.trend.highs
-    length = max(1, highs[-1].position - highs[0].position)
-    length = max(1, round(length / cause.trend.window.per_unit))
+    length = max(1, round(cause.trend.length / cause.trend.window.per_unit))
     duration = f"rising for {counted(length, cause.trend.window.unit)}"
     return f"{what}, {duration}" if what else f"and {duration}"
 
@@ -131,7 +129,7 @@ def holder_remedy(cause: Cause, when: str) -> str:
         return view_remedy(is_array=cause.usage.has_only_arrays)
     if passes_through(cause, paths.DEFAULT):
         return "a default argument is made once and shared by all calls; default to None"
-    if cause.grows and cause.trend.end.is_timed:
+    if cause.phase is Phase.OUTSIDE:
         return STREAM
     if not cause.total("entries"):
         return f"keep a bounded part of it, or reset it {when}"

@@ -36,4 +36,4 @@ def remedy(cause: Cause) -> str:
 def _is_compilers_cache(cause: Cause) -> bool:
     """Between fits the same caches hold earlier models, which is another kind."""
     roots = [route[0] for route in cause.routes]
-    return not cause.trend.is_between_fits and any(root.startswith(_COMPILERS) for root in roots)
+    return not cause.spans_fits and any(root.startswith(_COMPILERS) for root in roots)
