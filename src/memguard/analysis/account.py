@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+from memguard.analysis.entry import Entry
 from memguard.analysis.evidence import Row
 from memguard.analysis.garbage import garbage_row
 from memguard.analysis.ledger import Ledger
 from memguard.analysis.thresholds import SHORT_ROOM, SUSPICION, Rules
 from memguard.analysis.timeline import Levels
-from memguard.analysis.tracker import Entry
 from memguard.analysis.trend import Point, kept_highs
 from memguard.records import HOST, Breakdown, Gain, Status
 from memguard.records.observations import Census, Reading

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from memguard.analysis import second_routes
 from memguard.analysis.bounds import find_bound
 from memguard.analysis.causes import Causes
+from memguard.analysis.entry import Entry
 from memguard.analysis.evidence import Cause, Row
 from memguard.analysis.forecast import forecast
 from memguard.analysis.garbage import may_hide_garbage
@@ -23,7 +24,7 @@ from memguard.analysis.requests import (
     WalkOwners,
 )
 from memguard.analysis.thresholds import RECENT, SUSPICION, TRUST, explains
-from memguard.analysis.tracker import Entry, Tracker
+from memguard.analysis.tracker import Tracker
 from memguard.analysis.verdict import Verdict
 from memguard.analysis.waste import find_waste
 from memguard.records import Phase, Status

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from memguard.analysis import kinds
-from memguard.analysis.tracker import Entry
+from memguard.analysis.entry import Entry
 from memguard.records import Finding, Status
 from memguard.records.units import format_bytes
 

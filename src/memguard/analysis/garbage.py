@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from memguard.analysis import thresholds
+from memguard.analysis.entry import Entry
 from memguard.analysis.evidence import Bound, Cause, Row
 from memguard.analysis.ledger import Ledger, bytes_per_unit
 from memguard.analysis.thresholds import STANDS_OUT, SUSPICION, explains, is_room_short
 from memguard.analysis.timeline import EPOCHS, FITS, Growth, Levels, Series
-from memguard.analysis.tracker import Entry
 from memguard.records import Phase, Status
 from memguard.records.observations import Garbage, Mark, Observation
 

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import permutations
 
+from memguard.analysis.entry import Entry
 from memguard.analysis.evidence import Cause
 from memguard.analysis.requests import CompareEntries
 from memguard.analysis.thresholds import TRUST, explains
-from memguard.analysis.tracker import Entry
 from memguard.analysis.verdict import Verdict
 from memguard.records.observations import Clues
 

@@ -3,55 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import count, pairwise
+from dataclasses import replace
 
-from memguard.analysis import kinds, thresholds
+from memguard.analysis import kinds
+from memguard.analysis.entry import Entry
 from memguard.analysis.evidence import Bound, Cause, Row
+from memguard.analysis.fix_trial import status_under_fix
 from memguard.analysis.growing_holders import Group
-from memguard.analysis.thresholds import KEPT, LEEWAY, SUSPICION, TRUST, Rules, explains
+from memguard.analysis.thresholds import KEPT, LEEWAY, SUSPICION, Rules, explains
 from memguard.analysis.timeline import Growth
 from memguard.analysis.verdict import Verdict
-from memguard.records import FixResult, Forecast, Status, paths
+from memguard.records import Status, paths
 from memguard.records.observations import Mark, Moment, Observation, Progress, Round
 from memguard.records.paths import Route
 
 _EMPTIED = "it was seen to be emptied, so it only raises the peak"
-
-
-@dataclass(frozen=True)
-class Entry:
-    """All that is known of one cause."""
-
-    cause: Cause
-    status: Status = Status.SUSPECTED
-    serial: int = field(default_factory=count().__next__)
-    ignored: bool = False  # kept all the same, since it explains the counters
-    forecast: Forecast | None = None
-    per_epoch: float | None = None  # its gain, once it has lasted an epoch
-    confirmed_in: int = 0  # the latest fit that bore it out
-    sightings: frozenset[object] = frozenset()  # of waste
-    curve: tuple[tuple[float, int], ...] = ()
-    rounds: tuple[Round, ...] = ()  # the first and the latest
-    turns: int = 0  # that its fixes have had
-
-    @property
-    def is_leak(self) -> bool:
-        return self.status in (Status.CONFIRMED, Status.FIXED)
-
-    @property
-    def is_open(self) -> bool:
-        """Whether it grows, for all that is known."""
-        return self.cause.grows and self.status is not Status.SETTLED and not self.is_being_fixed
-
-    @property
-    def fixes(self) -> tuple[FixResult, ...]:
-        return self.rounds[-1].results if self.rounds else ()
-
-    @property
-    def is_being_fixed(self) -> bool:
-        freed = sum(fix.freed_bytes for fix in self.fixes)
-        return freed > 0 and explains(freed, self.cause.trend.per_rise or self.cause.retained)
 
 
 class Tracker:
@@ -122,7 +88,7 @@ class Tracker:
             kept = entry.rounds[1:][-KEPT:]
             entry = replace(entry, rounds=(*entry.rounds[:1], *kept, latest))
             if entry.is_being_fixed and entry.status is not Status.BOUNDED:
-                entry = replace(entry, status=self._status_under_fix(entry))
+                entry = replace(entry, status=status_under_fix(entry, self.entries, self._rules))
                 self.leads = [r for r in self.leads if not paths.overlap(r, entry.cause.routes)]
         self._put(entry)
 
@@ -200,40 +166,6 @@ class Tracker:
         confirmed_in = now.fit if status is Status.CONFIRMED else 0
         entry = replace(entry, cause=cause, ignored=self._is_ignored(cause), forecast=None)
         self._put(replace(entry, status=status, sightings=sightings, confirmed_in=confirmed_in))
-
-    def _status_under_fix(self, entry: Entry) -> Status:
-        """Fixed means that the whole process is flat, but for what other findings add."""
-        cause, levels = entry.cause, [(entry.rounds[0].at, float(entry.rounds[0].after))]
-        for before, this in pairwise(entry.rounds):
-            if cause.trend.window.ends_at(this.at):
-                # What comes back whole between two rounds has not left.
-                window = cause.trend.per_rise or cause.retained
-                pile = max(window, cause.growth_between(before.at, this.at))
-                left = max(this.after, this.before - (1 + thresholds.FIX_RESIDUE) * pile)
-                levels.append((this.at, left))
-        (then, first), (now, last) = levels[-self._rules.patience - 1 :][0], levels[-1]
-        allocated = {each.at: each.allocated for each in entry.rounds}
-        others = self._others_growth(entry, then, now, allocated[now] - allocated[then])
-        unfixed = cause.growth_between(then, now)
-        # Only the next round shows whether what this one took has stayed away.
-        untried = cause.growth_between(levels[-2][0], now) if levels[1:] else 0
-        untried = max(0, untried - (cause.trend.per_rise or cause.retained))
-        residue = thresholds.FIX_RESIDUE * (unfixed - untried)
-        if allocated[now] - allocated[then] - others <= residue and cause.row is Row.HOLDER:
-            residue = max(residue, self._rules.resident_floor)  # the rest may be creep
-        if last - first - others <= residue:
-            return Status.FIXED if len(levels) > SUSPICION else entry.status
-        has_lapsed = unfixed >= TRUST * cause.trend.per_rise
-        return Status.CONFIRMED if has_lapsed and entry.is_leak else entry.status
-
-    def _others_growth(self, entry: Entry, then: Moment, now: Moment, allocated: float) -> float:
-        """Unexplained pages that no allocator gained may be spilled ones that have come back."""
-        growths: dict[bool, float] = {True: 0, False: 0}
-        for other in self.entries:
-            is_growing = other.cause.grows and other.status not in (Status.FIXED, Status.SETTLED)
-            if is_growing and other.serial != entry.serial and other.cause.row is not Row.SLACK:
-                growths[other.cause.is_native] += other.cause.growth_between(then, now)
-        return growths[False] + min(growths[True], max(0, allocated))
 
     def _put(self, entry: Entry) -> None:
         self._entries[entry.serial] = entry

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from memguard.analysis import thresholds
+from memguard.analysis.entry import Entry
 from memguard.analysis.evidence import Cause, Row
 from memguard.analysis.garbage import waiting_garbage
 from memguard.analysis.growing_holders import deepest
 from memguard.analysis.ledger import Ledger
 from memguard.analysis.thresholds import Rules
 from memguard.analysis.timeline import Series
-from memguard.analysis.tracker import Entry
 from memguard.records import HOST, Phase
 from memguard.records.observations import Batch, BatchPair, Census, Clues, Holding, Mark, Usage
 from memguard.records.paths import Route, variable

@@ -6,10 +6,10 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from memguard.analysis.entry import Entry
 from memguard.analysis.evidence import Cause, Row
 from memguard.analysis.kinds import phrases
 from memguard.analysis.kinds.fit_leftover import is_gradient_registry
-from memguard.analysis.tracker import Entry
 from memguard.config import Config
 from memguard.fixes import clear_session, weaken
 from memguard.fixes.base import Attempt

@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
+from memguard.analysis.entry import Entry
 from memguard.analysis.evidence import Row
 from memguard.analysis.thresholds import is_room_short
-from memguard.analysis.tracker import Entry
 from memguard.config import Config
 from memguard.fixes import registry
 from memguard.fixes.base import Attempt

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from memguard.analysis.account import account_of, breakdown_of
 from memguard.analysis.assessment import assess
+from memguard.analysis.entry import Entry
 from memguard.analysis.ledger import Ledger
 from memguard.analysis.requests import ReadWorkers, Request, WalkOwners
 from memguard.analysis.thresholds import RISE_PER_WALK, UNEVENNESS
-from memguard.analysis.tracker import Entry
 from memguard.analysis.waste import awaits_waste
 from memguard.fixes.runner import FixRunner
 from memguard.guard.fit import Fit

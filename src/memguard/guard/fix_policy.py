@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from memguard.analysis.entry import Entry
 from memguard.analysis.thresholds import SUSPICION, Rules, is_room_short
-from memguard.analysis.tracker import Entry
 from memguard.guard.schedule import Need
 from memguard.records import Status
 from memguard.records.observations import Mark, Observation

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeVar
 
 from memguard.analysis.death.rows import suspects_in
+from memguard.analysis.entry import Entry
 from memguard.analysis.findings import finding_of
 from memguard.analysis.thresholds import Rules
 from memguard.analysis.timeline import Timeline
-from memguard.analysis.tracker import Entry, Tracker
+from memguard.analysis.tracker import Tracker
 from memguard.config import Config
 from memguard.guard.budget import Budget
 from memguard.guard.faults import Faults, warn

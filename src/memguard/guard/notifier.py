@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
+from memguard.analysis.entry import Entry
 from memguard.analysis.limit_risk import Standing
-from memguard.analysis.tracker import Entry
 from memguard.errors import LeakWarning
 from memguard.guard import faults
 from memguard.guard.fit import Fit, Halt

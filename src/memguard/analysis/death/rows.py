@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from memguard.analysis.entry import Entry
 from memguard.analysis.evidence import Row
 from memguard.analysis.holders import Part, parts_of
 from memguard.analysis.thresholds import (
@@ -19,7 +20,6 @@ from memguard.analysis.thresholds import (
     UNEVENNESS,
     explains,
 )
-from memguard.analysis.tracker import Entry
 from memguard.records import HOST, Breakdown, DeathCause, Worker, paths
 from memguard.records.observations import Card, Gauge, Holding, Reading, Release, Usage
 from memguard.records.paths import Route
