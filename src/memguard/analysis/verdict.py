@@ -78,9 +78,8 @@ class Verdict:
         if trend.rises >= SUSPICION:
             return not self._is_slow() or trend.gain >= NOTABLE * trend.floor
         # One rise must do if there will be no second.
-        if self.is_urgent and all(
-            each.at.is_boundary or not each.at.is_warm for each in trend.highs
-        ):
+        has_outlived_a_pass = all(high.at.is_boundary for high in trend.highs if high.at.is_warm)
+        if self.is_urgent and has_outlived_a_pass:
             return bool(cause.holdings) and cause.retained >= trend.gain + trend.per_rise / 2
         is_last = Mark.FIT in self.now.marks and trend.end.epoch == self.now.epoch
         is_large = cause.entry_rate > 0 and trend.gain >= self.rules.substantial
@@ -114,18 +113,14 @@ class Verdict:
 
     def _limit_comes_first(self) -> bool:
         """Before the bound, or before the end of the pass that would tell a leak from a cache."""
-        cause, trend, left = (
-            self.cause,
-            self.cause.trend,
-            self.cause.trend.left_in_pass(self.progress),
-        )
+        cause, trend = self.cause, self.cause.trend
         if cause.to_come < math.inf:
             return self._may_reach_limit() and not self._bound_fits()
         if self.ran_out_after and explains(trend.gain, self.ran_out_after):
             return True
         if not (self.forecast and self._may_reach_limit()):
             return False
-        if left is None:
+        if (left := trend.left_in_pass(self.progress)) is None:
             return self.is_urgent
         is_sure = self.is_urgent or (trend.rises >= self.rules.patience and not cause.bound)
         return is_sure and self.forecast.left < left

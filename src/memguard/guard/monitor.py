@@ -11,11 +11,12 @@ from functools import wraps
 from pathlib import Path
 from typing import ClassVar, Concatenate, ParamSpec
 
-from memguard.analysis.thresholds import INTO_A_PASS, RISE_PER_WALK, SUSPICION, TICK
+from memguard.analysis.thresholds import RISE_PER_WALK, SUSPICION, TICK
 from memguard.guard.cycle import Cycle
 from memguard.guard.faults import Faults
 from memguard.guard.fit import Fit, Halt
 from memguard.guard.history import History
+from memguard.guard.looks import Looks
 from memguard.guard.notifier import Notifier
 from memguard.guard.position import Batches, Position
 from memguard.guard.post_mortem import withdraw_deaths
@@ -76,8 +77,8 @@ class Monitor:
         self._cycle = Cycle(history, fit, self.position, self._notifier)
         self._pace = Pace(history.rules, halts=self._notifier.halts_at_limit)
         self._observed, self._epochs_observed = history.timeline.now, history.epochs
-        self._looks: list[int] = []  # the training batches before which to observe
-        self._wants_end_of_pass = self._is_watching = self._is_warm = self._is_busy = False
+        self._looks = Looks(self.position.training)
+        self._is_watching = self._is_warm = self._is_busy = False
         # For any earlier batch, and until that time, a hook is two comparisons.
         self._begin_due = self._end_due = self._due_at = _NEVER
         self._token = history.begin_fit()  # of two guards in one fit, the later does the work
@@ -144,7 +145,7 @@ class Monitor:
     @property
     def wants_a_look_in_training(self) -> bool:
         """Whether a saved state dict is about, which only a training step can show to be stale."""
-        walk = self._wants_end_of_pass and self._history.timeline.latest_walk
+        walk = self._looks.wants_the_end and self._history.timeline.latest_walk
         return bool(walk and walk[1].state_dicts)
 
     def metrics(self) -> dict[str, float]:
@@ -244,7 +245,7 @@ class Monitor:
         """For a phase with no batches, or for training after one."""
         if phase is Phase.CHECKPOINT:
             self.position.ended |= Mark.SAVE
-        if phase is not self._history.readings.phase:
+        if phase is not self.phase:
             if self._may(Monitor._enter_phase):
                 self._enter_phase(phase)
             else:
@@ -311,7 +312,7 @@ class Monitor:
     def _skip_to(self, phase: Phase) -> None:
         if self._is_on:
             self._history.readings.skip_to(phase)
-            self._looks = []
+            self._looks.give_up()
             self._set_dues()
 
     def _count_epoch(self) -> None:
@@ -324,9 +325,8 @@ class Monitor:
 
     def _attend_to_batch(self, batch: object) -> None:
         position, pace, now = self.position, self._pace, self._clock()
-        is_resumed = self._history.readings.phase is not position.batches.phase
-        next_look = min(self._looks, default=_NEVER)
-        is_look = position.is_training and position.batches.index >= next_look
+        is_resumed = self.phase is not position.batches.phase
+        is_look = position.batches.index >= self._next_look
         is_wanted = is_resumed or is_look or pace.wanted.has_come(position.steps, now)
         event = Monitor._resume_pass if is_resumed else Monitor._look_at_batch
         if is_wanted and (not self._is_warm or self._may(event)):
@@ -353,13 +353,11 @@ class Monitor:
         position.epoch, position.in_epoch = epoch, True
         self._begin_pass(position.training, batches, endless)
         self._cycle.begin_epoch()
-        is_opening = self._history.epochs < SUSPICION
-        self._wants_end_of_pass = is_opening or self._cycle.awaits_waste
-        self._looks = [1] * self._cycle.awaits_waste
-        if position.training.length and self._history.routes.followed:
-            hook, part = self.fit.batches_per_hook, INTO_A_PASS * position.training.length
-            self._looks += max(hook, int(part / 2)), max(2 * hook, math.ceil(part))
-        self._looks += [self._last_look] * (self._last_look < _NEVER)  # type: ignore[list-item]
+        self._looks.plan(
+            is_opening=self._history.epochs < SUSPICION,
+            awaits_waste=self._cycle.awaits_waste,
+            is_following=bool(self._history.routes.followed),
+        )
 
     @_event
     def _begin_validation(self, batches: int | None) -> None:
@@ -388,7 +386,7 @@ class Monitor:
     @_event
     def _look_at_batch(self, batch: object) -> None:
         self._stop_watching()
-        self._cycle.read(thorough=self.position.batches.index in self._looks)
+        self._cycle.read(thorough=self.position.batches.index >= self._next_look)
         self._observe_batch(batch)
 
     @_event
@@ -412,10 +410,8 @@ class Monitor:
         batches = position.batches
         if batches is position.main and batches.done and not self._is_warm:
             self._is_warm, marks = True, Mark.WARM
-        if position.is_training and batches.index >= self._last_look:
-            self._wants_end_of_pass, marks = False, marks | Mark.PASS
-        if position.is_training:
-            self._looks = [look for look in self._looks if look > batches.index]
+        if position.is_training and self._looks.take():
+            marks |= Mark.PASS
         self._cycle.run(marks, batch)
         self._cycle.limit.check()
         self._tell_probes_of(batch)
@@ -430,10 +426,8 @@ class Monitor:
                     probe.begin_batch(batches, batch, self.fit)
 
     @property
-    def _last_look(self) -> float:
-        """The batch before which the pass's end is observed, if that is wanted and known."""
-        length, hook = self.position.training.length or 0, self.fit.batches_per_hook
-        return length - hook if self._wants_end_of_pass and length > hook else _NEVER
+    def _next_look(self) -> float:
+        return self._looks.next if self.position.is_training else _NEVER
 
     def _plan(self) -> None:
         """After any event: what the next one is."""
@@ -448,16 +442,17 @@ class Monitor:
             pace.wanted = Due()
         wanted = (probe.first_batch(position.batches, self.fit) for probe in history.probes)
         firsts = [first for first in wanted if first is not None]
-        is_awaited = self._wants_end_of_pass or self._is_watching or self.halt is not None
+        is_awaited = self._looks.wants_the_end or self._is_watching or self.halt is not None
         self._is_busy = bool(firsts) or is_awaited or any(p.is_busy for p in history.probes)
         self._set_dues(min(firsts, default=_NEVER))
 
     def _set_dues(self, first_watched: float = _NEVER) -> None:
         position, (needed, wanted) = self.position, (self._pace.needed, self._pace.wanted)
-        batches, looks = position.batches, self._looks * position.is_training
+        batches = position.batches
         step = min(needed.step, wanted.step) - (position.steps - batches.index)
-        is_paused = self._history.readings.phase is not batches.phase  # its next batch says so
-        self._begin_due = 0 if is_paused or self._is_watching else min(step, first_watched, *looks)
+        is_paused = self.phase is not batches.phase  # its next batch says so
+        due = min(step, first_watched, self._next_look)
+        self._begin_due = 0 if is_paused or self._is_watching else due
         self._due_at = min(needed.time, wanted.time)
         last = batches.length - 1 if position.is_training and batches.length else _NEVER
         self._end_due = 0 if self._is_watching else last
@@ -469,9 +464,9 @@ class Monitor:
 
     def _enter(self, phase: Phase, *, thorough: bool = False) -> None:
         self._stop_watching()
-        is_leaving_training = self._history.readings.phase is Phase.TRAIN is not phase
+        is_leaving_training = self.phase is Phase.TRAIN is not phase
         # With no batch hooks, or no known length, this is the only chance.
-        if is_leaving_training and self._last_look == _NEVER:
+        if is_leaving_training and self._looks.last == _NEVER:
             self._observe_end_of_pass()
         self._cycle.change_phase(phase, thorough=thorough)
 
@@ -488,14 +483,12 @@ class Monitor:
     def _pass_boundary(self, then: Phase) -> None:
         """That of an epoch or a fit."""
         self._end_pass(self.position.training)
-        is_unobserved = self._wants_end_of_pass and self._history.readings.phase is Phase.TRAIN
-        self._wants_end_of_pass = False
+        is_unobserved = self._looks.take_the_end() and self.phase is Phase.TRAIN
         self._enter(then, thorough=True)
         self._cycle.run(Mark.PASS if is_unobserved else Mark.NONE)
 
     def _observe_end_of_pass(self) -> None:
-        if self._wants_end_of_pass:
-            self._wants_end_of_pass = False
+        if self._looks.take_the_end():
             ended, self.position.ended = self.position.ended, Mark.NONE  # which has yet to happen
             self._cycle.read(thorough=True)
             self._cycle.run(Mark.PASS)

@@ -20,7 +20,7 @@ class Batches:
         self.endless = False
         self.index = 0  # batches of this pass that are done, which is also the next one's index
         self.is_running = False  # that one has begun
-        self._per_hook = per_hook
+        self.per_hook = per_hook
         self._earlier = 0
 
     @property
@@ -40,7 +40,7 @@ class Batches:
     def end_pass(self) -> None:
         """The batch that was running is done. A pass with no batches counts as one."""
         if self.is_running:
-            self.index = min(self.index + self._per_hook, max(self.length or 0, self.index + 1))
+            self.index = min(self.index + self.per_hook, max(self.length or 0, self.index + 1))
         self.index, self.is_running = max(1, self.index), False
 
     def skip(self, batches: int) -> None:
