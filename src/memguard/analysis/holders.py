@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
+from memguard.analysis.thresholds import NOTABLE, SMALLEST_HOLDER
 from memguard.records import Holder
 from memguard.records.observations import Holding
 from memguard.records.paths import ANY_ITEM, Route, spell
-from memguard.records.units import KIB, MIB
 
-SMALLEST_HOLDER = 64 * KIB
-_SMALLEST_IN_A_MODEL = MIB
 _WEIGHTS = ("Parameter", "Variable")
 
 Part = tuple[Holding, int]  # a holder, and the bytes that are its alone
@@ -62,6 +60,6 @@ class _Tree:
         before = self._less.get(holding.route)
         rest = holding.size - (before.size if before else 0) - sum(size for _, size in parts)
         is_item = holding.route[-1] == ANY_ITEM
-        if is_layer or is_item or rest < (_SMALLEST_IN_A_MODEL if in_model else SMALLEST_HOLDER):
+        if is_layer or is_item or rest < SMALLEST_HOLDER * (NOTABLE if in_model else 1):
             return parts
         return [*parts, (holding, rest)]

@@ -15,6 +15,7 @@ from itertools import pairwise
 from statistics import median_low
 
 from memguard.analysis import thresholds
+from memguard.analysis.save_size import COPIES_PER_SAVE
 from memguard.analysis.thresholds import KEEPS_PACE
 from memguard.records.observations import Gauge, Reading
 
@@ -132,7 +133,7 @@ class LimitRisk:
         if outlook.whole_epoch:
             reserve += climb.below_high + thresholds.NEXT_EPOCH * again
         # A save comes between two steps. If it is far from fitting, an early stop gains nothing.
-        if save <= thresholds.COPIES_PER_SAVE * gauge.limit.headroom:
+        if save <= COPIES_PER_SAVE * gauge.limit.headroom:
             reserve += max(0, save - standing.transient)
         to_come = math.inf if outlook.steps_left is None else per_step * outlook.steps_left
         if (

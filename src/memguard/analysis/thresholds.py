@@ -10,7 +10,8 @@ from memguard.records.units import GIB, KIB, MIB
 SUSPICION = 2  # times. Once is any late allocation, or warm-up
 TRUST = 3  # times. Twice happens by chance, and three make a median
 RECENT = 10  # the latest rises or looks, which give a rate that follows a change
-KEPT = 64  # windows, walks and findings that are remembered, each with its own records
+KEPT = 64  # windows, walks, findings, remarks and cells that are remembered
+CALL_SITES = 32  # whose histories are kept. Each may take megabytes
 
 # When two figures agree
 SHARE_THAT_EXPLAINS = 1 / 3  # samples, partial scans and estimates can each be off by this much
@@ -25,6 +26,8 @@ SHORT_ROOM = 4  # room is short if it is under this many times the memory in que
 REACH = 8  # times what it has gained so far: how far an unconfirmed climb is believed to go
 SLACK_THREAT = 20  # times ``patience``: the windows within which a limit makes slack a danger
 
+SMALLEST_HOLDER = 64 * KIB  # that is listed. Any program has thousands below it
+
 # Garbage and libraries
 VISIBLE_IN_LIBRARY = 4 * KIB  # libraries are full of tiny registries that grow
 LIGHT_OBJECT = KIB  # the collector counts objects, so it soon comes for garbage this small
@@ -36,15 +39,11 @@ FIX_RESIDUE = 0.5  # of the former growth. Resident memory is too noisy for less
 SPARE = 16 * MIB  # for the stop itself
 BLOCKS_PER_STEP = 3  # at least. A step's largest block lives beside its result and its gradient
 NEXT_EPOCH = 1.25  # times the last one's gain. A restart inside an epoch changes the weights
-STATE_PER_PARAMETER = 2  # Adam's, assumed until there is a first step
-COPIES_PER_SAVE = 2  # a save serialises everything into a buffer that grows by copying
 BATCHES_BETWEEN_AGREEMENTS = 8  # of ranks, on whether to halt: each is a collective
 
 # Watching single batches
 WATCHED_BATCHES = 64  # in a row. Tracing can double their time; with accumulation few take a step
 TRACED_SECONDS = 20.0  # after which a trace ends with its batch
-ROOM_FOR_SYMBOLS = GIB  # naming native functions took 245 MiB with torch alone loaded
-ROOM_FOR_TRACE = 128 * MIB  # memray's tables, and the process that reads them
 
 # When to read and to walk
 TICK = 1.0  # seconds between readings inside a pass, while nothing calls for one sooner

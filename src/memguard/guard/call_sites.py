@@ -10,14 +10,13 @@ from collections.abc import Hashable
 from inspect import CO_OPTIMIZED
 from types import FrameType
 
+from memguard.analysis.thresholds import CALL_SITES
 from memguard.config import Config
 from memguard.guard.cells import Cells, is_in_a_cell
 from memguard.guard.fit import Fit
 from memguard.guard.history import History
 from memguard.measure.user_code import user_frames
 from memguard.records import Outcome
-
-_MOST_HISTORIES = 16
 
 _histories: OrderedDict[Hashable, History] = OrderedDict()
 _cells = Cells()
@@ -35,7 +34,7 @@ def history_for(config: Config, fit: Fit) -> History:
         if site not in _histories:
             _histories[site] = History(config, fit)
         _histories.move_to_end(site)
-        if len(_histories) > _MOST_HISTORIES:
+        if len(_histories) > CALL_SITES:
             _histories.popitem(last=False)
         return _histories[site]
 

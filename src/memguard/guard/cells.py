@@ -11,7 +11,8 @@ from contextlib import suppress
 from itertools import count
 from types import FrameType
 
-_MOST_CELLS = 64
+from memguard.analysis.thresholds import KEPT
+
 _ASSIGNED = re.compile(r"^(\w[\w, ]*)=(?!=)", re.MULTILINE)
 
 
@@ -49,7 +50,7 @@ class Cells:
         serial = (same or edited or [next(self._serials)])[-1]
         self._names[serial] = names
         self._names.move_to_end(serial)
-        if len(self._names) > _MOST_CELLS:
+        if len(self._names) > KEPT:
             self._names.popitem(last=False)
         return serial
 

@@ -9,7 +9,7 @@ from memguard.analysis.assessment import assess
 from memguard.analysis.entry import Entry
 from memguard.analysis.ledger import Ledger
 from memguard.analysis.requests import ReadWorkers, Request, WalkOwners
-from memguard.analysis.thresholds import RISE_PER_WALK, UNEVENNESS
+from memguard.analysis.thresholds import RISE_PER_WALK
 from memguard.analysis.waste import awaits_waste
 from memguard.fixes.runner import FixRunner
 from memguard.guard.fit import Fit
@@ -159,7 +159,7 @@ class Cycle:
         self._judged_at = self._position.steps
         # An answer may raise another question. No probe is trusted to know when it has no more.
         asked: set[Request] = set()
-        for rounds_left in reversed(range(UNEVENNESS + 1)):
+        for rounds_left in reversed(range(len(history.probes) + 1)):
             ledger = Ledger(history.timeline.observations, history.rules)
             judged = assess(ledger, progress, history.clues, tracker)
             requests = [each for each in dict.fromkeys(judged.requests) if each not in asked]

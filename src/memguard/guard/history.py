@@ -11,7 +11,7 @@ from typing import ClassVar, TypeVar
 from memguard.analysis.death.rows import suspects_in
 from memguard.analysis.entry import Entry
 from memguard.analysis.findings import finding_of
-from memguard.analysis.thresholds import Rules
+from memguard.analysis.thresholds import KEPT, Rules
 from memguard.analysis.timeline import Timeline
 from memguard.analysis.tracker import Tracker
 from memguard.config import Config
@@ -40,7 +40,6 @@ from memguard.reporting.metrics import metrics_of
 from memguard.reporting.overview import Overview
 
 _Phased = TypeVar("_Phased", Finding, Peak, Death)
-_MOST_REMARKS = 16
 
 
 @dataclass
@@ -93,7 +92,7 @@ class History:
         self.if_killed: Death | None = None
         self._is_outside, self._tasks = fit.is_outside, fit.tasks
         self._peak_remarks: tuple[str, ...] = ()
-        self._remarks: deque[str] = deque(maxlen=_MOST_REMARKS)
+        self._remarks: deque[str] = deque(maxlen=KEPT)
         self._overview = Overview()
         counters.on_unreadable = self._miss_devices
         if not locals_readable():

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from memguard.analysis.thresholds import CALL_SITES
 from memguard.config import Config
 from memguard.guard.call_sites import history_for
 from memguard.guard.faults import Faults
@@ -19,8 +20,6 @@ from memguard.records import Finding
 from memguard.reporting.log.child_reports import ChildReports
 from memguard.reporting.report import Report
 
-_MOST_HISTORIES = 32
-
 
 class Session:
     def __init__(self, config: Config, child_reports: ChildReports | None = None) -> None:
@@ -28,7 +27,7 @@ class Session:
         self.on_finding: Callable[[Finding], object] | None = None
         self.faults = Faults()  # those outside any fit
         self._child_reports = child_reports or ChildReports()
-        self._histories: deque[History] = deque(maxlen=_MOST_HISTORIES)
+        self._histories: deque[History] = deque(maxlen=CALL_SITES)
 
     def __deepcopy__(self, _memo: object) -> Session:
         return self  # a tuner trains with copies, and the user reads the original's report

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from memguard.analysis.thresholds import STATE_PER_PARAMETER
+from memguard.analysis.save_size import STATE_PER_PARAMETER
 from memguard.durable import drafted
 from memguard.guard.monitor import Monitor
 from memguard.records import HOST

@@ -15,7 +15,13 @@ from memguard.analysis.timeline import Timeline
 from memguard.guard.fit import Fit
 from memguard.guard.position import Batches
 from memguard.guard.probes.base import Probe
-from memguard.measure.native.capture import CannotTraceError, Capture, read
+from memguard.measure.native.capture import (
+    ROOM_FOR_SYMBOLS,
+    ROOM_FOR_TRACE,
+    CannotTraceError,
+    Capture,
+    read,
+)
 from memguard.measure.native.libraries import allocator_of
 from memguard.measure.native.lines import Line, Place, callers, gaining_lines
 from memguard.records import HOST, Phase
@@ -92,11 +98,11 @@ class NativeLines(Probe):
         tries, self._tries_left = self._tries_left, 0  # which stands if anything here fails
         growth, self._growth = self._growth, None
         try:
-            if headroom < thresholds.ROOM_FOR_TRACE:
+            if headroom < ROOM_FOR_TRACE:
                 raise CannotTraceError("too little memory was left to run memray")
             self._capture = Capture(
                 thresholds.TRUST * thresholds.TRACED_SECONDS,
-                symbols=symbols and headroom >= thresholds.ROOM_FOR_SYMBOLS,
+                symbols=symbols and headroom >= ROOM_FOR_SYMBOLS,
             )
         except (CannotTraceError, ImportError, OSError) as error:
             self._discard()

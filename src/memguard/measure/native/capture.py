@@ -18,8 +18,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from memguard.imports import own_imports
+from memguard.records.units import GIB, MIB
 
 _READER = Path(__file__).with_name("read_capture.py")
+ROOM_FOR_TRACE = 128 * MIB  # memray's tables, and the process that reads them
+ROOM_FOR_SYMBOLS = GIB  # naming native functions took 245 MiB with torch alone loaded
 _SECONDS_TO_READ = 60
 _RARELY = 1000  # milliseconds between memray's own readings of resident memory
 
