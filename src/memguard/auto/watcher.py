@@ -8,17 +8,16 @@ from __future__ import annotations
 
 import _thread
 import atexit
+import math
 import os
-import re
 import signal
 import sys
 import threading
 import time
-import warnings
 from contextlib import suppress
-from typing import cast
 
 from memguard.analysis.thresholds import LOOKS_PER_SECOND
+from memguard.auto import fork_warning
 from memguard.auto.exits import listen_for_fatal_errors
 from memguard.config import resolve_config
 from memguard.guard.program import Program
@@ -27,14 +26,6 @@ from memguard.measure.user_code import is_user_file
 from memguard.reporting.log.folders import launched_ranks
 
 _LONGEST_WAIT = 2.0  # seconds, for a look to end
-# From 3.12 Python warns of a fork in a process with threads, and would count this one.
-_NO_WARNING_OF_THREADS = (
-    "ignore",
-    re.compile("This process .* is multi-threaded"),
-    DeprecationWarning,
-    None,
-    0,
-)
 
 _watchers: list[_Watcher] = []
 
@@ -52,7 +43,7 @@ class _Watcher:
         self._main = main
         self._looking = _thread.allocate_lock()
         self._forks: set[int] = set()  # the threads that hold that lock for one
-        self._forked_at = 0.0
+        self._forked_at = math.inf
         atexit.register(self._end)
         listen_for_fatal_errors(self._hear_of_exit)
         if sys.platform == "win32":
@@ -73,7 +64,8 @@ class _Watcher:
             _sleep(1 / LOOKS_PER_SECOND)
             with self._looking, suppress(MemoryError):
                 if time.monotonic() > self._forked_at + 1 / LOOKS_PER_SECOND:
-                    _warn_of_threads_again()
+                    self._forked_at = math.inf  # the warning may come after our last hook
+                    fork_warning.restore()
                 is_running, is_importing = _state_of(self._main)
                 if is_running and self._program is not None:
                     self._program.look(is_importing=is_importing)
@@ -91,8 +83,7 @@ class _Watcher:
         is_ours = threading.get_ident() in turns.own_threads
         if not is_ours and self._program and self._looking.acquire(timeout=_LONGEST_WAIT):
             self._forks.add(threading.get_ident())
-            if sys.version_info >= (3, 12) and threading.active_count() == 1:
-                _filters().insert(0, _NO_WARNING_OF_THREADS)  # it may come after our last hook
+            fork_warning.silence()
 
     def _after_fork(self) -> None:
         if threading.get_ident() in self._forks:
@@ -103,19 +94,10 @@ class _Watcher:
     def _forget(self) -> None:
         self._program = None
         turns.own_threads.clear()
-        _warn_of_threads_again()
+        fork_warning.restore()
 
 
 _sleep = time.sleep  # the real one, whatever the program patches
-
-
-def _filters() -> list[object]:
-    return cast("list[object]", warnings.filters)
-
-
-def _warn_of_threads_again() -> None:
-    while _NO_WARNING_OF_THREADS in (filters := _filters()):
-        filters.remove(_NO_WARNING_OF_THREADS)
 
 
 def _state_of(thread: int) -> tuple[bool, bool]:
