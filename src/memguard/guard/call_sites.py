@@ -26,17 +26,20 @@ _lock = threading.Lock()
 def history_for(config: Config, fit: Fit) -> History:
     """The history of the call site that the current thread is in."""
     frames = user_frames(threading.get_ident())
-    # The cases of a parametrised test share every line of their stacks.
-    test = os.environ.get("PYTEST_CURRENT_TEST")
     with _lock:
         stack = (*map(_place, frames), _cells.place(frames))
-        site = (stack, config, fit.training, fit.task, test, os.getpid(), threading.get_ident())
+        site = (stack, config, fit.training, fit.task, program_key(), threading.get_ident())
         if site not in _histories:
             _histories[site] = History(config, fit)
         _histories.move_to_end(site)
         if len(_histories) > CALL_SITES:
             _histories.popitem(last=False)
         return _histories[site]
+
+
+def program_key() -> Hashable:
+    """Each test is a program of its own. The cases of one share every line of their stacks."""
+    return os.getpid(), os.environ.get("PYTEST_CURRENT_TEST")
 
 
 def _place(frame: FrameType) -> Hashable:

@@ -84,10 +84,10 @@ def _what_is_new(rows: Rows) -> DeathCause | None:
         return cause
     if explains(rows.others, room_for_the_model(rows) + rows.unexplained):
         return DeathCause.OTHERS
-    is_in_a_step = rows.scene.activity in _IN_A_STEP and rows.in_pieces < rows.requested
+    had_no_room = rows.scene.activity in _IN_A_STEP and rows.in_pieces < rows.requested
     # A batch of the usual shape may still differ, if no step before can have had that much.
     is_unheard_of = rows.requested > rows.room_for_a_step + rows.growth + rows.others
-    may_be_larger = is_in_a_step and rows.past.steps > TRUST
+    may_be_larger = had_no_room and rows.past.steps > TRUST
     may_be_larger = may_be_larger and (is_unheard_of or not rows.drawn.largest)
     return DeathCause.BATCH if may_be_larger else None
 

@@ -132,8 +132,7 @@ class Rows:
     @cached_property
     def is_in_a_step(self) -> bool:
         """And not in a statement before or after the training."""
-        parts = parts_of(self.scene.census.holdings)
-        graphs = sum(min(size, holding.graph_size) for holding, size in parts)
+        graphs = sum(min(size, holding.graph_size) for holding, size in self._all_parts)
         has_graph = graphs > 0 and explains(graphs, graphs + self.wanted)
         return self.scene.activity is not Activity.OTHER or self.past.steps > 0 or has_graph
 
@@ -194,7 +193,7 @@ class Rows:
         """Of that entry. This walk starts from more frames, and may have named some of it."""
         return min(self.unnamed_entry.cause.retained, self.hidden) if self.unnamed_entry else 0
 
-    @property
+    @cached_property
     def released(self) -> int:
         """The unfinished result of the failed statement, such as a comprehension's list.
 
@@ -253,9 +252,13 @@ class Rows:
         return holding.graph_size > UNEVENNESS * this_pass / scene.progress
 
     @cached_property
+    def _all_parts(self) -> list[Part]:
+        return list(parts_of(self.scene.census.holdings))
+
+    @cached_property
     def _parts(self) -> dict[DeathCause, list[Part]]:
         parts: dict[DeathCause, list[Part]] = {cause: [] for cause in DeathCause}
-        for holding, size in parts_of(self.scene.census.holdings):
+        for holding, size in self._all_parts:
             if holding.device == self.device and not holding.buffer:
                 parts[self._row_of(holding)].append((holding, size))
         return parts
@@ -293,7 +296,7 @@ class Rows:
             return sum(size for _, size in self.card.others)
         return max(self.workers, gauge.limit.used - self.reading.charged(self.device))
 
-    @property
+    @cached_property
     def in_pieces(self) -> int:
         """Free to the allocator, between blocks that are in use.
 
