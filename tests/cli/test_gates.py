@@ -125,8 +125,8 @@ def test_the_rank_that_needs_most_counts(capsys):
     [
         ({"peaks": {"cuda:0": 900}}, "a run on the host alone with one on 1 cuda device"),
         ({"rank": 1}, "a run of 1 rank with one of 2 ranks"),
-        ({"outcome": Outcome.OUT_OF_MEMORY}, "after/run ran out of memory"),
-        ({"outcome": Outcome.STOPPED}, "after/run was stopped early"),
+        ({"outcome": Outcome.OUT_OF_MEMORY}, "after/run: the run ran out of memory"),
+        ({"outcome": Outcome.STOPPED}, "after/run: memguard stopped the run"),
     ],
 )
 def test_runs_that_cannot_be_compared_are_refused(other, reason, capsys):
