@@ -34,9 +34,9 @@ def test_a_task_runs_freely_on_what_is_saved_up_and_then_rests_in_proportion_to_
     assert budget.allows("another task")
     with budget.doing("search"):
         clock.seconds += 9
-    clock.seconds = 320
+    clock.seconds = 640
     assert not budget.allows("reading")
-    clock.seconds = 321
+    clock.seconds = 641
     assert budget.allows("reading")
 
 

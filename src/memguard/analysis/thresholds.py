@@ -56,7 +56,7 @@ RISE_PER_WALK = 1 / 8  # of the gain so far, so that walks get rarer as memory c
 OPENING_SECONDS = 0.5  # free to spend. The rest of the promised second is imports and first walks
 CREDIT_SECONDS = 2.0  # more while a verdict is in the making: a leaking run is promised three
 SHARE_SAVED = 1 / 2  # of ``overhead`` refills that; the rest is for what is done all the same
-SHARE_OF_A_TASK = 1 / 16  # of ``overhead``, for each kind of reading once nothing is saved up
+SHARE_OF_A_TASK = 1 / 32  # of ``overhead``, for each kind of reading once nothing is saved up
 HOOK_SECONDS = 15e-6  # for each batch, with cold caches. Timing them would cost as much again
 
 # Floors, as multiples of ``min_growth``

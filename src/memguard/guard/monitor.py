@@ -189,7 +189,7 @@ class Monitor:
     def end_batch(self, index: int, phase: Phase) -> None:
         batches = self.position.batches
         # Keras' thread pool may report it late.
-        if index >= max(self._end_due, batches.index) and phase is self._history.readings.phase:
+        if index >= self._end_due and index >= batches.index and phase is self.phase:
             if self._is_watching:
                 self._end_watched_batch()
             if self.position.is_training and index + 1 == batches.length:

@@ -21,9 +21,9 @@ class MetricsFeed:
         read_at = self._monitor.read_at
         if self._time is None:
             self._time = read_at
-        waited = read_at - self._time
-        is_far = self._monitor.steps - self._step >= _STEPS_APART or waited >= _SECONDS_APART
-        return waited > 0 and is_far
+        return (waited := read_at - self._time) > 0 and (
+            waited >= _SECONDS_APART or self._monitor.steps - self._step >= _STEPS_APART
+        )
 
     def take(self) -> dict[str, float]:
         self._step, self._time = self._monitor.steps, self._monitor.read_at
