@@ -1,6 +1,7 @@
 """Budgets and comparisons, on logs that the tests write."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -21,12 +22,12 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("MEMGUARD_CONFIG", raising=False)
 
 
-def log(root, peaks=None, holders=None, leaks=(), rank=0, **facts):
+def log(root, peaks=None, holders=None, leaks=(), rank=0, beside=None, **facts):
     """Sizes are in MiB."""
     peaks = {"cpu": 500} | (peaks or {})
     facts["peaks"] = tuple(Peak(Phase.TRAIN, n * MIB, device) for device, n in peaks.items())
     facts["holders"] = tuple(Holder(path, n * MIB) for path, n in (holders or {}).items())
-    samples = [sample(0, rank=rank, devices=tuple(peaks))]
+    samples = [replace(sample(0, rank=rank, devices=tuple(peaks)), **beside or {})]
     LogWriter(Path(root), "run", rank).write(samples, summary(*leaks, rank=rank, **facts))
 
 
@@ -41,6 +42,25 @@ def test_a_budget_is_for_each_device_and_names_the_holders(capsys):
     assert "18.0 MiB  parameters" in host
     assert card.startswith("memguard: cuda:0 peaked at 900.0 MiB")
     assert "lookup" not in card
+
+
+def with_shared(size):
+    return {"breakdown": {"cpu": Breakdown(sample(0).memory["cpu"].resident + size * MIB)}}
+
+
+@pytest.mark.parametrize("beside", [{"workers": 300 * MIB}, with_shared(300)])
+def test_workers_and_shared_memory_count_against_a_budget_and_a_baseline(beside, capsys):
+    log("before", beside=with_shared(0))
+    log("after", beside=beside)
+    assert main(["report", "after", "--fail-above", "700MiB"]) == 1
+    assert "cpu peaked at 800.0 MiB" in capsys.readouterr().out
+    assert main(["compare", "before", "after", "--fail-above", "10%"]) == 1
+
+
+def test_shared_memory_is_not_held_against_a_log_that_could_not_show_it():
+    log("before")
+    log("after", beside=with_shared(300))
+    assert main(["compare", "before", "after", "--fail-above", "10%"]) == 0
 
 
 def test_a_budget_leaves_json_whole(capsys):

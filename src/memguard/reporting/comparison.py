@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from memguard.errors import LogError
@@ -20,6 +20,7 @@ from memguard.reporting.wording import kind_of
 # Resident memory moves with the heap's layout. Over five runs of one small CNN, the peak's range
 # was a tenth of what the peak had above the bytes in use.
 _HOST_NOISE, _NOISE_PER_PASSING_BYTE = 8 * MIB, 1 / 5
+_UNSTEADY = PASSING, wording.SHARES["workers"]  # which are read at any point of a batch
 _SIZING_ERROR = 0.02  # of a holder or a rate: large containers are sampled
 _SHOWN = 10
 
@@ -86,7 +87,7 @@ def compare(before: Report, after: Report) -> Comparison:
         if reason := why_unfinished(report):
             raise LogError(f"cannot compare {report.log_dir}: {reason}")
     by_samples = not (before.peaks and after.peaks)
-    then, now = (footprints(report, by_samples=by_samples) for report in (before, after))
+    then, now = footprints(_as_far_as(before, after)), footprints(_as_far_as(after, before))
     for describing in (_ranks(before), _ranks(after)), (_devices(then), _devices(now)):
         if describing[0] != describing[1]:
             raise LogError("cannot compare a run {} with one {}".format(*describing))
@@ -100,9 +101,16 @@ def compare(before: Report, after: Report) -> Comparison:
     return Comparison(peaks, growth, holders, parts, remarks)
 
 
+def _as_far_as(report: Report, other: Report) -> Report:
+    """Without what the other's release did not log: peaks, or a sample's breakdown."""
+    if not any(sample.breakdown for sample in other.samples):
+        report = replace(report, samples=[replace(s, breakdown={}) for s in report.samples])
+    return report if other.peaks else replace(report, peaks=[])
+
+
 def _noise(before: Footprint, after: Footprint) -> float:
     """A device's allocator counts exactly."""
-    passing = min(each.parts.get(PASSING, 0) for each in (before, after))
+    passing = min(sum(each.parts.get(name, 0) for name in _UNSTEADY) for each in (before, after))
     return max(_HOST_NOISE, _NOISE_PER_PASSING_BYTE * passing) if after.device == HOST else 0
 
 
@@ -114,7 +122,7 @@ def _peak(before: Footprint, after: Footprint) -> Change:
 def _parts(before: Footprint, after: Footprint) -> Iterator[Change]:
     for name in filter(before.parts.__contains__, after.parts):
         then, now = before.parts[name], after.parts[name]
-        is_counted = name in (PASSING, wording.SHARES["baseline"])  # and not sized by a walk
+        is_counted = name in (*_UNSTEADY, wording.SHARES["baseline"])  # and not sized by a walk
         noise = _noise(before, after) if is_counted else _SIZING_ERROR * then
         yield Change(name, after.device, then, now, abs(now - then) > max(MIB, noise))
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from memguard.records import HOST, Breakdown, Peak
+from memguard.records import HOST, Breakdown, Peak, Phase, Sample
 from memguard.records.units import MIB, format_bytes
 from memguard.reporting import text, wording
 from memguard.reporting.report import Report
@@ -33,13 +33,10 @@ class Footprint:
         return wording.with_rank(self.device, self.rank)
 
 
-def footprints(report: Report, *, by_samples: bool = False) -> dict[Place, Footprint]:
-    """The host first. A job may get any card, so a device is known by its place in its rank.
-
-    ``by_samples`` leaves out the peaks between two samples, which a log of format 1 lacks.
-    """
+def footprints(report: Report) -> dict[Place, Footprint]:
+    """The host first. A job may get any card, so a device is known by its place in its rank."""
     highest: dict[int, dict[str, tuple[int, str]]] = defaultdict(dict)
-    for rank, device, size, when in _levels(report, by_samples):
+    for rank, device, size, when in _levels(report):
         if size > highest[rank].get(device, (0,))[0]:
             highest[rank][device] = size, when
     found: dict[Place, Footprint] = {}
@@ -66,16 +63,27 @@ def format_excess(report: Report, over: Footprint, budget: int) -> str:
     return text.format_block(title, [*text.holder_rows(holders, _HOLDERS_SHOWN), *rows])
 
 
-def _levels(report: Report, by_samples: bool) -> Iterator[tuple[int, str, int, str]]:
-    """Resident on the host, and in use on any other device."""
-    for peak in () if by_samples else report.peaks:
-        yield peak.rank, peak.device, peak.bytes, wording.when(peak)
+def _levels(report: Report) -> Iterator[tuple[int, str, int, str]]:
+    """What a limit counts on the host, and what is in use on any other device."""
     tasks = {peak.phase: peak.task for peak in report.peaks}
+    beside: Counter[tuple[int, Phase, str]] = Counter()  # the most that each phase has had
     for sample in report.samples:
+        key, more = (sample.rank, sample.phase, HOST), _beside_resident(sample)
+        beside[key] = max(beside[key], more)
         for device, memory in sample.memory.items():
-            size = memory.resident if device == HOST else max(memory.in_use, memory.peak)
+            size = memory.resident + more if device == HOST else max(memory.in_use, memory.peak)
             peak = Peak(sample.phase, size, task=tasks.get(sample.phase, ""))
             yield sample.rank, device, size, wording.when(peak)
+    for peak in report.peaks:
+        size = peak.bytes + beside[peak.rank, peak.phase, peak.device]
+        yield peak.rank, peak.device, size, wording.when(peak)
+
+
+def _beside_resident(sample: Sample) -> int:
+    """The workers' memory, and shared memory, which only a breakdown shows."""
+    if HOST in sample.breakdown:
+        return max(0, sample.breakdown[HOST].total - sample.memory[HOST].resident)
+    return sample.workers or 0
 
 
 def _breakdown(report: Report, device: str, rank: int) -> Breakdown | None:
