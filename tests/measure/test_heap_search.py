@@ -81,3 +81,34 @@ def test_the_newest_entries_of_a_librarys_long_table_are_read(monkeypatch):
     monkeypatch.setattr(heap_search, "library_roots", lambda: [("table", table)])
 
     assert census_of(whole_heap=True).holdings["table",].size > MIB
+
+
+DEEP_ENTRIES = """
+    import json, sys, types, memguard
+
+    library = sys.modules["library"] = types.ModuleType("library")
+    library.__file__, library.registry, own = "/site-packages/library.py", [], []
+
+    def part(depth):
+        return types.SimpleNamespace(**{{name: depth and part(depth - 1) for name in "abcd"}})
+
+    {before}
+    with memguard.watch(None) as guard:
+        for epoch in guard.epochs(range(12)):
+            {each_epoch}
+    print(json.dumps([[each.holder, each.growth_bytes] for each in guard.report.findings]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("holder", ["library.registry", "own"])
+def test_a_container_is_named_although_its_entries_are_too_deep_to_read(holder):
+    program = DEEP_ENTRIES.format(before="", each_epoch=f"{holder}.append(part(7))")
+    ((found, rate),) = result_of(write_program(program))
+    assert found == holder
+    assert rate > 2 * MIB  # 21,845 objects with their tables, which the counters underrate
+
+
+def test_small_entries_beside_one_that_is_too_deep_to_read_are_no_leak():
+    program = DEEP_ENTRIES.format(before="own.append(part(8))", each_epoch="own.append([epoch])")
+    assert result_of(write_program(program)) == []

@@ -254,14 +254,16 @@ class Causes:
         """
         if growth.window.phase:
             return growth.window.phase
-        serials = {high.at.serial for high in growth.highs[-self._rules.patience - 1 :]}
+        serials = {high.at.serial for high in growth.highs}
         totals = [o.by_phase for o in self._ledger.series if o.at.serial in serials]
         mismatch = {}
         for phase in self._last.by_phase:
             changes = [
                 after.get(phase, 0) - before.get(phase, 0) for before, after in pairwise(totals)
             ]
-            if (typical := median([change for change in changes if change] or [0])) > 0:
+            # Of those that were read: on a spent budget, phases pass unseen.
+            latest = [change for change in changes if change][-self._rules.patience :]
+            if (typical := median(latest or [0])) > 0:
                 mismatch[phase] = max(typical / per_rise, per_rise / typical)
         return min(mismatch, key=mismatch.__getitem__, default=Phase.TRAIN)
 

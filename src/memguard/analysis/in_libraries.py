@@ -42,9 +42,12 @@ def with_search(cause: Cause, ledger: Ledger, known: Collection[Route], clues: C
         return last - first if explains(first, (last - first) * so_far / expected) else 0
 
     def hides_memory(group: Group) -> bool:
+        if any(_is_extrapolated(holding, before, after) for holding in group):
+            return False
+        if any(h.cut for h in group):  # all but its count moves with where each walk stopped
+            return gain(group, holders.entries) > 0
         is_visible = gain(group, holders.size) >= VISIBLE_IN_LIBRARY or any(h.models for h in group)
-        is_exact = not any(_is_extrapolated(holding, before, after) for holding in group)
-        return is_visible and is_exact and not all(h.sized for h in group)
+        return is_visible and not all(h.sized for h in group)
 
     groups = by_cause([h for h in growing_holders(heaps) if h.route not in known], heaps, clues)
     least = max(expected, ledger.rules.named_floor)

@@ -130,6 +130,7 @@ class Holding:
     units: int = 0  # rises with memory that ``size`` may miss: graphs, traces, native objects
     sized: bool = True  # False: it holds something that a walk cannot size
     sampled: bool = False  # the containers at the route were too large to read whole
+    cut: bool = False  # the walk's allowance ran out below it, so ``size`` is only a part
     borrowed: bool = False  # most of its bytes have another owner too
     count: int = 0  # objects at the route itself
     slots: int = 0  # for them, in the container of fixed length that they are filling

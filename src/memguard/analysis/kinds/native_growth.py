@@ -28,7 +28,7 @@ def evidence(cause: Cause) -> str:
     if cause.gaps:
         looked += f"; to keep its pauses short, the search read {' and '.join(cause.gaps)}"
     elif not cause.searched:
-        looked += "; there was no room or no time yet to search other modules and the garbage"
+        looked += "; other modules and the garbage have not been searched"
     what = phrases.with_duration("with no holder found", cause)
     return "; ".join(filter(None, (what, seen, f"looked in {looked}", cause.layer_note)))
 

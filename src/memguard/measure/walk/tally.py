@@ -25,7 +25,7 @@ class Tally:
     objects = stale = unwritten = 0
     stale_device = HOST
     sized = True
-    sampled = buffer = metric = feeds = waits = False
+    sampled = cut = buffer = metric = feeds = waits = False
     shared = False  # most of the sampled objects here, or on the way here, have several owners
     shapes: frozenset[tuple[int, ...]] = frozenset()  # those that it shares with the model
     capacity: float | None = None
@@ -90,6 +90,8 @@ class Tally:
         for child in self.children.values():
             child.fold(notable)
             self._absorb(child)
+        if self.cut and self.entries:  # their count stands for what was not read
+            self.units, self.sized = self.units + self.entries, False
         if self.devices or self.host >= SMALLEST_HOLDING or self.units or self.stale:
             notable.append(self)
 
@@ -116,6 +118,7 @@ class Tally:
             units=round(self.units),
             sized=self.sized,
             sampled=self.sampled,
+            cut=self.cut,
             borrowed=2 * self.lent > self.size,
             count=round(self.count),
             unwritten=self.unwritten,
@@ -136,6 +139,8 @@ class Tally:
         self.host += child.host
         self.lent += child.size if 2 * child.co_owned > child.count else child.lent
         self.unwritten += child.unwritten
+        if child.cut:
+            self.cut = True
         if child.tensors:
             self.tensors += child.tensors
         if child.tensor_size:

@@ -116,7 +116,7 @@ class Walk:
             if self.objects < most and not self._is_late():
                 self._read(tally, batch)
             else:
-                self._was_cut = True
+                self._was_cut = tally.cut = True
         return not self._was_cut
 
     def forget_small(self, names: Iterable[str], smallest: int) -> tuple[list[str], int]:
@@ -245,7 +245,7 @@ class Walk:
         """Queue what the edges lead to. Small values are charged here, if nothing shares them."""
         seen, references = self.seen, sys.getrefcount
         if len(seen) > self._most_seen:
-            self._was_cut = True
+            self._was_cut = tally.cut = True
             return
         for step, obj in edges:
             kind = id(type(obj))
