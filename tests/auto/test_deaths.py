@@ -186,13 +186,13 @@ def death_under_the_command(folder, program):
     return done, memguard.load_report(folder / "memguard_logs").death
 
 
-@pytest.mark.parametrize("status", [0, 1])
-def test_a_handler_that_only_fails_the_program_does_not_save_it(tmp_path, status):
+@pytest.mark.parametrize(("call", "status"), [("sys.exit", 0), ("sys.exit", 1), ("exit", 1)])
+def test_a_handler_that_only_fails_the_program_does_not_save_it(tmp_path, call, status):
     program = f"""
     try:
         np.ones(2**30)
     except MemoryError:
-        sys.exit({status})
+        {call}({status})
     """
     done, death = death_under_the_command(tmp_path, program)
     assert (done.returncode, done.stderr.count("memguard: out of memory")) == (status, status)

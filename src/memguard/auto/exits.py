@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import sys
 from collections.abc import Callable
 from functools import update_wrapper
@@ -12,6 +13,8 @@ from memguard.interpreter.memory_errors import failure_of
 
 def listen_for_fatal_errors(hear: Callable[[BaseException], None]) -> None:
     sys.exit = update_wrapper(_Exit(sys.exit, hear), sys.exit)
+    for name in {"exit", "quit"} & vars(builtins).keys():  # python -S has neither
+        setattr(builtins, name, _Exit(getattr(builtins, name), hear))
 
 
 class _Exit:
@@ -22,11 +25,11 @@ class _Exit:
     ) -> None:
         self._exit, self._hear = exit_, hear
 
-    def __call__(self, status: object = None, /) -> NoReturn:
+    def __call__(self, code: object = None) -> NoReturn:
         error = sys.exc_info()[1]
-        if error is not None and failure_of(error) and status not in (None, 0):
+        if error is not None and failure_of(error) and code not in (None, 0):
             self._hear(error)
-        self._exit(status)
+        self._exit(code)
 
     def __reduce__(self) -> str:
         return "exit"
