@@ -1,5 +1,7 @@
 """When the guard reads and walks, and what that may cost."""
 
+from dataclasses import replace
+
 import pytest
 
 from memguard.analysis import thresholds
@@ -8,7 +10,7 @@ from memguard.guard.fit import Fit
 from memguard.guard.position import Position
 from memguard.records.observations import Moment
 from memguard.records.units import MIB
-from tests.guard.simulated import Run
+from tests.guard.simulated import Run, leaking_natively
 from tests.simulated import BASE, Process
 
 
@@ -156,3 +158,21 @@ def test_a_slower_leak_that_strikes_now_and_then_is_confirmed_beside_such_a_cont
 
     run = Run().fit(80, 20, fill_a_deque, end_epoch=leak)
     assert {f.holder: f.status for f in run.findings}["model.history"] == "confirmed"
+
+
+class Fragmented(Run):
+    """malloc's counters take 10 ms, so unless the guard insists they are read every 4 s."""
+
+    next_count = 0
+
+    def read(self, *, thorough=False, insist=False):
+        if exact := insist or self.seconds >= self.next_count:
+            self._spend(0.01)
+            self.next_count = self.seconds + 4
+        return replace(super().read(), exact=exact)
+
+
+@pytest.mark.parametrize("epochs", [12, 30])
+def test_a_small_native_leak_is_confirmed_and_stays_so_while_malloc_is_slow(epochs):
+    run = Fragmented().fit(epochs, 20, end_epoch=leaking_natively(2 * MIB), seconds=0.02)
+    assert (run.finding.kind, run.finding.status) == ("native-growth", "confirmed")

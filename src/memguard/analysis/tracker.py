@@ -13,7 +13,7 @@ from memguard.analysis.growing_holders import Group
 from memguard.analysis.thresholds import KEPT, LEEWAY, SUSPICION, Rules, explains
 from memguard.analysis.timeline import Growth
 from memguard.analysis.verdict import Verdict
-from memguard.records import Status, paths
+from memguard.records import HOST, Status, paths
 from memguard.records.observations import Mark, Moment, Observation, Progress, Round
 from memguard.records.paths import Route
 
@@ -122,7 +122,10 @@ class Tracker:
     def _note_no_growth(self, entry: Entry, last: Observation, progress: Progress) -> None:
         cause, trend, now = entry.cause, entry.cause.trend, last.at
         is_followed = bool(cause.holdings) and not cause.searched
-        has_looked = last.knows(cause.routes) if is_followed else True
+        needs_malloc = cause.device == HOST and trend.floor < self._rules.resident_floor
+        has_looked = last.reading.exact or not needs_malloc
+        if is_followed:
+            has_looked = last.knows(cause.routes)
         if cause.row is Row.WORKERS:
             has_looked = last.reading.workers is not None or Mark.FIT in now.marks
         if not (entry.is_open and has_looked):

@@ -9,7 +9,7 @@ from memguard.analysis.assessment import assess
 from memguard.analysis.entry import Entry
 from memguard.analysis.ledger import Ledger
 from memguard.analysis.requests import ReadWorkers, Request, WalkOwners
-from memguard.analysis.thresholds import RISE_PER_WALK
+from memguard.analysis.thresholds import RISE_PER_WALK, SUSPICION
 from memguard.analysis.waste import awaits_waste
 from memguard.fixes.runner import FixRunner
 from memguard.guard.fit import Fit
@@ -72,7 +72,9 @@ class Cycle:
     def read(self, *, thorough: bool = False, is_ours: bool = False) -> Phase | None:
         """The counters, and the routes that are followed. Returns the phase since the last time."""
         history = self._history
-        insist = is_ours or history.budget.has_plenty
+        is_early = history.timeline.now.boundaries <= SUSPICION * history.rules.patience
+        is_wanted = is_early or history.tracker.is_undecided or history.budget.has_plenty
+        insist = is_ours or (thorough and is_wanted)
         phase = history.readings.take(thorough=thorough, insist=insist, is_ours=is_ours)
         self._followed = {}
         with history.faults.contain("the walk"):
