@@ -40,6 +40,10 @@ def test_a_task_runs_freely_on_what_is_saved_up_and_then_rests_in_proportion_to_
     assert not budget.allows("reading")
     clock.seconds = 641
     assert budget.allows("reading")
+    assert not budget.allows("search")
+    clock.seconds, budget.has_credit = 9.4 + 9 * 400 + 1, True
+    budget.spend(100)
+    assert budget.allows("search")
 
 
 def test_a_task_inside_another_is_paid_for_once():

@@ -57,6 +57,7 @@ OPENING_SECONDS = 0.5  # free to spend. The rest of the promised second is impor
 CREDIT_SECONDS = 2.0  # more while a verdict is in the making: a leaking run is promised three
 SHARE_SAVED = 1 / 2  # of ``overhead`` refills that; the rest is for what is done all the same
 SHARE_OF_A_TASK = 1 / 32  # of ``overhead``, for each kind of reading once nothing is saved up
+SHARE_ON_CREDIT = 1 / 4  # the same while a verdict is in the making
 HOOK_SECONDS = 15e-6  # for each batch, with cold caches. Timing them would cost as much again
 
 # Floors, as multiples of ``min_growth``

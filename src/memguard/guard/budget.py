@@ -13,6 +13,7 @@ from memguard.analysis.thresholds import (
     HOOK_SECONDS,
     OPENING_SECONDS,
     SHARE_OF_A_TASK,
+    SHARE_ON_CREDIT,
     SHARE_SAVED,
 )
 
@@ -49,21 +50,21 @@ class Budget:
         self.unpaid_batches = 0
         self._overhead, self._bucket, self._processor = overhead, bucket, processor
         self._in_tasks = 0.0
-        self._rests: dict[object, float] = {}  # by task: until its last run is paid for
+        self._runs: dict[object, tuple[float, float]] = {}  # by task: the last one's end and cost
 
     def allows(self, task: object) -> bool:
         """The one limiter: while anything is saved up, or else once the task has rested."""
         now = self.clock()
-        is_saved = self._saved(now) + CREDIT_SECONDS * self.has_credit > 0
-        return is_saved or now >= self._rests.get(task, now)
+        if self._saved(now) + CREDIT_SECONDS * self.has_credit > 0:
+            return True
+        ended, cost = self._runs.get(task, (now, 0))
+        share = SHARE_ON_CREDIT if self.has_credit else SHARE_OF_A_TASK
+        return cost <= share * self._overhead * (now - ended)
 
     @property
     def has_plenty(self) -> bool:
         """For work that only brings a verdict sooner. It leaves half for the readings."""
         return self._saved(self.clock()) + CREDIT_SECONDS * self.has_credit > OPENING_SECONDS / 2
-
-    def rested_at(self, task: object) -> float:
-        return self._rests.get(task, 0.0)
 
     def spend(self, seconds: float) -> None:
         self.seconds += seconds
@@ -79,7 +80,7 @@ class Budget:
             cost = self._processor() - started - (self._in_tasks - inside)
             self._in_tasks += cost
             self.spend(cost)
-            self._rests[task] = self.clock() + cost / (SHARE_OF_A_TASK * self._overhead)
+            self._runs[task] = self.clock(), cost
 
     def _saved(self, now: float) -> float:
         bucket = self._bucket

@@ -339,7 +339,7 @@ class Monitor:
             if position.batches is position.main:
                 position.pass_boundary()
             if not is_resumed or pace.wanted.has_come(position.steps, now):
-                pace.put_off(max(now + TICK, self._budget.rested_at(event)))
+                pace.put_off(now + TICK)
             self._skip_to(position.batches.phase)
 
     @_event
