@@ -8,7 +8,7 @@ from memguard.interpreter.memory_errors import failure_of
 from memguard.records.observations import Release, Restraint, Usage
 from memguard.records.scene import Shortage
 from memguard.records.units import GIB, MIB
-from tests.guard.simulated import Run
+from tests.guard.simulated import Run, keeping, leaking_natively
 from tests.simulated import BASE
 
 pytestmark = pytest.mark.filterwarnings("ignore::memguard.MemGuardWarning")
@@ -102,3 +102,14 @@ def test_a_cache_that_has_filled_is_not_expected_to_fill_again(restraints, halts
     run = Run(limit=BASE + 320 * MIB, on_limit="restart", usage=Usage("a.py:1", None, restraints))
     run.fit(3, 80, lambda run: run.epoch or run.add(2 * MIB), end_epoch=end_epoch)
     assert bool(run.monitor.halt) == halts
+
+
+@pytest.mark.parametrize("row", [keeping, leaking_natively])
+def test_a_leak_is_stopped_although_it_stays_below_an_earlier_high(row):
+    def train(run):
+        run.siblings = 1990 * MIB * (run.step < 10)
+        run.step >= 40 and row(8 * MIB)(run)
+
+    run = Run(limit=BASE + 2000 * MIB, on_limit="stop").fit(30, 20, train)
+    assert run.monitor.halt.save
+    assert 16 * MIB < run.read().headroom < 400 * MIB

@@ -135,6 +135,13 @@ class Cause:
         return math.inf if size is None else max(0.0, size - self.retained)
 
     @property
+    def leap(self) -> float:
+        """The most that it may add at once: an entry or a step's, where training stores those."""
+        if self.phase is Phase.TRAIN and self.entry_rate > 0:
+            return max(self.trend.per_step, self.trend.rate / self.entry_rate)
+        return self.trend.per_rise
+
+    @property
     def has_graph(self) -> bool:
         """Whether autograd graphs are most of what it holds."""
         graphs = self.total("graph_size")

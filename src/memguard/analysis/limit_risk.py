@@ -39,6 +39,8 @@ class Outlook:
     to_come: Mapping[str, float] = field(default_factory=dict)
     whole_epoch: bool = False  # the next chance to stop is an epoch away
     saves_at_the_end: bool = False  # of ``steps_left``, whatever happens
+    # By device, the leap and the gain per step of confirmed leaks that go on.
+    leaks: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -123,11 +125,14 @@ class LimitRisk:
         ) and room < thresholds.NEXT_EPOCH * per_fit + save:
             return True
         again = climb.in_last_epoch - outlook.bounded.get(device, 0)
-        if not (climb.leap.size and (again > 0 if outlook.whole_epoch else climb.goes_on())):
+        if climb.leap.size and (again > 0 if outlook.whole_epoch else climb.goes_on()):
+            if device not in outlook.leaking and not climb.could_take(room):
+                return False
+            leap, per_step = float(climb.leap.size), climb.per_step
+        elif device in outlook.leaks and not outlook.whole_epoch and climb.is_below_an_old_high:
+            leap, per_step = outlook.leaks[device]  # it climbs there without setting a record
+        else:
             return False
-        if device not in outlook.leaking and not climb.could_take(room):
-            return False
-        leap, per_step = climb.leap.size, climb.per_step
         reserve = 2.0 * max(leap, outlook.validation.get(device, 0))
         reserve += per_step * outlook.steps_to_halt + (thresholds.SPARE if device else 0)
         if outlook.whole_epoch:
@@ -258,6 +263,10 @@ class _Climb:
     @property
     def below_high(self) -> int:
         return self._highs[-1][1] - self._level
+
+    @property
+    def is_below_an_old_high(self) -> bool:
+        return bool(self._highs) and self.below_high >= _NOISE
 
     @property
     def per_step(self) -> float:

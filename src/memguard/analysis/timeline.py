@@ -57,6 +57,10 @@ class Growth(Trend):
     def is_comparable_at(self, now: Moment) -> bool:
         return self.window.ends_at(now) or (self.window.is_in_pass and now.is_boundary)
 
+    def goes_on(self, now: Moment) -> bool:
+        """Whether the next rise is not overdue."""
+        return self.window.position(now) - self.highs[-1].position <= self.span
+
     def has_levelled_off(self, now: Moment, progress: Progress) -> bool:
         """A pass may gain in bursts, and an epoch in one phase, so a whole one must be level."""
         waited, enough = self.window.position(now) - self.highs[-1].position, TRUST * self.span

@@ -42,6 +42,10 @@ class Trend:
         return self.highs[-1].position - self.highs[0].position
 
     @property
+    def per_step(self) -> float:
+        return self.gain / max(1, self.end.step - self.start.step)
+
+    @property
     def start(self) -> Moment:
         return self.highs[0].at
 

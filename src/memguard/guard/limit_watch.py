@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
+from dataclasses import replace
 
 from memguard.analysis.evidence import Row
 from memguard.analysis.limit_risk import Outlook
@@ -86,9 +87,17 @@ class LimitWatch:
             for device, size in (self._kept[-1] if self._kept else {}).items()
         }
         leaking, save, steps_to_halt = self._leaking(), self._save_size(), self._fit.batches_to_halt
-        return Outlook(
-            left, leaking, save, steps_to_halt, validation, bounded, per_fit, to_come, whole_epoch
-        )
+        outlook = Outlook(left, leaking, save, steps_to_halt, validation, bounded, per_fit, to_come)
+        return replace(outlook, whole_epoch=whole_epoch, leaks=self._leaks())
+
+    def _leaks(self) -> dict[str, tuple[float, float]]:
+        leaks: dict[str, tuple[float, float]] = {}
+        for entry in self._history.tracker.entries:
+            cause, is_leak = entry.cause, entry.status is Status.CONFIRMED and entry.is_open
+            if is_leak and not cause.spans_fits and cause.trend.goes_on(self._history.timeline.now):
+                leap, per_step = leaks.get(cause.device, (0, 0))
+                leaks[cause.device] = leap + cause.leap, per_step + cause.trend.per_step
+        return leaks
 
     def _save_size(self) -> dict[str, int]:
         walk = self._history.timeline.latest_walk
