@@ -116,3 +116,11 @@ def test_a_leak_that_begins_once_the_budget_is_spent_still_shows_its_phase():
 
     run = Run().fit(1500, 3, validate=validate, seconds=0.001)
     assert (run.finding.phase, run.finding.status) == ("validation", "confirmed")
+
+
+def test_a_holder_that_gains_early_in_every_fit_has_not_settled():
+    run = Run()
+    for _ in range(3):
+        run.fit(4, 20, lambda run: run.epoch or run.add(10 * MIB))
+    assert (run.finding.status, run.finding.growth_per) == ("suspected", "fit")
+    assert "no leak found" not in run.closing_line

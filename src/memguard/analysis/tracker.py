@@ -98,7 +98,8 @@ class Tracker:
             return entry
         is_as_before = entry.sightings or cause.retained <= (1 + LEEWAY) * old.retained
         is_over = not old.grows or entry.status is Status.SETTLED
-        if is_over and is_as_before and status is not Status.CONFIRMED:
+        is_news = status is Status.CONFIRMED or cause.spans_fits  # it may settle in every fit
+        if is_over and is_as_before and not is_news:
             return entry
         if entry.is_leak and old.grows and not cause.holdings:
             cause = replace(cause, phase=old.phase)  # from here on, phases may pass unread
@@ -107,7 +108,7 @@ class Tracker:
             entry = replace(entry, confirmed_in=cause.trend.end.fit)
         elif forecast and forecast.before_end is not False and not entry.is_leak:
             forecast = forecast if cause.trend.may_last(forecast.left, progress) else None
-        is_news = not entry.curve or cause.trend.end is last.at
+        has_risen = not entry.curve or cause.trend.end is last.at
         curve = (*entry.curve[-KEPT:], (last.reading.time, cause.retained))
         return replace(
             entry,
@@ -116,7 +117,7 @@ class Tracker:
             forecast=forecast,
             ignored=self._is_ignored(cause),
             per_epoch=cause.trend.per_epoch(progress),
-            curve=curve if is_news else entry.curve,
+            curve=curve if has_risen else entry.curve,
         )
 
     def _note_no_growth(self, entry: Entry, last: Observation, progress: Progress) -> None:
