@@ -159,16 +159,22 @@ def test_after_one_stop_a_later_fit_with_no_room_raises():
     assert "LimitError" in done.stderr.splitlines()[-1]
 
 
-def test_a_later_fit_that_had_its_room_back_is_only_stopped():
-    program = """
+@pytest.mark.parametrize(
+    "store",
+    [
+        pytest.param("kept.append(mmap.mmap(-1, 2**23)); kept[-1].write(bytes(2**23))", id="freed"),
+        pytest.param("kept += (b'x' * n for n in [2**16] * 99); pins += [bytes(999)]", id="malloc"),
+    ],
+)
+def test_a_later_fit_that_had_its_room_back_is_only_stopped(store):
+    program = f"""
     import mmap, memguard, psutil
-    limit = psutil.Process().memory_info().rss + 300 * 2**20
+    limit, pins = psutil.Process().memory_info().rss + 300 * 2**20, []
     for attempt in range(3):
         kept = []
         with memguard.watch(None, save=lambda: None, on_limit="stop", memory_limit=limit) as guard:
             for _ in guard.epochs(range(100)):
-                kept.append(mmap.mmap(-1, 2**23))  # which goes back to the system when freed
-                kept[-1].write(bytes(2**23))
+                {store}
                 guard.step()
         print(guard.stopped)
     """

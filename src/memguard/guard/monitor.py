@@ -69,7 +69,7 @@ class Monitor:
     _known: ClassVar[weakref.WeakValueDictionary[int, Monitor]] = weakref.WeakValueDictionary()
 
     def __init__(self, history: History, fit: Fit) -> None:
-        self.fit = fit
+        self.fit, self.rules = fit, history.rules
         self.position = Position(fit, history.timeline.now)
         self._history, self._budget, self._clock = history, history.budget, history.budget.clock
         self._lock = threading.RLock()  # Keras may end a batch on another thread
@@ -77,6 +77,7 @@ class Monitor:
         self._cycle = Cycle(history, fit, self.position, self._notifier)
         self._pace = Pace(history.rules, halts=self._notifier.halts_at_limit)
         self._observed, self._epochs_observed = history.timeline.now, history.epochs
+        self._first = history.readings.latest
         self._looks = Looks(self.position.training)
         self._is_watching = self._is_warm = self._is_busy = False
         # For any earlier batch, and until that time, a hook is two comparisons.
@@ -129,6 +130,10 @@ class Monitor:
     def headroom(self) -> float:
         """What was left below the tightest limit when the counters were last read."""
         return self._history.readings.latest.headroom
+
+    @property
+    def first_and_latest(self) -> tuple[Reading, Reading]:
+        return self._first, self._history.readings.latest
 
     @property
     def has_findings(self) -> bool:
@@ -474,6 +479,7 @@ class Monitor:
         self.position.batches = batches
         batches.begin_pass(length, endless=endless)
         if batches is self.position.main and batches.passes == 1:
+            self._first = self._history.readings.latest
             self._cycle.run(Mark.START)
 
     def _end_pass(self, batches: Batches) -> None:

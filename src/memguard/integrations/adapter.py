@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn, Protocol
 
-from memguard.analysis.thresholds import BATCHES_BETWEEN_AGREEMENTS, Rules
+from memguard.analysis.thresholds import BATCHES_BETWEEN_AGREEMENTS
 from memguard.errors import LeakError, LimitError, RestartError
 from memguard.guard.faults import Faults
 from memguard.guard.fit import Fit, Halt
@@ -132,8 +132,8 @@ class Adapter(Configured):
 
     def _raise_if_stopped_before(self, halt: Halt, controls: Controls) -> None:
         """Or a search would go on to score trials that took a step or two."""
-        rules = Rules(min_growth=self.config.min_growth)
-        had_no_room = halt.danger is not None and follows_an_earlier_stop(halt.danger, rules)
+        danger, monitor = halt.danger, self._monitor
+        had_no_room = bool(danger and monitor and follows_an_earlier_stop(danger, monitor))
         if _on_any_rank(controls, had_no_room):
             self._abandon()
             raise LimitError(
