@@ -42,9 +42,10 @@ class Assessment:
 
 def assess(ledger: Ledger, progress: Progress, clues: Clues, tracker: Tracker) -> Assessment:
     groups, entries, now = _groups(ledger, clues, tracker), tracker.entries, ledger.last.at
-    verdicts, requests = [], list[Request]()
+    verdicts, requests = list[Verdict](), list[Request]()
     for row in Causes(ledger, groups, clues):
-        if (cause := _as_known(row, entries)) is None:
+        cause = _as_known(row, entries)
+        if cause is None or (cause is not row and any(cause.is_same_as(v.cause) for v in verdicts)):
             continue
         cause = _with_pointer(cause, clues)
         cause = replace(cause, bound=find_bound(cause, now, progress))
@@ -94,8 +95,9 @@ def _as_known(cause: Cause, entries: Sequence[Entry]) -> Cause | None:
             return None  # spilled pages come back when they are edited
         if not cause.is_unsearched or entry.status is Status.FIXED:
             continue
-        if known.searched:  # only the counters can follow what a search of the heap has found
-            retained = max(cause.retained, known.retained)
+        if known.searched or (known.holdings and not entry.is_followed):
+            walked = 0 if known.searched else known.total("size")
+            retained = max(walked + cause.retained, known.retained)
             return replace(
                 known, trend=cause.trend, levels=cause.levels, retained=retained, bound=None
             )

@@ -86,8 +86,9 @@ def _until_cleared(cause: Cause, clearing: Restraint, progress: Progress) -> flo
 
 
 def _of_entries(cause: Cause, words: str, most: int, filled: int) -> Bound | None:
-    """None once it is full, and what it holds gets larger all the same."""
-    if filled >= most and not (cause.entry_rate or cause.largest.slots):
+    """None once it has passed that number, or is full and gets larger all the same."""
+    is_filling = filled < most or cause.entry_rate or cause.largest.slots
+    if not is_filling or filled > (1 + LEEWAY) * most:  # the links of a chain count too
         return None
     return Bound(f"{words} {most:,} entries", cause.retained * max(1, most / max(1, filled)))
 

@@ -37,6 +37,13 @@ class Entry:
         return self.cause.grows and self.status is not Status.SETTLED and not self.is_being_fixed
 
     @property
+    def is_followed(self) -> bool:
+        """By its routes. The counters follow what a search found, or what has outgrown a walk."""
+        cause = self.cause
+        has_outgrown = self.is_leak and cause.total("cut") > 0
+        return bool(cause.holdings) and not (cause.searched or has_outgrown)
+
+    @property
     def fixes(self) -> tuple[FixResult, ...]:
         return self.rounds[-1].results if self.rounds else ()
 

@@ -106,6 +106,8 @@ def _has_own_rise(ledger: Ledger, holding: Holding, below: Sequence[Holding]) ->
         pairs = zip(ledger.held([holding], measure), ledger.held(parts, measure), strict=True)
         return growth_of([(at, whole - part) for (at, whole), (_, part) in pairs], floor).rises
 
+    if holding.entries and holding.cut and len(below) > 1:
+        return True  # which of its branches were read, and how far, is chance
     if counted(ledger, parts, lambda _then, _now: 1).rises >= TRUST:
         return True  # it gathers attributes, or numbered layers, as a container does entries
     rises = max(own_rises(size, ledger.rules.part_floor), own_rises(units, LEEWAY))

@@ -48,8 +48,12 @@ class Tracker:
             trend = verdict.cause.trend
             is_fresh = last.at.boundaries - trend.end.boundaries < self._rules.patience
             early |= entry is None and trend.rises < SUSPICION and is_fresh
+        leaks = [e.cause for e in self.entries if e.is_leak and e.serial not in untold]
         for entry in untold.values():
-            self._note_no_growth(entry, last, progress)
+            if entry.cause.grows and not entry.is_leak and any(map(entry.cause.is_same_as, leaks)):
+                del self._entries[entry.serial]  # a part of that one, which was noted before it
+            else:
+                self._note_no_growth(entry, last, progress)
         for cause in waste:
             self._note_waste(cause, last.at)
         if last.census:
@@ -122,10 +126,9 @@ class Tracker:
 
     def _note_no_growth(self, entry: Entry, last: Observation, progress: Progress) -> None:
         cause, trend, now = entry.cause, entry.cause.trend, last.at
-        is_followed = bool(cause.holdings) and not cause.searched
         needs_malloc = cause.device == HOST and trend.floor < self._rules.resident_floor
         has_looked = last.reading.exact or not needs_malloc
-        if is_followed:
+        if entry.is_followed:
             has_looked = last.knows(cause.routes)
         if cause.row is Row.WORKERS:
             has_looked = last.reading.workers is not None or Mark.FIT in now.marks
@@ -134,7 +137,7 @@ class Tracker:
         has_settled = trend.has_levelled_off(now, progress)
         if entry.confirmed_in:
             self._put(replace(entry, status=Status.SETTLED) if has_settled else entry)
-        elif not is_followed:  # warm-up of some library. The account still has its bytes
+        elif not entry.is_followed:  # warm-up of some library. The account still has its bytes
             if trend.is_comparable_at(now):
                 del self._entries[entry.serial]
         elif not explains(sum(h.size for h in _held(cause, last)), cause.total("size")):

@@ -55,7 +55,8 @@ def find_uses(names: Names) -> Iterator[Use]:
             targets = names.resolve(subject, scope)
             is_rebound = isinstance(getattr(subject, "ctx", None), ast.Store)
             for target in rebound(targets) if is_rebound else targets:
-                yield Use(target, Force.ADDS, line_of(subject), scope, False, act, amount, block)
+                line = line_of(subject)
+                yield Use(target, Force.ADDS, line, scope, is_rebound, act, amount, block)
 
 
 _Found = Iterator[tuple[ast.expr, Act, ast.expr | None]]
