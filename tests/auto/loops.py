@@ -90,6 +90,23 @@ def folds():
             kept.append(net)
 
 
+def ever_wider():
+    for trial in range(1, 10):
+        net = torch.nn.Linear(512, 512 * trial)
+        optimizer = torch.optim.Adam(net.parameters())
+        for _ in range(8):
+            step(net, optimizer, torch.ones(512))
+
+
+def dies_in_validation():
+    net, optimizer = trainee()
+    for x in loader():
+        step(net, optimizer, x)
+    net.eval()
+    for x in loader():
+        x.repeat(2**50, 1)
+
+
 def on_a_thread():
     thread = threading.Thread(target=two_optimizers)
     thread.start()

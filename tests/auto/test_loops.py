@@ -115,3 +115,14 @@ def test_watch_follows_a_loop_that_marks_nothing_and_leaves_torch_as_it_was():
     assert guard.stopped
     assert len(outputs) < 20
     assert [dict(vars(cls)) for cls in classes] == before
+
+
+def test_a_search_over_ever_larger_models_keeps_none_of_them():
+    follow("ever_wider")
+    report = memguard.load_report("run")
+    assert [each.holder for each in (*report.findings, *report.notes) if each.holder] == []
+
+
+def test_a_death_in_an_unmarked_validation_is_put_there():
+    follow("dies_in_validation")
+    assert memguard.load_report("run").death.phase == "validation"

@@ -32,6 +32,7 @@ class _FoundControls(LoopControls):
     def __init__(self) -> None:
         super().__init__(None, None, None, ())
         self.models: list[weakref.ref[Any]] = []
+        self.successors: list[weakref.ref[Any]] = []  # the next fit's models
         self._searches = 0
 
     def add(self, optimizer: object) -> None:
@@ -48,7 +49,8 @@ class _FoundControls(LoopControls):
         return self.models[0]() if self.models else None
 
     def subject(self) -> Subject:
-        return Subject(self.model(), super().subject().optimizers)
+        successors = [found for model in self.successors if (found := model()) is not None]
+        return Subject(self.model(), super().subject().optimizers, companions=successors)
 
     def save(self, monitor: Monitor | None) -> str | None:
         nn, optimizers = sys.modules["torch"].nn, self.subject().optimizers
@@ -94,6 +96,13 @@ class AutoGuard(LoopAdapter):
 
     def end(self) -> None:
         self._end_fit(self.controls)
+
+    def make_way_for(self, optimizer: object) -> None:
+        """A fit is seen to be over only as the next takes a step, whose model is no leftover."""
+        controls, known = self.controls, len(self.controls.models)
+        self.add(optimizer)
+        controls.models, controls.successors = controls.models[:known], controls.models[known:]
+        self.end()
 
     def doubt(self, words: str) -> None:
         if self._monitor:

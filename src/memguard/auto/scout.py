@@ -89,7 +89,7 @@ class Scout(Listener):
         if self._thread is not thread or (has_trained and is_successor):
             goes_on = self._thread is thread and self._guard is not None
             if not (goes_on and self._is_the_same_fit(optimizer)):
-                self._end(lambda guard: guard.end())
+                self._end(lambda guard: guard.make_way_for(optimizer))
                 alive = {}
             follower.follow(optimizer)
         self._known = dict(list(alive.items())[-_MOST_OPTIMIZERS:])
@@ -134,6 +134,8 @@ class Scout(Listener):
     def _exit(self) -> None:
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
         is_clean = isinstance(error, SystemExit) and not error.code
+        if error and not is_clean:
+            self._followers.own.marks = None  # or the validation that it died in would be ended
         self._end(lambda guard: guard.end_with_the_process(None if is_clean else error))
 
 
