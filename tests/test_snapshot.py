@@ -145,6 +145,16 @@ def test_a_phase_that_sets_no_record_gets_a_lower_bound():
     ]
 
 
+def test_a_record_from_phases_that_were_not_read_still_counts():
+    def reading(peak):
+        return Reading(0, {"cuda:0": Memory(100, 1000, peak)})
+
+    peaks = PhasePeaks()
+    peaks.note(Phase.VALIDATION, reading(100), reading(300))
+    peaks.note(None, reading(300), reading(900))
+    assert peaks.peaks(between_fits=False) == (Peak(Phase.VALIDATION, 900, "cuda:0", exact=False),)
+
+
 def test_ranks_share_one_list_in_the_text_and_on_the_page():
     ranks = [
         summary(

@@ -19,8 +19,8 @@ class PhasePeaks:
         self._lowest: dict[tuple[str, Phase], int] = {}  # bytes in use
         self._highest: dict[str, int] = {}  # by device: its mark, as last read
 
-    def note(self, phase: Phase, before: Reading, now: Reading) -> None:
-        """The program was in this phase from one reading to the next."""
+    def note(self, phase: Phase | None, before: Reading, now: Reading) -> None:
+        """The program was in this phase from one reading to the next. None: in several."""
         for device, memory in now.memory.items():
             level = memory.resident if device == HOST else memory.in_use
             if device == HOST:
@@ -31,6 +31,9 @@ class PhasePeaks:
                 highest, earlier = max(level, memory.peak), before.memory.get(device)
                 has_moved = memory.peak != (earlier.peak if earlier else 0)
             self._highest[device] = highest
+            if phase is None:
+                self._raise_the_highest(device, highest if has_moved else level)
+                continue
             key = device, phase
             self._lowest[key] = min(memory.in_use, self._lowest.get(key, memory.in_use))
             self._raise(Peak(phase, highest if has_moved else level, device, exact=has_moved))
@@ -47,6 +50,12 @@ class PhasePeaks:
         """Without ``between_fits``, the time before the only fit is left out."""
         peaks = list(self._peaks.values())
         return tuple(p for p in peaks if between_fits or p.phase is not Phase.BETWEEN_FITS)
+
+    def _raise_the_highest(self, device: str, level: int) -> None:
+        """The phase that held the record has most likely set the new one."""
+        peaks = (peak for peak in self._peaks.values() if peak.device == device)
+        if record := max(peaks, key=lambda peak: peak.bytes, default=None):
+            self._raise(Peak(record.phase, level, device, exact=False))
 
     def _raise(self, peak: Peak) -> None:
         known = self._peaks.get((peak.device, peak.phase))

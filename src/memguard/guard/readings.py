@@ -32,5 +32,6 @@ class Readings:
         self._is_of_one_phase = True
         if phase is not None:
             self.by_phase[phase] += self.latest.total - before.total
+        if not is_ours:
             self.peaks.note(phase, before, self.latest)
         return phase
