@@ -281,3 +281,15 @@ def test_memory_that_only_the_counters_size_is_put_down_to_its_holder_and_the_us
     death = memguard.load_report(tmp_path / "memguard_logs").death
     assert (death.cause, death.holds[0].place) == ("kept", "in tables"), done.stderr
     assert "train.py" in death.location
+
+
+def test_a_pickle_that_does_not_fit_is_to_be_written_to_a_file(tmp_path):
+    program = """
+    import pickle
+    table = {{number: np.ones(2**15) for number in range(700)}}
+    {save}
+    """
+    _, death = death_under_the_command(tmp_path, program.format(save="pickle.dumps(table)"))
+    assert "dump in place of dumps" in death.help[-1]
+    save = "pickle.dump(table, open(os.devnull, 'wb'), protocol=5)"
+    assert death_under_the_command(tmp_path, program.format(save=save))[0].returncode == 0

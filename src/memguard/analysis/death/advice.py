@@ -208,7 +208,9 @@ def _copy(rows: Rows) -> Iterator[str]:
     if original := copied(rows):
         name = _name(original)
         yield f"there is no room for a second copy of {name} ({size(original[1])})"
-        if original[0].entries:
+        if "dumps" in rows.scene.statement.reads:  # native code, so no frame shows a save
+            yield "write straight to a file, with dump in place of dumps"
+        elif original[0].entries:
             yield f"allocate the result once and fill it as you go, in place of {name}"
         else:
             yield f"change {name} in place, work on a piece at a time, or make it in its final type"
