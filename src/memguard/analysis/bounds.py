@@ -67,7 +67,8 @@ def _has_had_its_moment(clearing: Restraint, since: Moment, now: Moment) -> bool
     if clearing.every is not None:
         in_epochs = clearing.phase is Phase.EPOCH_END
         passed = now.epoch - since.epoch if in_epochs else now.trained - since.trained
-        return passed > clearing.every
+        has_had_a_pass = clearing.phase is Phase.TRAIN and now.epoch > since.epoch + 1
+        return passed > clearing.every or has_had_a_pass  # its count starts anew in each
     if clearing.phase is Phase.VALIDATION and now.validations - since.validations > 1:
         return True
     return now.epoch > since.epoch or Mark.FIT in now.marks

@@ -332,7 +332,8 @@ class Restraint:
     location: str
     entries: int | None = None  # the cap on each container, if it could be worked out
     phase: Phase | None = None  # the hook that clears
-    every: int | None = None  # the steps between two clearings, or with ``EPOCH_END`` the epochs
+    # The steps between two clearings: with ``TRAIN`` those of one pass, with ``EPOCH_END`` epochs.
+    every: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

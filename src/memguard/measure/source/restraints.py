@@ -6,7 +6,7 @@ import ast
 import math
 import operator
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from memguard.measure.source.holder import Match, Sought
 from memguard.measure.source.liveness import Liveness, Running
@@ -144,17 +144,41 @@ def _by_removal(
     is_variable = not use.target.steps and use.target.home is use.scope
     if (is_variable and loop is None) or _runs_after_the_fit(file, use):
         return None
-    for period, in_epochs in filter(None, map(period_of, tests)):
-        every = _evaluate(period, numbers)
+    for period in filter(None, map(period_of, tests)):
+        every = _evaluate(period.right, numbers)
         if every is not None and 0 < every < math.inf and not is_partial:
-            phase = Phase.EPOCH_END if in_epochs else None
-            return Restraint(Release.CLEARS, _place(file, use), phase=phase, every=int(every))
+            return _periodic(file, use, store, period.left, int(every))
     is_beside = (
         store and store.scope is use.scope and loop is file.phases.innermost_loop(store.line)
     )
     if is_partial or is_beside:  # no moment can be read from it, and no number
         return Restraint(Release.EVICTS, _place(file, use)) if is_partial or tests else None
     return Restraint(Release.CLEARS, _place(file, use), phase=file.phases.own_phase(use.scope))
+
+
+def _periodic(file: File, use: Use, store: Store | None, count: ast.expr, every: int) -> Restraint:
+    """What is counted is told by its name, or else by the loop that binds it."""
+    clearing, words = Restraint(Release.CLEARS, _place(file, use), every=every), _names_in(count)
+    if "epoch" in ast.unparse(count).lower():
+        return replace(clearing, phase=Phase.EPOCH_END)
+    around = file.phases.blocks_around(use.line)
+    own = next((b for b in around if isinstance(b, ast.For) and words <= _names_in(b.target)), None)
+    storing = store and store.file is file and file.phases.innermost_loop(store.line)
+    if own and storing and storing not in around and spans(own, storing.lineno):
+        return Restraint(Release.EVICTS, clearing.location)  # a round may be a step or an epoch
+    starts_anew = words == {"batch_idx"} or (own and _is_numbered_afresh(own.iter))
+    return replace(clearing, phase=Phase.TRAIN) if starts_anew else clearing
+
+
+def _is_numbered_afresh(items: ast.expr) -> bool:
+    """``enumerate``, unless it starts from a variable."""
+    if not (isinstance(items, ast.Call) and last_name(items) == "enumerate"):
+        return False
+    return not any(map(_names_in, (*items.args[1:], *items.keywords)))
+
+
+def _names_in(node: ast.AST) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
 
 
 def _runs_after_the_fit(file: File, use: Use) -> bool:

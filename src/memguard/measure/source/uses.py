@@ -194,9 +194,6 @@ def _is_own_index(key: ast.expr, scope: Scope) -> bool:
     return isinstance(key, ast.Name) and key.id == scope.positional[1]
 
 
-def period_of(test: ast.expr) -> tuple[ast.expr, bool] | None:
-    """For ``step % n == 0``: ``n``, and whether it is epochs that are counted."""
-    for part in ast.walk(test):
-        if isinstance(part, ast.BinOp) and _is_modulo(part):
-            return part.right, "epoch" in ast.unparse(part.left).lower()
-    return None
+def period_of(test: ast.expr) -> ast.BinOp | None:
+    """``step % n`` in ``step % n == 0``."""
+    return next((p for p in ast.walk(test) if isinstance(p, ast.BinOp) and _is_modulo(p)), None)

@@ -25,7 +25,7 @@ class Tally:
     objects = stale = unwritten = 0
     stale_device = HOST
     sized = True
-    sampled = cut = buffer = metric = feeds = waits = False
+    sampled = cut = has_given_way = buffer = metric = feeds = waits = False
     shared = False  # most of the sampled objects here, or on the way here, have several owners
     shapes: frozenset[tuple[int, ...]] = frozenset()  # those that it shares with the model
     capacity: float | None = None

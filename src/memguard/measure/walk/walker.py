@@ -112,6 +112,9 @@ class Walk:
         self._most_seen = len(self.seen) + _QUEUED_PER_READ * most_objects
         while self._queue:
             tally = self._queue.popleft()
+            if self._gives_way(tally):
+                self._queue.append(tally)
+                continue
             batch, tally.pending = tally.pending, []
             if self.objects < most and not self._is_late():
                 self._read(tally, batch)
@@ -146,6 +149,14 @@ class Walk:
                 totals[device] += size
         kept = heapq.nlargest(most, notable, Tally.interest)
         return [tally.freeze(self.live.trained_shapes) for tally in kept], totals
+
+    def _gives_way(self, tally: Tally) -> bool:
+        """Once, for a container with a capacity: what another one keeps too, that keeps longer."""
+        obj = tally.pending[0][0]
+        if tally.has_given_way or type(obj) is not deque or obj.maxlen is None:
+            return False
+        tally.has_given_way = True
+        return True
 
     def _is_late(self) -> bool:
         return self.deadline < math.inf and time.thread_time() > self.deadline
