@@ -104,3 +104,23 @@ def test_a_handler_inside_a_case_is_seen():
     line = Path(program).read_text().splitlines().index("            fit(batch)") + 1
     assert may_go_on(str(program), line, {"MemoryError"}, only_to_retry=False)
     assert names_at(str(program), line)[0] == {"fit", "batch"}
+
+
+class Archive:
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        raise RuntimeError("unexpected position")
+
+
+def test_an_error_from_cleaning_up_does_not_hide_the_lack_of_memory():
+    with pytest.raises(RuntimeError) as caught, Archive():
+        raise MemoryError
+    assert failure_of(caught.value)[0].shortage is Shortage.HOST
+
+
+def test_an_error_in_a_handler_is_its_own():
+    error = KeyError()
+    error.__context__ = MemoryError()
+    assert failure_of(error) is None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import math
 import re
+import traceback
 from collections.abc import Iterator
 
 from memguard.records.scene import Failure, Shortage
@@ -80,7 +81,13 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
     for _ in range(_LONGEST_CHAIN):
         if link is not None:
             yield link
-            link = link.__cause__
+            link = link.__cause__ or (link.__context__ if _is_from_a_clean_up(link) else None)
+
+
+def _is_from_a_clean_up(error: BaseException) -> bool:
+    """As when ``torch.save`` fails to close what it could not write. Nothing caught the first."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(frame.f_code.co_name == "__exit__" for frame in frames)
 
 
 def _by_itself(error: BaseException) -> Shortage | None:
