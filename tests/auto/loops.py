@@ -94,8 +94,8 @@ def ever_wider():
     for trial in range(1, 10):
         net = torch.nn.Linear(512, 512 * trial)
         optimizer = torch.optim.Adam(net.parameters())
-        for _ in range(8):
-            step(net, optimizer, torch.ones(512))
+        for x in DataLoader(torch.ones(8, 512)):
+            step(net, optimizer, x)
 
 
 def dies_in_validation():
@@ -105,6 +105,17 @@ def dies_in_validation():
     net.eval()
     for x in loader():
         x.repeat(2**50, 1)
+
+
+def dies_gathering():
+    net, optimizer = trainee()
+    for x in loader():
+        step(net, optimizer, x)
+    most = psutil.Process().memory_info().data + 300 * 2**20
+    resource.setrlimit(resource.RLIMIT_DATA, (most, resource.RLIM_INFINITY))
+    net.eval()
+    with torch.no_grad():
+        torch.cat([net(x).repeat(2**20, 1) for x in loader(200)])
 
 
 def on_a_thread():

@@ -293,3 +293,22 @@ def test_a_pickle_that_does_not_fit_is_to_be_written_to_a_file(tmp_path):
     assert "dump in place of dumps" in death.help[-1]
     save = "pickle.dump(table, open(os.devnull, 'wb'), protocol=5)"
     assert death_under_the_command(tmp_path, program.format(save=save))[0].returncode == 0
+
+
+def test_a_stack_in_a_model_s_own_method_is_a_copy():
+    program = """
+    class Net(nn.Linear):
+        def score(self):
+            return torch.cat(self.outputs).mean()
+
+    net = Net(2, 2)
+    leave_room(300)
+    net.outputs = [torch.ones(2**20) for _ in range(45)]
+    try:
+        with memguard.watch(net) as guard:
+            net.score()
+    except RuntimeError:
+        print(guard.report.death.cause)
+    """
+    done = run_python(write_program(ROOM + TRAINING + program), preload=TORCH)
+    assert done.stdout.split() == ["copy"], done.stderr

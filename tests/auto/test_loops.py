@@ -121,8 +121,16 @@ def test_a_search_over_ever_larger_models_keeps_none_of_them():
     follow("ever_wider")
     report = memguard.load_report("run")
     assert [each.holder for each in (*report.findings, *report.notes) if each.holder] == []
+    assert "in 9 epochs over 9 fits" in str(report)
 
 
 def test_a_death_in_an_unmarked_validation_is_put_there():
     follow("dies_in_validation")
     assert memguard.load_report("run").death.phase == "validation"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
+def test_predictions_that_a_comprehension_gathers_have_piled_up():
+    follow("dies_gathering")
+    death = memguard.load_report("run").death
+    assert (death.cause, "comprehension" in death.headline) == ("kept", True)

@@ -21,6 +21,7 @@ from memguard.loop.adapter import LoopAdapter
 from memguard.loop.controls import LoopControls
 from memguard.measure.user_code import user_frames
 from memguard.measure.walk.roots import Subject
+from memguard.records import Phase
 from memguard.reporting import console, text
 from memguard.runtimes.torch_optimizers import parameters_of
 
@@ -100,6 +101,8 @@ class AutoGuard(LoopAdapter):
     def make_way_for(self, optimizer: object) -> None:
         """A fit is seen to be over only as the next takes a step, whose model is no leftover."""
         controls, known = self.controls, len(self.controls.models)
+        if self._monitor and not self._batches[Phase.TRAIN]:  # the next fit's first batch began it
+            self._monitor.retract_epoch()
         self.add(optimizer)
         controls.models, controls.successors = controls.models[:known], controls.models[known:]
         self.end()

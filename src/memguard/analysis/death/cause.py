@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from memguard.analysis.death.rows import Rows, gauge_of, size_of
+from memguard.analysis.death.rows import IN_NO_PASS, Rows, gauge_of, size_of
 from memguard.analysis.holders import Part
 from memguard.analysis.thresholds import KEEPS_PACE, LEEWAY, SUSPICION, TRUST, explains
 from memguard.records import DeathCause, paths
@@ -51,9 +51,11 @@ def excess_of_the_batch(rows: Rows) -> float:
 
 def copied(rows: Rows) -> Part | None:
     """A large holder that the failed statement reads, and has asked for as much again."""
-    if rows.scene.activity is not Activity.OTHER:
+    if rows.scene.activity not in IN_NO_PASS:
         return None
     for holding, size in rows.kept:
+        if rows.past.steps and (entry := rows.entry_for(holding)) and entry.is_leak:
+            continue  # it would have died of that
         is_read = not rows.scene.statement.reads.isdisjoint(paths.names(holding.route)[-1:])
         is_alike = KEEPS_PACE * size <= rows.requested <= TRUST * size
         if not rows.requested:  # much is free, so whatever it asked for was large

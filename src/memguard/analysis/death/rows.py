@@ -25,6 +25,8 @@ from memguard.records.observations import Card, Gauge, Holding, Reading, Release
 from memguard.records.paths import Route
 from memguard.records.scene import Activity, BatchHistory, Failure, Scene, Shortage
 
+IN_NO_PASS = Activity.OTHER, Activity.STEP  # the second is any other method of a model
+
 
 @dataclass(frozen=True)
 class Past:
@@ -200,15 +202,13 @@ class Rows:
         No frame holds that, so it was freed as the error was raised. It counts if it was much.
         """
         before, device = self.past.reading, self.device
-        if (
-            self.is_in_a_step
-            or before is None
-            or device not in before.memory.keys() & self.reading.memory
-        ):
+        if before is None or device not in before.memory.keys() & self.reading.memory:
             return 0
         now = self.reading.memory[device]
         fall = before.allocated(device) - self.reading.allocated(device)
         size = max(fall, min(self.free - self.wanted, (now.peak or 0) - now.resident))
+        if self.is_in_a_step:  # its temporaries were freed too, so only a gain between steps counts
+            size = min(fall, self.gained)
         is_much = size > UNEVENNESS * self.requested and explains(size, self.free)
         return size if is_much and explains(size, size_of(self.kept)) else 0
 
@@ -240,7 +240,7 @@ class Rows:
             paths.names(route)
         )
         is_longer = holding.size < self.requested < STANDS_OUT * holding.size
-        return scene.activity is Activity.OTHER and bool(is_rebound) and is_longer
+        return scene.activity in IN_NO_PASS and bool(is_rebound) and is_longer
 
     def _sums_many_passes(self, holding: Holding) -> bool:
         """The source carries it on, and its graph is far larger than one pass makes."""
