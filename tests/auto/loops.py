@@ -118,6 +118,18 @@ def dies_gathering():
         torch.cat([net(x).repeat(2**20, 1) for x in loader(200)])
 
 
+def dies_in_a_search():
+    trainee()
+    most = psutil.Process().memory_info().data + 800 * 2**20
+    resource.setrlimit(resource.RLIMIT_DATA, (most, resource.RLIM_INFINITY))
+    for _ in range(10):
+        net = torch.nn.Linear(3000, 3000)
+        optimizer = torch.optim.Adam(net.parameters())
+        for _ in range(4):
+            step(net, optimizer, torch.ones(3000))
+        kept.append(optimizer)
+
+
 def on_a_thread():
     thread = threading.Thread(target=two_optimizers)
     thread.start()

@@ -134,3 +134,11 @@ def test_predictions_that_a_comprehension_gathers_have_piled_up():
     follow("dies_gathering")
     death = memguard.load_report("run").death
     assert (death.cause, "comprehension" in death.headline) == ("kept", True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
+def test_a_search_that_keeps_its_optimizers_dies_of_those():
+    follow("dies_in_a_search")
+    death = memguard.load_report("run").death
+    assert (death.cause, death.headline.split()[0]) == ("kept", "kept")

@@ -8,7 +8,7 @@ from itertools import islice, zip_longest
 
 from memguard.analysis import kinds
 from memguard.analysis.death.cause import cause_of, copied, excess_of_the_batch, room_for_the_model
-from memguard.analysis.death.rows import Rows
+from memguard.analysis.death.rows import Rows, gathers_models
 from memguard.analysis.evidence import Row
 from memguard.analysis.holders import Part
 from memguard.analysis.kinds import by_field, fragmentation, phrases
@@ -186,6 +186,8 @@ def _kept_by(part: Part, rows: Rows) -> Iterator[str]:
     at = _at((entry.cause.usage.location if entry else None) or usage.location)
     if known := phrases.FOR_OWNER.get(holding.owner):
         yield known
+    elif gathers_models(holding) and not entry:
+        yield f"{at}keep each one's scores or checkpoint path, not its model or optimizer"
     elif explains(holding.graph_size, held):
         whole = f"{name} keeps autograd graphs: store value.detach(), or value.item()"
         yield at + (by_field.for_graphs(holding, usage) or whole)

@@ -64,6 +64,12 @@ def suspects_in(scene: Scene) -> list[Route]:
     return [route for route in routes if route[0] not in elsewhere][:SUSPICION]
 
 
+def gathers_models(holding: Holding) -> bool:
+    """Or optimizers. A model that is itself a container, such as a ``Sequential``, is just one."""
+    is_plain = holding.type_name in ("list", "dict", "deque")
+    return is_plain and holding.models > 1 and holding.entries > 1
+
+
 def size_of(parts: Sequence[Part]) -> int:
     return sum(size for _, size in parts)
 
@@ -230,7 +236,7 @@ class Rows:
 
     def has_piled_up(self, holding: Holding) -> bool:
         entry = self.entry_for(holding)
-        was_seen = entry is not None and entry.cause.grows
+        was_seen = (entry is not None and entry.cause.grows) or gathers_models(holding)
         return was_seen or self.is_being_extended(holding) or self._sums_many_passes(holding)
 
     def is_being_extended(self, holding: Holding) -> bool:
