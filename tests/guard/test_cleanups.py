@@ -64,3 +64,11 @@ def test_a_healthy_run_is_hardly_walked_more_for_it(step):
     run, train = freeing_at(step, lambda run: None)
     assert not run.fit(10, 50, train).findings
     assert run.walks <= Run().fit(10, 50).walks + 2
+
+
+@pytest.mark.parametrize("epochs", [2, 3, 4])
+@pytest.mark.parametrize("share", [0.3, 0.6, 0.9])
+def test_entries_that_may_be_old_are_new_if_nothing_else_accounts_for_the_gain(epochs, share):
+    run, train = freeing_at(int(share * epochs * 200), lambda run: run.add(MIB, borrowed=True))
+    findings = run.fit(epochs, 200, train).findings
+    assert [(f.holder, f.status) for f in findings] == [("model.outputs", "confirmed")]

@@ -38,7 +38,7 @@ class Causes:
         causes = {n: self._sized(group) for n, group in enumerate(self._groups)}
         unnamed: list[Cause | None] = []
         for device in self._last.reading.memory:
-            rest, growth = self._rest(device)
+            rest, growth = self._rest(device, self._doubted)
             charged = self._charged(rest, growth, device) if growth.rises else {}
             causes |= charged
             unnamed += (
@@ -55,7 +55,7 @@ class Causes:
         cause = self._of_holders(ledger, group, ledger.dated(ledger.held(group, holders.size)))
         if cause is None:
             return self._filling(group)
-        if self._may_be_old(cause) and not self._is_borne_out(cause):
+        if self._may_be_old(cause) and not (self._is_borne_out(cause) or self._is_needed(cause)):
             self._doubted += cause.routes
             return None
         return cause
@@ -95,16 +95,24 @@ class Causes:
         ]
         return explains(max(shares[0], median(shares[1:])), 1)
 
+    def _is_needed(self, cause: Cause) -> bool:
+        """Whether doubting it would leave growth unexplained that the process did gain."""
+        rest, growth = self._rest(cause.device, [*self._doubted, *cause.routes])
+        if not growth.rises:
+            return False
+        gap = self._of_counters(Row.UNEXPLAINED, rest, growth, cause.device)
+        anyway = _gain_since(self._rest(cause.device, self._doubted)[0], growth)
+        return self._is_borne_out(gap) and not explains(anyway, growth.gain)
+
     def _gain(self, before: Reading, after: Reading, device: str) -> float:
         """At most. Small objects may be several times larger than the counters take them for."""
         unsure = max(0, after.estimated - before.estimated) / SHARE_THAT_EXPLAINS
         pages = after.charged(device) - before.charged(device) - self._rules.resident_floor
         return max(after.allocated(device) - before.allocated(device) + unsure, pages)
 
-    def _rest(self, device: str) -> tuple[Levels, Growth]:
+    def _rest(self, device: str, doubted: Sequence[Route]) -> tuple[Levels, Growth]:
         """The unexplained row by the allocator's count, unless the kernel's shows much more."""
-        rules, doubted = self._rules, self._doubted
-        rest = self._ledger.unexplained(device, doubted)
+        rules, rest = self._rules, self._ledger.unexplained(device, doubted)
         is_current = bool(rest) and rest[-1][0] is self._last.at
         growth = growth_of(rest if is_current else (), rules.unnamed_floor, rules.resident_floor)
         if device == HOST:
