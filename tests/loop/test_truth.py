@@ -6,7 +6,7 @@ import pytest
 
 import memguard
 from tests.findings import the_finding
-from tests.programs import TORCH, result_of, write_program
+from tests.programs import TORCH, first_only, result_of, run_python, write_program
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's counters")
 
@@ -51,6 +51,28 @@ def test_arrows_pool_counts():
     watch(lambda step: kept.append(pc.add(column, step)))
     """)
     assert [each[:3] for each in found] == [["holder-growth", "confirmed", "kept"]]
+
+
+@pytest.mark.parametrize(
+    ("start", "longer"),
+    [
+        ("pa.table({'x': column})", "pa.concat_tables([log, pa.table({'x': new})])"),
+        ("pa.chunked_array([column])", "pa.chunked_array([*log.chunks, new])"),
+    ],
+)
+def test_one_arrow_object_that_gets_longer_is_named(start, longer):
+    pytest.importorskip("pyarrow")
+    found = findings(f"""
+    import pyarrow as pa, pyarrow.compute as pc
+    column = pa.array(np.ones(MIB // 4))
+    log = {start}
+    def step(number):
+        global log
+        new = pc.add(column, number)
+        log = {longer}
+    watch(step)
+    """)
+    assert [each[:3] for each in found] == [["holder-growth", "confirmed", "log"]]
 
 
 def test_a_cache_of_the_standard_library_is_named():
@@ -112,3 +134,22 @@ def test_batches_that_get_larger_in_each_epoch_are_no_leak():
             for batch in (np.ones((epoch + 1) * 2**20, "u1") for _ in range(3)):
                 batch.sum()
     assert guard.report.findings == []
+
+
+@pytest.mark.parametrize(
+    ("then", "last"),
+    first_only(
+        ("", "no leak found in 72 epochs over 9 fits"),
+        ("watch(lambda _: kept.append(np.ones(MIB)))", "kept grows"),
+        ("raise KeyError('elsewhere')", "KeyError"),
+    ),
+)
+def test_the_last_line_of_a_search_covers_every_fit_unless_there_is_news_since(then, last):
+    pytest.importorskip("torch")
+    program = f"""
+    for _ in range(9):
+        watch(lambda _: None, epochs=8)
+    {then}
+    """
+    done = run_python(write_program(PRELUDE + program))
+    assert last in done.stderr.splitlines()[-1]

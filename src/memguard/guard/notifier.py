@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
+import sys
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -11,12 +13,15 @@ from memguard.analysis.entry import Entry
 from memguard.analysis.limit_risk import Standing
 from memguard.errors import LeakWarning
 from memguard.guard import faults
+from memguard.guard.call_sites import program_key
 from memguard.guard.fit import Fit, Halt
 from memguard.guard.history import History
 from memguard.records import Finding, Outcome, Status
 from memguard.records.observations import Gauge
 from memguard.reporting import alerts, console, text
 from memguard.reporting.limits import over_the_limit, running_out
+
+_overdue: dict[Hashable, History] = {}  # by program: its latest fit ended with no line
 
 
 class Notifier:
@@ -33,6 +38,8 @@ class Notifier:
         self._statuses = {entry.serial: entry.status for entry in history.entries}
         self._unspoken: deque[Callable[[], object]] = deque()  # each may run the user's code
         self._closing = ""
+        if fit.training:
+            _overdue.clear()
 
     def tell(self, news: Iterable[Entry]) -> None:
         told = self._told
@@ -98,13 +105,28 @@ class Notifier:
         verdict = (leaks, history.outcome is not Outcome.FINISHED, is_unjudged)
         is_main = history.rank == 0 and self._is_training
         if verdict != self._told.closed_with and (is_main or leaks):
-            folder = history.run_log.folder if history.run_log.written else None
-            self._closing = text.format_closing(history.summary(), folder)
+            self._closing = _closing_of(history)
+            _overdue.clear()
+        elif is_main:
+            _overdue[program_key()] = history
         self._told.closed_with = verdict
 
     def _words(self, entry: Entry) -> str:
         history = self._history
         return text.format_finding(history.finding(entry), distributed=history.ranks > 1)
+
+
+@atexit.register
+def _close_a_loop_of_fits() -> None:
+    """No fit knows that it is the last, and the line that an early one printed covers too few."""
+    has_failed = hasattr(sys, "last_value") or any(each.death for each in History.alive())
+    if (history := _overdue.get(program_key())) and not has_failed:
+        console.say(_closing_of(history))
+
+
+def _closing_of(history: History) -> str:
+    folder = history.run_log.folder if history.run_log.written else None
+    return text.format_closing(history.summary(), folder)
 
 
 def _warn(words: str, finding: Finding) -> None:
