@@ -1,6 +1,8 @@
 """``memguard.snapshot``, and the holders and peaks of a report."""
 
 import mmap
+import re
+import sys
 import weakref
 from pathlib import Path
 
@@ -180,3 +182,16 @@ def test_an_old_log_gives_the_holders_that_it_has(tmp_path):
     (tmp_path / "rank0-pid1.jsonl").write_text("".join(lines[:5]))  # its last lines list none
     report = memguard.load_report(tmp_path)
     assert (report.holders, report.peaks) == ([Holder("model.val_outputs", 28 * MIB)], [])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's counters")
+def test_shared_pages_are_in_use_too():
+    program = """
+    import json, mmap, memguard
+    before, pages = memguard.snapshot(), mmap.mmap(-1, 64 * 2**20)
+    for start in range(0, len(pages), mmap.PAGESIZE):
+        pages[start] = 1
+    print(json.dumps(str(memguard.snapshot().since(before))))
+    """
+    (gained,) = re.findall(r"cpu: ([\d.]+) MiB more in use", result_of(write_program(program)))
+    assert float(gained) == pytest.approx(64, abs=4)

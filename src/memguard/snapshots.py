@@ -80,11 +80,11 @@ def snapshot() -> Snapshot:
     Print it, or compare two: ``print(later.since(earlier))``. It runs none of your code.
     """
     with signals.deferred():
-        memory = Counters(None).read(thorough=True).memory
+        reading = Counters(None).read(thorough=True)
         with Catalogue().reading("snapshot", seconds=2) as catalogue:
             # In a call of its own, so that the program's objects are let go before the turn ends.
             holdings, remarks = _walk(catalogue)
-    in_use = {device: each.in_use for device, each in memory.items()}
+    in_use = {device: reading.allocated(device) for device in reading.memory}
     return Snapshot(holders_of(holdings), in_use, remarks, holdings)
 
 
