@@ -81,7 +81,8 @@ def _seen(signs: Signs, trace: Trace | None) -> Iterator[tuple[str, str]]:
     if shapes >= thresholds.TRUST and _may_be_kernels(trace):
         yield f"{name} had {shapes} shapes in {thresholds.RECENT} steps", _PAD
     if signs.has_session:
-        yield "", f"reuse one model, call clear_session() between fits, or {phrases.FRESH_PROCESS}"
+        for_new_models = "if each builds a model, reuse one or call clear_session() between them"
+        yield "", f"{phrases.FRESH_PROCESS}; or, {for_new_models}"
 
 
 def _may_be_kernels(trace: Trace | None) -> bool:

@@ -44,7 +44,10 @@ def remedy(cause: Cause) -> str:
     if cause.pointer and cause.pointer.remedy:
         return cause.pointer.remedy
     if cause.spans_fits:
-        return f"a library keeps something of each fit: reuse one model, or {phrases.FRESH_PROCESS}"
+        return (
+            f"a library keeps something of each fit: {phrases.FRESH_PROCESS}; or, if each builds "
+            "a model, reuse one"
+        )
     if cause.orphans:
         return (
             "look at what hands tensors to native code: an extension, a gradient hook, or a "
