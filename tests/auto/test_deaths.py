@@ -7,7 +7,7 @@ import pytest
 
 import memguard
 from tests.cli.launch import memguard_run, write_script
-from tests.programs import TORCH, run_python, write_program
+from tests.programs import TORCH, first_only, run_python, write_program
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA and fork")
 
@@ -205,6 +205,8 @@ def test_a_comprehension_whose_list_is_freed_by_the_error(tmp_path):
     """
     done, death = death_under_the_command(tmp_path, program)
     assert (death.cause, "comprehension" in death.headline) == ("kept", True), done.stderr
+    assert death.holds[0].place == "in the unfinished result"
+    assert death.limit.headroom < death.holds[0].bytes / 4  # as it failed, not once that was freed
 
 
 def test_a_copy_whose_error_gives_no_size(tmp_path):
@@ -262,6 +264,27 @@ def test_a_kill_is_a_death_only_near_the_limit(tmp_path, limit, cause):
     death = memguard.load_report(tmp_path / "memguard_logs").death
     assert (done.returncode, death and death.cause) == (-9, cause)
     assert ("pages holds" if cause else "no sign that memory ran out") in done.stderr
+
+
+@pytest.mark.parametrize(
+    "loading", first_only("[load(n) for n in range(9999)]", "list(map(load, range(9999)))")
+)
+def test_a_kill_while_a_result_is_gathered_points_at_that_statement(tmp_path, loading):
+    program = f"""
+    import time
+    def load(number):
+        if (own := psutil.Process().memory_info()).rss - own.shared > 300 * 2**20:
+            os.kill(os.getpid(), 9)
+        time.sleep(0.01)
+        return b"x" * 2**20 + b"y"
+    pages = {loading}
+    """
+    write_script(tmp_path, ROOM + program)
+    done = memguard_run(tmp_path, "--set", "memory_limit=300 MiB", "train.py")
+    death = memguard.load_report(tmp_path / "memguard_logs").death
+    line = (ROOM + program).splitlines().index(f"    pages = {loading}") + 1
+    assert death.cause == "kept", done.stderr
+    assert f"train.py:{line}, a result in the making" in death.help[0]
 
 
 @pytest.mark.slow

@@ -53,6 +53,7 @@ class Statement:
     function: str | None = None
     reads: frozenset[str] = frozenset()  # variables and attributes
     binds: frozenset[str] = frozenset()
+    collector: str | None = None  # "path:line" of a comprehension or the like that is running
 
 
 @dataclass(frozen=True)

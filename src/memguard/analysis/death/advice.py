@@ -50,7 +50,7 @@ def death_of(rows: Rows, phase: Phase = Phase.TRAIN, rank: int = 0) -> Death:
         module=scene.module,
         activity=scene.activity.value,
         phase=phase,
-        limit=gauge.limit if gauge else None,
+        limit=rows.limit,
         batch=_batch_in_words(rows) if cause in (DeathCause.STEP, DeathCause.BATCH) else "",
         holds=tuple(Gain(place, each) for place, each in rows.in_words() if each >= MIB),
         largest=tuple(each for each in tensors[:TRUST] if each.bytes * each.count >= MIB),
@@ -162,13 +162,17 @@ def _share_that_fits(rows: Rows) -> float:
 def _kept(rows: Rows) -> Iterator[str]:
     unnamed, largest = rows.unnamed_entry, max(rows.kept, key=lambda p: p[1], default=None)
     part = next((each for each in rows.kept if largest and explains(each[1], largest[1])), None)
+    collector = rows.scene.statement.collector
     if rows.released:
         yield f"a result in the making, such as a comprehension's list, took {size(rows.released)}"
-        yield phrases.STREAM
+        yield _at(collector) + phrases.STREAM
     elif unnamed and not (part and part[1] > rows.unnamed):
         cause = unnamed.cause
         place = "where no variable of yours holds it" if cause.is_native else cause.place
         yield f"{size(cause.retained)} piled up {place}"
+        if collector and cause.is_native and cause.phase is Phase.OUTSIDE:
+            making = "a result in the making is in no variable yet; if that is the cause"
+            yield f"{_at(collector)}{making}, {phrases.STREAM}"
         yield _at(cause.usage.location) + kinds.of(cause).remedy(cause)
     elif part and explains(part[1], rows.growth):
         yield from _kept_by(part, rows)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from memguard.analysis.entry import Entry
@@ -20,7 +20,7 @@ from memguard.analysis.thresholds import (
     UNEVENNESS,
     explains,
 )
-from memguard.records import HOST, Breakdown, DeathCause, Worker, paths
+from memguard.records import HOST, Breakdown, DeathCause, Limit, Worker, paths
 from memguard.records.observations import Card, Gauge, Holding, Reading, Release, Usage
 from memguard.records.paths import Route
 from memguard.records.scene import Activity, BatchHistory, Failure, Scene, Shortage
@@ -107,6 +107,14 @@ class Rows:
     @property
     def free(self) -> int:
         return self.gauge.limit.headroom if self.gauge else 0
+
+    @property
+    def limit(self) -> Limit | None:
+        """As it stood at the failure, before the error freed anything."""
+        if self.gauge is None:
+            return None
+        limit = self.gauge.limit
+        return replace(limit, used=limit.used + min(self.released, self.free))
 
     # The model
 
@@ -345,6 +353,7 @@ class Rows:
         for number, (holding, size) in enumerate(held):
             name = paths.plain(holding.route) if number < TRUST else "other variables"
             sizes[f"in {name}"] += size
+        sizes["in the unfinished result"] = self.released
         sizes["free, in pieces between tensors"] = self.in_pieces
         sizes["in child processes"] = self.workers
         sizes["in other processes"] = self.others - self.workers

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from memguard.interpreter.introspect import class_names
-from memguard.measure.source.statement import may_go_on, names_at
+from memguard.measure.source.statement import collects_at, may_go_on, names_at
 from memguard.measure.user_code import is_our_file, is_user_file
 from memguard.records.scene import Activity, Statement
 
@@ -33,6 +33,10 @@ class Call(NamedTuple):
     @property
     def path(self) -> str:
         return self.frame.f_code.co_filename
+
+    @property
+    def location(self) -> str:
+        return f"{self.path}:{self.line}"
 
     @property
     def function(self) -> str:
@@ -59,10 +63,10 @@ def statement_of(calls: Sequence[Call]) -> Statement:
     if not own:
         return Statement()
     named = [call.function for call in own if call.function.isidentifier()]
+    collecting = (call.location for call in reversed(own) if collects_at(call.path, call.line))
+    reads, binds = names_at(own[-1].path, own[-1].line)
     function = named[-1] if named else None
-    return Statement(
-        f"{own[-1].path}:{own[-1].line}", function, *names_at(own[-1].path, own[-1].line)
-    )
+    return Statement(own[-1].location, function, reads, binds, next(collecting, None))
 
 
 def activity_of(calls: Sequence[Call], in_models: set[int], in_optimizers: set[int]) -> Activity:

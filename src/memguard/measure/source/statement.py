@@ -9,19 +9,21 @@ from memguard.measure.source.names import last_name, spans
 from memguard.measure.source.program import parse_file
 
 _EXITS = ("exit", "_exit", "abort")
+_COLLECTORS = ("list", "tuple", "set", "dict", "sorted")
 
 
 def names_at(path: str, line: int) -> tuple[frozenset[str], frozenset[str]]:
     """The variables and attributes that the statement reads, and those that it binds."""
-    statements = [node for node in _around(path, line) if isinstance(node, ast.stmt)]
-    if not statements:
-        return frozenset(), frozenset()
-    own = (part for part in ast.iter_child_nodes(statements[-1]) if not isinstance(part, ast.stmt))
-    nodes = [n for part in own for n in ast.walk(part) if isinstance(n, ast.Name | ast.Attribute)]
+    nodes = [node for node in _parts_at(path, line) if isinstance(node, ast.Name | ast.Attribute)]
     return (
         frozenset(last_name(node) for node in nodes if isinstance(node.ctx, ast.Load)),
         frozenset(last_name(node) for node in nodes if isinstance(node.ctx, ast.Store)),
     )
+
+
+def collects_at(path: str, line: int) -> bool:
+    """Whether the statement gathers items in a container that no variable has until it is whole."""
+    return any(map(_collects, _parts_at(path, line)))
 
 
 def may_go_on(path: str, line: int, error: Collection[str], *, only_to_retry: bool) -> bool:
@@ -37,6 +39,19 @@ def may_go_on(path: str, line: int, error: Collection[str], *, only_to_retry: bo
             if handler and is_in_loop and _may_leave_early(handler):
                 return True
     return False
+
+
+def _parts_at(path: str, line: int) -> list[ast.AST]:
+    """The nodes of the innermost statement, without those of its body."""
+    statements = [node for node in _around(path, line) if isinstance(node, ast.stmt)]
+    parts = ast.iter_child_nodes(statements[-1]) if statements else ()
+    return [node for part in parts if not isinstance(part, ast.stmt) for node in ast.walk(part)]
+
+
+def _collects(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+        return node.func.id in _COLLECTORS and bool(node.args)
+    return isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp)
 
 
 def _around(path: str, line: int) -> list[ast.AST]:
