@@ -57,3 +57,15 @@ def test_the_stop_comes_before_the_card_is_full_whoever_fills_it(beside, who):
     guard = train(beside, who, 200, on_limit="stop", save=lambda: None)
     assert guard.report.outcome == "stopped"
     assert 3 * GIB < sum(beside.values()) < 4 * GIB - 256 * MIB
+
+
+def test_the_report_accounts_for_the_whole_card(beside):
+    report = train(beside, "neighbour", 2).report
+    parts, (neighbour,) = report.breakdown["cuda:0"], report.neighbours
+    assert parts.outside_allocator == 300 * MIB
+    assert parts.total == torch.cuda.memory_reserved() + 300 * MIB
+    assert parts.allocator_cache <= torch.cuda.memory_reserved()
+    assert (neighbour.pid, neighbour.bytes, neighbour.device) == (1, beside["neighbour"], "cuda:0")
+    for shown in (str(report), report.to_html()):
+        assert "outside the allocator" in shown
+        assert "process 1 (cuda:0)" in shown

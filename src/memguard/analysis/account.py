@@ -13,7 +13,7 @@ from memguard.analysis.thresholds import SHORT_ROOM, SUSPICION, Rules
 from memguard.analysis.timeline import Levels
 from memguard.analysis.trend import Point, kept_highs
 from memguard.records import HOST, Breakdown, Gain, Status
-from memguard.records.observations import Census, Reading
+from memguard.records.observations import Card, Census, Reading
 
 
 def account_of(ledger: Ledger, entries: Sequence[Entry]) -> tuple[Gain, ...]:
@@ -31,18 +31,20 @@ def breakdown_of(census: Census, reading: Reading, workers: int = 0) -> dict[str
     rows = {}
     for device in reading.memory:
         total, parts = reading.charged(device), census.breakdown.get(device, Breakdown())
+        outside = reading.cards.get(device, Card()).outside
         sizes = vars(parts) | {"other_objects": max(0, census.totals.get(device, 0) - parts.total)}
         if device == HOST:
             sizes["other_tensors"] = max(0, parts.other_tensors - census.unwritten)
         else:  # its cache counts against the card's other users
-            total = max(total, reading.memory[device].resident)
+            total = max(total - outside, reading.memory[device].resident)
         named = sum(sizes.values())
         if named > total:  # estimates, or pages that were swapped out
             sizes, named = {name: size * total // named for name, size in sizes.items()}, total
         free = reading.slack.get(HOST, 0) if device == HOST else total - reading.allocated(device)
         sizes["allocator_cache"] = min(free, total - named)
         sizes["baseline"] = total - sum(sizes.values())
-        rows[device] = Breakdown(**sizes | {"workers": workers if device == HOST else 0})
+        sizes |= {"workers": workers if device == HOST else 0, "outside_allocator": outside}
+        rows[device] = Breakdown(**sizes)
     return rows
 
 

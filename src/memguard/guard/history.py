@@ -212,6 +212,7 @@ class History:
             seconds=round(self.seconds, 1) if self._is_outside else None,
             walked_at=self._overview.time,
             workers=self.clues.workers,
+            neighbours=self._overview.neighbours,
             death=self.death,
             if_killed=self.if_killed,
             task=self._tasks.get(self.readings.phase, ""),

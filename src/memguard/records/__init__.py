@@ -115,6 +115,7 @@ class Breakdown:
     allocator_cache: int = 0  # what the allocator says is free, and has not given back
     other_objects: int = 0  # that variables hold
     workers: int = 0  # the private memory of child processes
+    outside_allocator: int = 0  # on a card: the context, NCCL, other libraries' pools
 
     @property
     def total(self) -> int:
@@ -144,6 +145,15 @@ class Worker:
     bytes: int  # private
     holder: str | None = None
     holder_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """Another process on a card that this one uses."""
+
+    pid: int  # as the driver knows it
+    bytes: int
+    device: str
 
 
 @dataclass(frozen=True)
@@ -292,6 +302,7 @@ class Summary:
     seconds: float | None = None  # that were watched, if it is of the program outside its fits
     walked_at: float = 0.0  # when ``breakdown`` and ``holders`` were true
     workers: tuple[Worker, ...] = ()  # largest first
+    neighbours: tuple[Neighbour, ...] = ()  # largest first
     death: Death | None = None
     if_killed: Death | None = None  # as of the last look, since a kill leaves no time for one
     task: str = ""  # as for a finding

@@ -96,4 +96,5 @@ def _parts(breakdown: Breakdown | None, peak: int) -> dict[str, int]:
         return {}
     parts = {label: getattr(breakdown, name) for name, label in wording.SHARES.items()}
     del parts[wording.SHARES["allocator_cache"]]
+    del parts[wording.SHARES["outside_allocator"]]  # a device's peak is the allocator's
     return parts | {PASSING: max(0, peak - sum(parts.values()))}

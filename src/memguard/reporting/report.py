@@ -15,6 +15,7 @@ from memguard.records import (
     Death,
     Finding,
     Holder,
+    Neighbour,
     Outcome,
     Peak,
     Sample,
@@ -53,6 +54,7 @@ class Report:
         holders: The variables that hold most, leak or no leak, largest first.
         peaks: The most memory in each phase, on each device of each rank, highest first.
         workers: The child processes of the first rank, largest first.
+        neighbours: The other processes on the first rank's cards, largest first.
         death: Why the run ran out of memory, where, and what to change. None if it did not.
     """
 
@@ -67,6 +69,7 @@ class Report:
     holders: list[Holder] = field(default_factory=list)
     peaks: list[Peak] = field(default_factory=list)
     workers: list[Worker] = field(default_factory=list)
+    neighbours: list[Neighbour] = field(default_factory=list)
     death: Death | None = None
     _summaries: tuple[Summary, ...] = ()
 
@@ -98,6 +101,7 @@ class Report:
             holders=_merge_holders(current),
             peaks=_merge_peaks(by_rank),
             workers=list(current[0].workers) if current else [],
+            neighbours=list(current[0].neighbours) if current else [],
             death=_first_death(by_rank),
             _summaries=by_rank,
         )
@@ -130,6 +134,7 @@ class Report:
             *text.breakdown_rows(self.breakdown),
             *text.largest_rows(self.holders),
             *text.worker_rows(self.workers),
+            *text.neighbour_rows(self.neighbours),
             *text.peak_rows(self.peaks),
             *self._footnotes(),
         ]

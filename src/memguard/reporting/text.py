@@ -11,6 +11,7 @@ from memguard.records import (
     Death,
     Finding,
     Holder,
+    Neighbour,
     Outcome,
     Peak,
     Sample,
@@ -107,6 +108,11 @@ def worker_rows(workers: Sequence[Worker]) -> list[Row]:
             name += f", with {format_bytes(each.holder_bytes)} in {paths.readable(each.holder)}"
         holders.append(Holder(name, each.bytes))
     return holder_rows(holders, _LARGEST_SHOWN, "worker")
+
+
+def neighbour_rows(neighbours: Sequence[Neighbour]) -> list[Row]:
+    holders = [Holder(f"process {each.pid}", each.bytes, each.device) for each in neighbours]
+    return holder_rows(holders, _LARGEST_SHOWN, "beside")
 
 
 def peak_rows(peaks: Iterable[Peak]) -> list[Row]:

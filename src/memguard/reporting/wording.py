@@ -47,6 +47,7 @@ SHARES = {
     "other_tensors": "other tensors",
     "other_objects": "other objects",
     "workers": "workers",
+    "outside_allocator": "outside the allocator",
     "allocator_cache": "allocator cache",
     "baseline": "libraries and unexplained",
 }
