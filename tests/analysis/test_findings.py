@@ -146,6 +146,13 @@ def test_an_estimate_that_falls_is_no_native_growth_unless_the_counters_rise(lea
     assert run.ever_confirmed == bool(leak)
 
 
+def test_steady_growth_in_bursts_is_not_dying_away():
+    run = Run()
+    for bursts in (0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4, 4, 5):
+        run.window(kept(MIB + bursts * 28 * MIB))
+    assert run.finding.status == "confirmed"
+
+
 def test_freeing_memory_is_no_fragmentation():
     run = Run()
     for size in ramp(8, 32 * MIB):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from memguard.analysis.evidence import Bound, Cause
-from memguard.analysis.thresholds import KEEPS_PACE, LEEWAY, TRUST
+from memguard.analysis.thresholds import KEEPS_PACE, LEEWAY, SUSPICION, TRUST
 from memguard.analysis.trend import Point, kept_highs, level_at
 from memguard.records import Phase
 from memguard.records.observations import Mark, Moment, Progress, Release, Restraint
@@ -110,8 +111,19 @@ def _dying_away(cause: Cause) -> Bound | None:
     first, second, last = (marks[n + 1] - marks[n] for n in range(3))
     if not 0 < last < second < first or last > KEEPS_PACE * max(second, KEEPS_PACE * first):
         return None
+    if first - last <= SUSPICION * _burst(points, highs):
+        return None  # steady growth may put one burst more into a third, and one less into another
     beyond_the_ratio = last - second * second / first
     if beyond_the_ratio > LEEWAY / 2 * (marks[-1] - marks[0]) or last > (1 - LEEWAY) * second:
         return None
     ratio = max(second / first, last / second)
     return Bound("its gains are dying away", cause.retained + last * ratio / (1 - ratio))
+
+
+def _burst(points: Sequence[Point], highs: Sequence[Point]) -> float:
+    """The least that it gains at once, if it pauses between rises."""
+    during = [
+        point for point in points if highs[0].position <= point.position <= highs[-1].position
+    ]
+    rises = (later.level - earlier.level for earlier, later in pairwise(highs))
+    return min(rises) if len(during) > len(highs) else 0
