@@ -97,3 +97,9 @@ def test_a_cache_keyed_by_index_is_bounded_by_the_dataset_however_little_a_pass_
     run = Run().fit(10, 100, load)
     assert (run.finding.status, run.warned_at) == ("bounded", [])
     assert "5,000 entries" in run.finding.bound
+
+
+def test_a_buffer_that_has_just_filled_is_not_said_to_grow():
+    run = Run(usage=source(Release.CAPS, entries=800)).fit(8, 100, keep)
+    assert (run.finding.status, run.finding.growth_bytes) == ("bounded", 0)
+    assert "grows" not in run.closing_line

@@ -16,6 +16,8 @@ def finding_of(entry: Entry, rank: int = 0, fix_hints: tuple[str, ...] = ()) -> 
     unit, rate, bound = cause.trend.window.unit, cause.trend.rate * cause.trend.window.per_unit, ""
     if entry.per_epoch and cause.grows:
         unit, rate = "epoch", entry.per_epoch
+    if entry.status is Status.BOUNDED and not cause.to_come:  # it is full
+        rate = 0
     if forecast and rate:
         forecast = replace(forecast, left=forecast.left * cause.trend.rate / rate)
     if cause.bound and entry.status is not Status.SETTLED:
