@@ -55,3 +55,15 @@ def test_the_branches_of_a_tree_with_named_keys_are_one_leak():
     step = "for _ in range(150): insert(trie, random.choices('abcdefghijklmnopqrstuvwxyz', k=20))"
     found = result_of(write_program(PROGRAM.format(step=step)))
     assert [each[:2] for each in found] == [["trie", "confirmed"]]
+
+
+def test_a_value_with_several_parts_is_no_chain():
+    pytest.importorskip("scipy")
+    step = "head = sparse.vstack([head, sparse.csr_matrix(np.ones((1, 20_000)))], format='csr')"
+    program = PROGRAM.format(step=step).replace(
+        "    with memguard",
+        "    import numpy as np; from scipy import sparse; head = sparse.csr_matrix((0, 20_000))\n"
+        "    with memguard",
+    )
+    ((found, status, _, advice),) = result_of(write_program(program))
+    assert (found, status, "links" in advice) == ("head", "confirmed", False)

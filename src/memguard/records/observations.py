@@ -131,6 +131,7 @@ class Holding:
     sized: bool = True  # False: it holds something that a walk cannot size
     sampled: bool = False  # the containers at the route were too large to read whole
     cut: bool = False  # the walk's allowance ran out below it, so ``size`` is only a part
+    linked: bool = False  # it is the head of a chain or a tree, whose links count as entries
     borrowed: bool = False  # most of its bytes have another owner too
     count: int = 0  # objects at the route itself
     slots: int = 0  # for them, in the container of fixed length that they are filling

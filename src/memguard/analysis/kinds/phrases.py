@@ -133,7 +133,7 @@ def holder_remedy(cause: Cause, when: str) -> str:
         return STREAM
     if not cause.total("entries"):
         return f"keep a bounded part of it, or reset it {when}"
-    if cause.total("count") > cause.total("containers"):  # the links of a chain or a tree
+    if cause.largest.linked and cause.total("count") > cause.total("containers"):
         return "each of these keeps others alive: cut the links to those that you no longer need"
     nouns = (noun for noun in ("list", "dict", "deque", "set") if noun in type_name.lower())
     return f"clear the {next(nouns, 'container')} {when}, or bound its size"

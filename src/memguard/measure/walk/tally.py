@@ -119,6 +119,7 @@ class Tally:
             sized=self.sized,
             sampled=self.sampled,
             cut=self.cut,
+            linked=bool(self.link),
             borrowed=2 * self.lent > self.size,
             count=round(self.count),
             unwritten=self.unwritten,
