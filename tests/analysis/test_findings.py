@@ -153,6 +153,18 @@ def test_steady_growth_in_bursts_is_not_dying_away():
     assert run.finding.status == "confirmed"
 
 
+@pytest.mark.parametrize("joins_at", [4, 8])
+def test_two_holders_that_fall_into_step_become_one_finding(joins_at):
+    run = Run()
+    for epoch in range(1, joins_at + 4):
+        uneven = 3 * epoch if epoch < joins_at else 2 * joins_at + epoch
+        run.window(
+            Holding(("metric", ".preds"), epoch * 4 * MIB, entries=epoch),
+            Holding(("metric", ".target"), uneven * MIB, entries=uneven),
+        )
+    assert (run.finding.holder, run.finding.status) == ("metric.{preds,target}", "confirmed")
+
+
 def test_freeing_memory_is_no_fragmentation():
     run = Run()
     for size in ramp(8, 32 * MIB):

@@ -41,7 +41,8 @@ class Tracker:
     ) -> None:
         untold, early = dict(self._entries), False
         for verdict in verdicts:
-            entry = next((e for e in untold.values() if e.cause.is_same_as(verdict.cause)), None)
+            same = (e for e in untold.values() if e.cause.is_same_as(verdict.cause))
+            entry = max(same, key=lambda each: each.is_leak, default=None)
             if status := verdict.status:
                 entry = untold.pop(entry.serial) if entry else Entry(verdict.cause)
                 self._put(self._grown(entry, verdict, status, last))
@@ -50,7 +51,7 @@ class Tracker:
             early |= entry is None and trend.rises < SUSPICION and is_fresh
         leaks = [e.cause for e in self.entries if e.is_leak and e.serial not in untold]
         for entry in untold.values():
-            if entry.cause.grows and not entry.is_leak and any(map(entry.cause.is_same_as, leaks)):
+            if entry.cause.grows and not entry.rounds and any(map(entry.cause.is_same_as, leaks)):
                 del self._entries[entry.serial]  # a part of that one, which was noted before it
             else:
                 self._note_no_growth(entry, last, progress)
