@@ -123,3 +123,37 @@ def test_sys_exit_still_pickles_and_binds_to_no_class(tmp_path):
     """
     write_script(tmp_path, program)
     assert memguard_run(tmp_path, "train.py").returncode == 3
+
+
+def test_a_finished_program_lists_what_it_held_at_its_fullest(tmp_path):
+    program = """
+    import time
+    def load():
+        rows = b"x" * 150 * 2**20
+        time.sleep(1.5)
+    load()
+    time.sleep(1.5)
+    rest = b"x" * 40 * 2**20
+    time.sleep(1.5)
+    """
+    _, report = launched(tmp_path, program)
+    assert report.holders[0].path == "rows"
+    assert report.holders[0].bytes <= report.breakdown["cpu"].other_objects
+
+
+@pytest.mark.slow
+def test_a_loop_in_a_function_lists_what_it_held_before_that_returned(tmp_path):
+    pytest.importorskip("torch")
+    program = """
+    import torch
+    def main():
+        net, table = torch.nn.Linear(8, 1), torch.ones(2**23)
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        for _ in range(3):
+            for batch in torch.utils.data.DataLoader(torch.ones(4, 8)):
+                net(batch).sum().backward()
+                optimizer.step()
+    main()
+    """
+    _, report = launched(tmp_path, program)
+    assert (report.holders[0].path, report.breakdown["cpu"].parameters) == ("table", 36)

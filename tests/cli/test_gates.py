@@ -132,6 +132,17 @@ def test_a_holder_that_only_misses_a_full_list_is_no_change(capsys):
     assert "the two runs are equal" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("phase", "is_equal"), [(Phase.OUTSIDE, True), (Phase.TRAIN, False)])
+def test_a_holder_that_a_walk_outside_any_fit_came_too_early_for_is_no_change(
+    phase, is_equal, capsys
+):
+    for name, size in {"before": 0, "after": 100}.items():
+        parts = {"cpu": Breakdown(baseline=400 * MIB, other_tensors=size * MIB)}
+        log(name, holders={"table": size} if size else {}, beside={"phase": phase}, breakdown=parts)
+    main(["compare", "before", "after"])
+    assert ("the two runs are equal" in capsys.readouterr().out) is is_equal
+
+
 def test_the_rank_that_needs_most_counts(capsys):
     for root, second in (("before", 700), ("after", 1000)):
         log(root, {"cuda:0": 800})

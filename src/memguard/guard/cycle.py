@@ -20,7 +20,7 @@ from memguard.guard.notifier import Notifier
 from memguard.guard.position import Position
 from memguard.guard.post_mortem import PostMortem
 from memguard.guard.schedule import Need, Walks
-from memguard.records import Phase, Status
+from memguard.records import HOST, Phase, Status
 from memguard.records.observations import Holding, Mark, Observation
 from memguard.records.paths import Route
 
@@ -145,6 +145,11 @@ class Cycle:
             self._grant([ReadWorkers()])
         if is_due:
             self._grant([WalkOwners(garbage=walks.may_have_made_garbage)])
+        last = history.timeline.observations[-1]
+        named = last.census.totals.get(HOST, 0) if last.census and now.is_outside else 0
+        if named > last.reading.occupied(HOST):  # the program ran on between the two
+            self.read()
+            history.timeline.amend(reading=history.readings.latest, followed=self._followed)
 
     def _may_have_news(self) -> bool:
         """Nothing new is found without a walk, and what has had its verdict changes slowly."""

@@ -37,7 +37,7 @@ from memguard.records.scene import Scene
 from memguard.reporting.limits import peak_follows_batches
 from memguard.reporting.log.run_log import RunLog
 from memguard.reporting.metrics import metrics_of
-from memguard.reporting.overview import Overview
+from memguard.reporting.overview import Overviews
 
 _Phased = TypeVar("_Phased", Finding, Peak, Death)
 
@@ -93,7 +93,7 @@ class History:
         self._is_outside, self._tasks = fit.is_outside, fit.tasks
         self._peak_remarks: tuple[str, ...] = ()
         self._remarks: deque[str] = deque(maxlen=KEPT)
-        self._overview = Overview()
+        self._overviews = Overviews()
         counters.on_unreadable = self._miss_devices
         if not locals_readable():
             self.remark("local variables cannot be read on this interpreter, so none is named")
@@ -189,7 +189,10 @@ class History:
 
     def summary(self) -> Summary:
         now, faults = self.timeline.now, self.faults.failed
-        self._overview.update(self.timeline.latest_walk, self.workers_size)
+        self._overviews.update(self.timeline.latest_walk, self.workers_size)
+        # What a finished program held last says little, since its functions have returned.
+        is_over = self._is_outside and self.outcome is Outcome.FINISHED
+        overview = self._overviews.fullest if is_over else self._overviews.latest
         remarks = (*self._remarks, *self._peak_remarks, *sorted(self.readings.counters.remarks))
         return Summary(
             rank=self.rank,
@@ -199,20 +202,20 @@ class History:
             epochs=self.epochs,
             too_short=self.is_too_short,
             findings=tuple(map(self.finding, self.entries)),
-            breakdown=self._overview.breakdown,
+            breakdown=overview.breakdown,
             remarks=(*remarks, *faults.values()),
             overhead_seconds=self.budget.seconds,
             warned=self.told.has_warned or self.faults.is_blinded or bool(self.resumed_at),
             resumed_at=self.resumed_at,
             watched=now.epoch > 0 or self.fits > 1 or self._is_outside,
-            holders=self._overview.holders,
+            holders=overview.holders,
             peaks=tuple(map(self.with_task, self.readings.peaks.peaks(between_fits=self.fits > 1))),
             gains=self.gains,
             ranks=self.ranks,
             seconds=round(self.seconds, 1) if self._is_outside else None,
-            walked_at=self._overview.time,
+            walked_at=overview.time,
             workers=self.clues.workers,
-            neighbours=self._overview.neighbours,
+            neighbours=overview.neighbours,
             death=self.death,
             if_killed=self.if_killed,
             task=self._tasks.get(self.readings.phase, ""),

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from memguard.errors import LogError
-from memguard.records import HOST, Holder, Status, paths
+from memguard.records import HOST, Holder, Phase, Status, paths
 from memguard.records.units import MIB, counted, format_bytes
 from memguard.reporting import text, wording
 from memguard.reporting.footprint import PASSING, Footprint, Place, footprints
@@ -93,10 +93,14 @@ def compare(before: Report, after: Report) -> Comparison:
             raise LogError("cannot compare a run {} with one {}".format(*describing))
     peaks = [_peak(then[place], now[place]) for place in now]
     parts = [part for place in now for part in _parts(then[place], now[place])]
+    holders = list(_holders(before, after))
+    if not any(peak.differs for peak in peaks):
+        unseen = _unseen(before, then), _unseen(after, now)
+        holders, parts = ([_unless_unseen(c, *unseen) for c in each] for each in (holders, parts))
     remarks = ["one log has no peaks, so both runs are judged by their samples"] * by_samples
     if len(set(epochs := (_epochs(before), _epochs(after)))) > 1:
         remarks.append("the runs differ in length: {} and {} epochs".format(*epochs))
-    lists = peaks, _growth(before, after), _holders(before, after), parts
+    lists = peaks, _growth(before, after), holders, parts
     peaks, growth, holders, parts = (sorted(each, key=lambda c: -abs(c.rise)) for each in lists)
     return Comparison(peaks, growth, holders, parts, remarks)
 
@@ -106,6 +110,20 @@ def _as_far_as(report: Report, other: Report) -> Report:
     if not any(sample.breakdown for sample in other.samples):
         report = replace(report, samples=[replace(s, breakdown={}) for s in report.samples])
     return report if other.peaks else replace(report, peaks=[])
+
+
+def _unseen(report: Report, places: dict[Place, Footprint]) -> int:
+    """What the host's peak had beyond the walk. Outside a fit, a walk may come at any moment."""
+    has_fits = any(sample.phase != Phase.OUTSIDE for sample in report.samples)
+    host = places.get((HOST, 0))
+    return 0 if has_fits or host is None else host.parts.get(PASSING, host.peak)
+
+
+def _unless_unseen(change: Change, before: int, after: int) -> Change:
+    """The run with less may have had as much, and been walked at another moment."""
+    room = max(before, after) if change.path == PASSING else before if change.rise > 0 else after
+    is_doubtful = room and change.device == HOST and abs(change.rise) <= room + _HOST_NOISE
+    return replace(change, differs=False) if is_doubtful else change
 
 
 def _noise(before: Footprint, after: Footprint) -> float:
