@@ -86,6 +86,91 @@ def test_a_set_up_that_clears_its_folder_and_its_log_loses_nothing(folder):
     assert Path("appended").read_text().split() == ["header", *epochs]
 
 
+@pytest.mark.parametrize("clearing", first_only("drop table if exists scores", "select 1"))
+def test_a_database_keeps_its_rows_whatever_the_set_up_does(clearing):
+    plain.write(
+        f"""
+        import sqlite3
+        database = sqlite3.connect("scores.db")
+        database.executescript("{clearing}; create table if not exists scores(epoch)")
+        """,
+        """
+        with database:
+            database.execute("insert into scores values (?)", [epoch])
+        """,
+        "print(*(epoch for (epoch,) in database.execute('select * from scores')))",
+    )
+    assert plain.resumed(plain.launch()).stdout == "0 1 2 3 4 5 6 7\n"
+    assert not list(Path("memguard_logs").rglob("*.db"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("module", "writing", "reading"),
+    [
+        ("safetensors.numpy", "save_file({'x': np.array([n])}, 'best')", "load_file('best')['x']"),
+        ("pyarrow.parquet", "write_table(pa.table({'x': [n]}), 'best')", "read_table('best')['x']"),
+    ],
+)
+def test_a_file_that_the_set_up_replaces_in_native_code_is_put_back(module, writing, reading):
+    pytest.importorskip(module)
+    plain.write(
+        f"""
+        import numpy as np, pyarrow as pa, {module} as library
+        def write(n):
+            library.{writing}
+        write(-1)
+        """,
+        "epoch == 1 and write(epoch)",
+        f"print(library.{reading}[0])",
+    )
+    assert plain.resumed(plain.launch()).stdout == "1\n"
+
+
+def test_a_lambda_and_a_variable_of_the_environment_from_an_early_epoch_are_there_later():
+    plain.write(
+        "random.seed(0); decay = None",
+        """
+        if epoch == 1:
+            os.environ["STAGE"], decay = "late", lambda weight, by=2: weight / by
+        if decay and os.environ.get("STAGE"):
+            model["weight"] = decay(model["weight"])
+        """,
+        "print(model)",
+    )
+    assert plain.resumed(plain.launch()).stdout == plain.unbroken()
+
+
+def test_a_cache_that_begins_empty_again_is_a_doubt():
+    plain.write(
+        """
+        import functools
+        @functools.cache
+        def crop(number):
+            return random.random()
+        """,
+        "model['weight'] += crop(0)",
+    )
+    done = plain.resumed(plain.launch())
+    assert "may differ from an unbroken run's: the cache of crop" in done.stderr
+    assert "same weights" not in done.stderr
+
+
+def test_a_later_fit_of_a_restarted_run_is_not_left_half_trained():
+    later = """
+        with memguard.watch(model, save=lambda: None, on_limit="restart") as guard:
+            for _ in guard.epochs(range(999)):
+                leak()
+                guard.step()
+        print("the end")
+        """
+    plain.write(after=later)
+    done = plain.launch()
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "RestartError" in done.stderr
+    assert "would repeat its earlier fits" in done.stderr
+
+
 def test_an_edited_script_is_not_resumed_until_it_is_as_it_was():
     plain.write("random.seed(0)", after="print(model)")
     assert plain.once().returncode == 75
@@ -103,8 +188,9 @@ def test_an_edited_script_is_not_resumed_until_it_is_as_it_was():
     first_only(
         ("rows = list(os.urandom(16))", "", "the set-up gave another rows"),
         ("rates = (n for n in range(99))", "next(rates)", "rates has changed in the fit"),
+        ("log = None", "log = log or open('log', 'w')", "the fit has opened"),
     ),
-    ids=["other data", "a generator"],
+    ids=["other data", "a generator", "a late file"],
 )
 def test_a_run_that_cannot_be_made_the_same_fails_and_says_why(before, each_epoch, reason):
     plain.write(before, each_epoch, "print('the end')")
@@ -237,16 +323,16 @@ def test_a_kill_at_any_moment_of_a_save_leaves_a_state_that_resumes():
         history = []
         def count_or_kill(event, _):
             is_on_files = event.startswith(("open", "os.re", "os.mk", "os.rm", "shutil."))
-            if is_on_files and "CALLS" in os.environ:
-                os.environ["CALLS"] += "."
-                if os.environ["CALLS"] == os.environ.get("KILLED_AT"):
+            if is_on_files and hasattr(sys, "calls"):  # where no restart would carry it
+                sys.calls += "."
+                if sys.calls == os.environ.get("KILLED_AT"):
                     os.kill(os.getpid(), 9)
                 os.write(1, b".")
         sys.addaudithook(count_or_kill)
         """,
         "history.append(epoch)",
         "print(model, history)",
-        options="save=lambda: os.environ.update(CALLS='')",
+        options="save=lambda: setattr(sys, 'calls', '')",
         epochs=14,
     )
     expected, points = plain.unbroken(), set()

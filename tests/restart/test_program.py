@@ -3,15 +3,21 @@
 import collections
 import dataclasses
 import enum
+import gzip
 import heapq
 import itertools
 import logging
+import operator
 import pickle
 import queue
 import random
 import re
+import sqlite3
 import threading
 import time
+import zipfile
+from contextlib import closing
+from multiprocessing import RawValue, Value
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -76,6 +82,7 @@ def nothing(_):
     """For state that the fit leaves alone."""
 
 
+value = operator.attrgetter("value")
 SHAPES = {  # the set-up, a step of the fit that may return a value, and what to compare
     "a closure": (counter, lambda s: s.x(), nothing),
     "slots": (Meter, lambda s: setattr(s.x, "stage", Stage.MAIN), repr),
@@ -93,6 +100,8 @@ SHAPES = {  # the set-up, a step of the fit that may return a value, and what to
     "a count": (itertools.count, lambda s: next(s.x), nothing),
     "an iterator": (lambda: iter([1, 2, 3]), lambda s: next(s.x), nothing),
     "a queue": (queue.Queue, lambda s: (s.x.put(1), s.x.qsize()), nothing),
+    "a shared value": (lambda: Value("i"), lambda s: setattr(s.x, "value", s.x.value + 1), value),
+    "a raw one": (lambda: RawValue("d"), lambda s: setattr(s.x, "value", s.x.value + 1), value),
     "tools": (lambda: [threading.Lock(), logging.getLogger(), re.compile("a")], nothing, len),
     "the time": (lambda: {"began": time.time(), "name": f"run{time.time_ns()}"}, nothing, len),
 }
@@ -110,3 +119,31 @@ def test_a_table_in_another_order_is_refused():
     orders = iter([{"cat": 0, "dog": 1}, {"dog": 0, "cat": 1}])
     with pytest.raises(RestartError, match=r"the set-up gave another state\.x"):
         resumed(orders.__next__, nothing)
+
+
+@pytest.mark.parametrize(("opening", "mode"), [(gzip.open, "wt"), (zipfile.ZipFile, "w")])
+def test_a_stream_that_cannot_be_continued_is_refused_while_it_is_open(opening, mode):
+    with opening("rows", mode) as stream, pytest.raises(RestartError, match="is open for writing"):
+        resumed(lambda: stream, nothing)
+    resumed(lambda: stream, nothing)
+
+
+def test_rows_that_are_not_committed_are_not_left_behind():
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.execute("create table scores(score)")
+        with pytest.raises(RestartError, match=r"state\.x has changes that are not committed"):
+            resumed(lambda: database, lambda s: s.x.execute("insert into scores values (1)"))
+
+
+def test_a_tensors_hook_is_the_set_ups_to_register():
+    torch = pytest.importorskip("torch")
+
+    def hooked():
+        weight = torch.ones(2, requires_grad=True)
+        weight.register_hook(lambda gradient: 2 * gradient)
+        return weight
+
+    _, new = resumed(hooked, lambda s: s.x.sum().backward())
+    assert new.x.grad.tolist() == [2, 2]
+    with pytest.raises(RestartError, match=r"changed the hooks of state\.x"):
+        resumed(hooked, lambda s: s.x.register_hook(lambda gradient: 0 * gradient))

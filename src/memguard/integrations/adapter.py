@@ -177,7 +177,7 @@ class Adapter(Configured):
 
     def _decline(self, controls: Controls, reason: str) -> None:
         """A stop follows. A run that has been restarted is refused."""
-        if self._restarter and self._restarter.point:
+        if self._restarter and Restarter.has_resumed:
             self._refuse(controls, reason)
         self._restarter = None
         self._remark(f"{DECLINED}: {reason}")

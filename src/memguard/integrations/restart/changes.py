@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import io
+import marshal
 import pickle
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import IO, Any, NamedTuple
 
 from memguard.errors import RestartError
 from memguard.integrations.restart import marks, objects
 from memguard.integrations.restart.inventory import Found, Inventory, Route, entries_of, spell
-from memguard.interpreter.introspect import class_name, is_a
+from memguard.interpreter.introspect import class_name, instance_dict, is_a
 from memguard.records.redaction import redact
 from memguard.records.units import MIB, format_bytes
 
@@ -134,6 +136,12 @@ def _storage(tensor: Any) -> object:
     return tensor.device, tensor.dtype, tensor.untyped_storage().data_ptr()
 
 
+def _function(code: bytes, module: str, defaults: Any, keyword_defaults: Any) -> FunctionType:
+    function = FunctionType(marshal.loads(code), vars(import_module(module)), argdefs=defaults)
+    function.__kwdefaults__ = keyword_defaults
+    return function
+
+
 class _Counter(io.RawIOBase):
     size = 0
 
@@ -175,6 +183,20 @@ class _Pickler(pickle.Pickler):
         if objects.is_data(obj):  # whole, since its parts are machinery too
             return "pickled", pickle.dumps(obj)
         raise pickle.PicklingError(f"it holds a {class_name(type(obj))}")
+
+    def reducer_override(self, obj: Any) -> Any:
+        """A lambda has no name to be found by. One with a closure would lose what it shares."""
+        if type(obj) is not FunctionType or "<" not in obj.__qualname__ or obj.__closure__:
+            return NotImplemented
+        module = obj.__globals__.get("__name__", "")
+        if instance_dict(sys.modules.get(module)) is not obj.__globals__ or vars(obj):
+            return NotImplemented
+        return _function, (
+            marshal.dumps(obj.__code__),
+            module,
+            obj.__defaults__,
+            obj.__kwdefaults__,
+        )
 
     def _tensor(self, tensor: Any) -> object:
         """A ``state_dict`` that was not copied follows the weights, and must go on doing so."""

@@ -16,14 +16,16 @@ import stat
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import cache, wraps
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 from memguard.durable import DRAFT, drafted
 from memguard.errors import RestartError
+from memguard.integrations.restart import databases
 from memguard.integrations.restart.point import read_point
 from memguard.interpreter.introspect import package_of
 from memguard.measure.user_code import is_user_file
@@ -44,6 +46,24 @@ _FOR_OUTPUT = (
     "keras",
 )
 
+
+class _Writer(NamedTuple):
+    """A function whose second argument is a file that it replaces, in native code."""
+
+    function: str
+    keyword: str  # of that argument
+    owner: str = ""  # its class
+    has_mode: bool = False  # as the third
+
+
+NATIVE_WRITERS = {  # by module
+    "torch": _Writer("save", "f"),
+    "h5py": _Writer("__init__", "name", "File", has_mode=True),
+    "safetensors.torch": _Writer("serialize_file", "filename"),
+    "safetensors.numpy": _Writer("serialize_file", "filename"),
+    "pyarrow.parquet": _Writer("__init__", "where", "ParquetWriter"),
+}
+
 started = time.time()
 
 
@@ -52,6 +72,8 @@ class _Journal:
         self.written: set[str] = set()  # in this process
         self.appended: set[str] = set()
         self.made: list[str] = []  # by the set-up, for the program's output
+        self.databases: set[str] = set()  # that the program's own set-up connected to
+        self.variables: set[str] = set()  # of the environment, that the program set in a fit
         self.read_once: str | None = None  # a pipe that the set-up opened by name
         self.is_set_up = False
         self.run: Path | None = None
@@ -65,6 +87,11 @@ class _Journal:
         assert self.run
         return self.run / "set-aside" / f"rank{self.rank}"
 
+    @property
+    def database_copies(self) -> Path:
+        assert self.run
+        return self.run / f"databases-rank{self.rank}"
+
 
 journal = _Journal()
 
@@ -72,15 +99,12 @@ journal = _Journal()
 def watch() -> None:
     """As early as can be, and again once a library that writes in native code is imported."""
     _install()
-    for module, owner, name in (("torch", None, "save"), ("h5py", "File", "__init__")):
+    for module, writer in NATIVE_WRITERS.items():
         holder = sys.modules.get(module)
-        holder = getattr(holder, owner, None) if owner else holder
-        if (
-            holder
-            and (write := getattr(holder, name, None))
-            and not hasattr(write, "_memguard_tells")
-        ):
-            setattr(holder, name, _telling(write, is_opening=owner is not None))
+        holder = getattr(holder, writer.owner, None) if writer.owner else holder
+        write = holder and getattr(holder, writer.function, None)
+        if write and not hasattr(write, "_memguard_tells"):
+            setattr(holder, writer.function, _telling(write, writer))
 
 
 def protect(run: Path | None, fitting: list[list[float]]) -> None:
@@ -133,6 +157,8 @@ def _install() -> None:
             protect(run, [*point.fitting[:-1], [point.fitting[-1][0], started]])
             journal.made_before = point.made
             atexit.register(_put_back_unless_resumed)
+            journal.databases.update(point.databases)
+            databases.set_aside(point.databases, journal.database_copies)
     sys.addaudithook(_hear)
 
 
@@ -161,13 +187,14 @@ def put_back() -> None:
     with suppress(OSError):
         journal.aside.parent.rmdir()
     journal.fitting = fitting
+    databases.put_back(journal.databases, journal.database_copies)
 
 
-def _telling(write: Callable[..., Any], *, is_opening: bool) -> Callable[..., Any]:
+def _telling(write: Callable[..., Any], writer: _Writer) -> Callable[..., Any]:
     @wraps(write)
     def told(*args: Any, **kwargs: Any) -> Any:
-        path = args[1] if len(args) > 1 else kwargs.get("name" if is_opening else "f")
-        mode = (args[2] if len(args) > 2 else kwargs.get("mode")) if is_opening else "w"
+        path = args[1] if len(args) > 1 else kwargs.get(writer.keyword)
+        mode = (args[2] if len(args) > 2 else kwargs.get("mode")) if writer.has_mode else "w"
         if mode == "w" and isinstance(path, str | os.PathLike):
             _hear("open", (path, mode, os.O_WRONLY | os.O_TRUNC))
         return write(*args, **kwargs)
@@ -229,13 +256,22 @@ def _note(path: str, *, is_folder: bool) -> None:
         return
     journal.written.add(path)
     if not journal.is_set_up and not os.path.lexists(path):
-        frame: Any = sys._getframe(1)
-        while frame.f_back and package_of(frame) in _ON_BEHALF:
-            frame = frame.f_back
+        frame = _caller(sys._getframe(1), _ON_BEHALF)
         if is_user_file(frame.f_code.co_filename) or (
             is_folder and package_of(frame) in _FOR_OUTPUT
         ):
             journal.made.append(path)
+
+
+def _caller(frame: FrameType, past: Collection[str]) -> FrameType:
+    while frame.f_back and package_of(frame) in past:
+        frame = frame.f_back
+    return frame
+
+
+def _is_the_programs_own() -> bool:
+    """For a handler: whether its event is neither a library's doing nor memguard's."""
+    return is_user_file(_caller(sys._getframe(3), sys.stdlib_module_names).f_code.co_filename)
 
 
 def _on_rmtree(given: Any, folder: int | None = None) -> None:
@@ -268,6 +304,17 @@ def _on_truncate(given: Any, _length: int) -> None:
         set_aside(path, is_emptied=True)
 
 
+def _on_connect(given: Any) -> None:
+    """A library's database, such as a tracker's, is about the process and not the run."""
+    if not journal.is_set_up and _is_the_programs_own():
+        journal.databases.add(_absolute(given))
+
+
+def _on_variable(name: Any, *_value: object) -> None:
+    if journal.is_set_up and _is_the_programs_own():
+        journal.variables.add(os.fsdecode(name))
+
+
 def _on_command(command: Any) -> None:
     """What another program does cannot be heard, so whatever it names is set aside."""
     words = [command] if isinstance(command, str | bytes | os.PathLike) else command
@@ -287,6 +334,9 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "os.rename": _on_rename,
     "os.truncate": _on_truncate,
     "shutil.rmtree": _on_rmtree,
+    "sqlite3.connect": _on_connect,
+    "os.putenv": _on_variable,
+    "os.unsetenv": _on_variable,
     "os.system": _on_command,
     "subprocess.Popen": lambda _program, command, *_: _on_command(command),
 }

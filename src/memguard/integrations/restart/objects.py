@@ -242,6 +242,8 @@ def access_to(obj: Any, *, is_saved: bool) -> Access | None:
         return Access(lambda array: array.view(), lambda array, old: array.__setitem__(..., old))
     if access := access_to_generator(obj):
         return access
+    if _is_shared_value(obj):
+        return Access(lambda value: bytes(_raw(value)), _put_shared_value)
     if is_machinery(cls) and hasattr(cls, "assign") and hasattr(cls, "numpy"):
         return Access(cls.numpy, cls.assign)
     if all(hasattr(cls, name) for name in ("__iter__", "state_dict", "load_state_dict")):
@@ -262,6 +264,20 @@ def access_to_generator(obj: object) -> Access | None:
     if is_of(obj, "torch", "Generator"):
         return Access(cls.get_state, cls.set_state)
     return None
+
+
+def _is_shared_value(obj: object) -> bool:
+    """A ``Value`` or an ``Array`` of multiprocessing's, by which a dataset tells its workers."""
+    is_raw = class_package(mro(type(obj))[-2:][0]) == "_ctypes" and "_wrapper" in instance_dict(obj)
+    return is_raw or is_of(obj, "multiprocessing.sharedctypes", "SynchronizedBase")
+
+
+def _raw(value: Any) -> Any:
+    return value.get_obj() if hasattr(value, "get_obj") else value
+
+
+def _put_shared_value(value: Any, old: Any) -> None:
+    ctypes.memmove(ctypes.addressof(_raw(value)), old, min(len(old), ctypes.sizeof(_raw(value))))
 
 
 def _get_numpy_generator(generator: Any) -> object:

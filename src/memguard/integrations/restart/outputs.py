@@ -63,7 +63,7 @@ def resume(sizes: Mapping[str, int], surplus: Path | None) -> list[str]:
             if surplus or _ends_with_a_repeat(path, size):
                 os.truncate(path, size)
     for file in open_files:
-        with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError, AttributeError, TypeError):  # a wrapper may have no mode
             if file.mode[0] in "wax":
                 file.seek(0, os.SEEK_END)
     return remarks

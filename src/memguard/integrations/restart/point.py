@@ -31,6 +31,7 @@ class Point:
     sources: dict[str, str] = field(default_factory=dict)  # the program's files, with digests
     fitting: list[list[float]] = field(default_factory=list)  # when each process began and saved
     made: list[str] = field(default_factory=list)  # the paths that the first set-up created
+    databases: list[str] = field(default_factory=list)  # the SQLite files that the set-up opens
 
     @property
     def number(self) -> int:

@@ -14,6 +14,7 @@ from memguard.integrations.restart import changes, files, inputs, marks, replay,
 from memguard.integrations.restart.inventory import Inventory, Route, Scope, spell
 from memguard.integrations.restart.point import Point
 from memguard.integrations.restart.sources import Sources, edits
+from memguard.integrations.restart.stranded import Stranded
 from memguard.measure import random_streams
 from memguard.records import paths
 
@@ -42,6 +43,7 @@ class Program:
         self.sources = Sources(files.started, files.journal.written)
         self._settings = {words: marks.digest(value) for words, value in settings.items()}
         self._inventory = Inventory(scope, frozenset(self.sources.assigned))
+        self.stranded = Stranded((route, obj) for route, obj, _ in self._inventory.walk())
         self._input = inputs.position()
 
     def release(self) -> None:
@@ -60,6 +62,8 @@ class Program:
         self.sources.read_new_modules()
         try:
             found = self._inventory.compare(scope)
+            if obstacle := next(self.stranded.obstacles(found), None):
+                raise RestartError(obstacle)
             saved = changes.save(self._inventory, found, stem, may_lose)
             expected = verify.expectations(found, files.journal.written)
             under_way = set(map(id, scope.under_way))

@@ -64,10 +64,10 @@ def begin() -> Mapping[str, Callable[[ModuleType], None]]:
     _seed_python()
     files.watch()
     return {
+        **dict.fromkeys(files.NATIVE_WRITERS, lambda _: files.watch()),
         "numpy.random": _seed_numpy,
         "torch": _seed_torch,
         "tensorflow": _seed_tensorflow,
-        "h5py": lambda _: files.watch(),
     }
 
 

@@ -78,12 +78,14 @@ class _Notes:
     logs: dict[str, int] = field(default_factory=dict)  # their sizes
     left: list[str] = field(default_factory=list)  # see ``changes.Saved``
     largest: str = ""
+    variables: dict[str, str | None] = field(default_factory=dict)  # that the fit set or unset
 
 
 class Restarter:
     """One fit's restart, and the one that it resumes from, if any."""
 
     fits_ended = 0  # in this process
+    has_resumed = False  # any of those, or this one
 
     def __init__(self, rank: int = 0, ranks: int = 1, drop: Sequence[str] = ()) -> None:
         self.point: Point | None = None
@@ -137,13 +139,14 @@ class Restarter:
         return restoration
 
     def _take_up(self, resumable: Resumable, point: Point, *, resumes: bool) -> Restoration | None:
-        stem = self.folder / f"rank{self._rank}"
+        stem, Restarter.has_resumed = self.folder / f"rank{self._rank}", True
         with self.refusing():
             scope = resumable.scope()  # which may make a logger's folder
             self._resume_files(stem, resumes=resumes)
             self._program = Program(scope, resumable.settings())
             restoration = self._program.resume(point, stem) if resumes else None
             self._program.release()
+            _set_variables(self._notes.variables if resumes else {})
         return restoration
 
     def _resume_files(self, stem: Path, *, resumes: bool) -> None:
@@ -266,6 +269,7 @@ class Restarter:
             epochs=[*before.epochs, epoch],
             doubts=list(dict.fromkeys([*self._doubts, *resumable.doubts()])),
             step=step,
+            databases=sorted(filter(os.path.isfile, files.journal.databases)),
             sources=before.sources | self._program.sources.digests,
             fitting=[*before.fitting, [self._began, time.time()]],
         )
@@ -276,6 +280,8 @@ class Restarter:
         saved = self._program.save(resumable.scope(), stem, self._drop)
         if difference := resumable.difference():
             raise RestartError(difference)
+        for words in self._program.stranded.doubts():
+            self.doubt(words)
         before = self._notes
         notes = _Notes(
             made=files.journal.made if before.made is None else before.made,
@@ -283,6 +289,7 @@ class Restarter:
             logs=before.logs | outputs.log_sizes(self._began, run),
             left=list(dict.fromkeys([*before.left, *saved.left])),
             largest=saved.largest,
+            variables=before.variables | {n: os.environ.get(n) for n in files.journal.variables},
         )
         _write(stem, ".notes", notes)
 
@@ -301,6 +308,14 @@ class Restarter:
 
     def _new_folder(self) -> Path:
         return Path(DEFAULT_ROOT, run_name(self._rank, self.ranks)).absolute()
+
+
+def _set_variables(variables: dict[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def _write(stem: Path, suffix: str, value: object) -> None:
