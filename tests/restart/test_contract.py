@@ -4,8 +4,10 @@ import json
 import random
 import re
 import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -86,22 +88,30 @@ def test_a_set_up_that_clears_its_folder_and_its_log_loses_nothing(folder):
     assert Path("appended").read_text().split() == ["header", *epochs]
 
 
-@pytest.mark.parametrize("clearing", first_only("drop table if exists scores", "select 1"))
-def test_a_database_keeps_its_rows_whatever_the_set_up_does(clearing):
+@pytest.mark.parametrize(
+    ("statement", "is_harmless"),
+    first_only(("delete from scores", False), ("select 1", True)),
+)
+def test_rows_that_the_set_up_removes_from_a_database_are_kept_elsewhere(statement, is_harmless):
     plain.write(
         f"""
         import sqlite3
         database = sqlite3.connect("scores.db")
-        database.executescript("{clearing}; create table if not exists scores(epoch)")
+        database.executescript("create table if not exists scores(epoch); {statement}")
         """,
         """
         with database:
             database.execute("insert into scores values (?)", [epoch])
         """,
-        "print(*(epoch for (epoch,) in database.execute('select * from scores')))",
     )
-    assert plain.resumed(plain.launch()).stdout == "0 1 2 3 4 5 6 7\n"
-    assert not list(Path("memguard_logs").rglob("*.db"))
+    done, copies = plain.resumed(plain.launch()), list(Path("memguard_logs").rglob("*.db"))
+    epochs = []
+    for path in (*sorted(copies), "scores.db"):
+        with closing(sqlite3.connect(path)) as database:
+            epochs += (epoch for (epoch,) in database.execute("select * from scores"))
+    assert epochs == list(range(8))
+    assert (not copies, "same weights" in done.stderr) == (is_harmless, is_harmless)
+    assert all(str(copy) in done.stderr for copy in copies)
 
 
 @pytest.mark.slow
@@ -133,12 +143,15 @@ def test_a_lambda_and_a_variable_of_the_environment_from_an_early_epoch_are_ther
         """
         if epoch == 1:
             os.environ["STAGE"], decay = "late", lambda weight, by=2: weight / by
+        os.environ.update(os.environ.copy())
+        stored = (path.read_bytes() for path in Path().rglob("*.notes"))
+        assert not any(b"s3cr3t" in each for each in stored)
         if decay and os.environ.get("STAGE"):
             model["weight"] = decay(model["weight"])
         """,
         "print(model)",
     )
-    assert plain.resumed(plain.launch()).stdout == plain.unbroken()
+    assert plain.resumed(plain.launch(TOKEN="s3cr3t")).stdout == plain.unbroken()
 
 
 def test_a_cache_that_begins_empty_again_is_a_doubt():

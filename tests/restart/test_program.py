@@ -17,7 +17,7 @@ import threading
 import time
 import zipfile
 from contextlib import closing
-from multiprocessing import RawValue, Value
+from multiprocessing import Array, RawValue, Value
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -102,6 +102,8 @@ SHAPES = {  # the set-up, a step of the fit that may return a value, and what to
     "a queue": (queue.Queue, lambda s: (s.x.put(1), s.x.qsize()), nothing),
     "a shared value": (lambda: Value("i"), lambda s: setattr(s.x, "value", s.x.value + 1), value),
     "a raw one": (lambda: RawValue("d"), lambda s: setattr(s.x, "value", s.x.value + 1), value),
+    "a shared array": (lambda: Array("d", 2), lambda s: s.x.__setitem__(1, s.x[1] + 1), list),
+    "a shared time": (lambda: Value("d", time.time()), nothing, value),
     "tools": (lambda: [threading.Lock(), logging.getLogger(), re.compile("a")], nothing, len),
     "the time": (lambda: {"began": time.time(), "name": f"run{time.time_ns()}"}, nothing, len),
 }
@@ -147,3 +149,18 @@ def test_a_tensors_hook_is_the_set_ups_to_register():
     assert new.x.grad.tolist() == [2, 2]
     with pytest.raises(RestartError, match=r"changed the hooks of state\.x"):
         resumed(hooked, lambda s: s.x.register_hook(lambda gradient: 0 * gradient))
+
+
+def test_a_later_hook_does_not_replace_one_that_was_put_back(monkeypatch):
+    torch = pytest.importorskip("torch")
+
+    def in_a_new_process():
+        monkeypatch.setattr(torch.utils.hooks.RemovableHandle, "next_id", 0)
+        return torch.nn.Identity()
+
+    def add_one(state):
+        state.x.register_forward_hook(lambda _module, _inputs, output: output + 1)
+
+    _, new = resumed(in_a_new_process, add_one)
+    add_one(new)
+    assert new.x(0) == 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from memguard.analysis.account import account_of, breakdown_of
 from memguard.analysis.assessment import assess
@@ -149,7 +150,8 @@ class Cycle:
         named = last.census.totals.get(HOST, 0) if last.census and now.is_outside else 0
         if named > last.reading.occupied(HOST):  # the program ran on between the two
             self.read()
-            history.timeline.amend(reading=history.readings.latest, followed=self._followed)
+            reading = replace(history.readings.latest, workers=last.reading.workers)
+            history.timeline.amend(reading=reading, followed=self._followed)
 
     def _may_have_news(self) -> bool:
         """Nothing new is found without a walk, and what has had its verdict changes slowly."""

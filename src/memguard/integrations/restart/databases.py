@@ -1,71 +1,72 @@
-"""Step 4 for the program's own SQLite files, whose writes no audit event shows.
+"""Step 4 for the SQLite files that a fit writes to, where no audit event shows what a set-up does.
 
-Others may be using such a file too. So it is copied through SQLite, under its locks, and put back
-only if the set-up has lost something.
+Other processes may be writing to such a file too, so it is never put back. A copy from before the
+set-up is kept if rows have gone since.
 """
 
 from __future__ import annotations
 
-import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
-from functools import partial
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from memguard.durable import drafted
-from memguard.errors import RestartError
 from memguard.imports import own_imports
 
-_LOCKED = 5, 6  # SQLITE_BUSY and SQLITE_LOCKED, which Python 3.10 does not name
-_TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"  # no virtual one
+_TABLES = "SELECT name FROM old.sqlite_master WHERE type = 'table' AND rootpage > 0"  # not virtual
+
+
+def written_since(paths: Iterable[str], since: float) -> list[str]:
+    """A commit may have got no further than the write-ahead log."""
+    return [
+        path
+        for path in sorted(filter(os.path.isfile, paths))
+        if any(os.path.isfile(p) and os.path.getmtime(p) >= since for p in (path, f"{path}-wal"))
+    ]
 
 
 def set_aside(paths: Iterable[str], folder: Path) -> None:
     """Before the set-up runs. A copy that is there is from a set-up that did not get to its end."""
-    for path in paths:
-        if Path(path).is_file() and not (kept := _kept_at(path, folder)).exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            with drafted(kept) as draft:
-                _copy(path, draft)
+    for path, kept in _copies(paths, folder):
+        if os.path.isfile(path) and not kept.exists():
+            folder.mkdir(mode=0o700, exist_ok=True)
+            sqlite = _sqlite()
+            with drafted(kept) as draft, closing(sqlite.connect(path)) as database:
+                database.execute("VACUUM INTO ?", [str(draft)])
 
 
-def put_back(paths: Iterable[str], folder: Path) -> None:
-    for path in paths:
-        if (kept := _kept_at(path, folder)).exists():
-            now = _rows(path)
-            if any(now.get(table, -1) < rows for table, rows in _rows(kept).items()):
-                _copy(kept, path)
+def losses(paths: Iterable[str], folder: Path) -> list[str]:
+    """Once the set-up has run. The other copies are removed."""
+    found = []
+    for path, kept in _copies(paths, folder):
+        if kept.exists() and _still_has_all(path, kept):
             kept.unlink()
+        elif kept.exists():
+            found.append(f"the set-up may have removed rows from {path}; they are in {kept}")
     with suppress(OSError):
         folder.rmdir()
+    return found
 
 
-def _kept_at(path: str, folder: Path) -> Path:
-    return folder / f"{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}-{Path(path).name}"
+def _copies(paths: Iterable[str], folder: Path) -> Iterator[tuple[str, Path]]:
+    return ((path, folder / f"{n}-{Path(path).name}") for n, path in enumerate(paths))
 
 
-def _copy(source: str | Path, target: str | Path) -> None:
-    with _opened(source) as old, _opened(target) as new:
-        old.backup(new, progress=partial(_give_up_if_locked, target))
+def _still_has_all(path: str, kept: Path) -> bool:
+    sqlite = _sqlite()
+    with suppress(sqlite.Error), closing(sqlite.connect(path)) as database:  # a table has gone
+        database.execute("ATTACH ? AS old", [str(kept)])
+        database.execute("BEGIN IMMEDIATE")  # fails beside an open transaction, which may delete
+        names = (name.replace('"', '""') for (name,) in database.execute(_TABLES).fetchall())
+        gone = (f'SELECT * FROM old."{name}" EXCEPT SELECT * FROM main."{name}"' for name in names)
+        return not any(database.execute(query).fetchone() for query in gone)
+    return False
 
 
-def _give_up_if_locked(target: str | Path, status: int, *_pages: int) -> None:
-    """Or SQLite would wait without end, for a transaction that the set-up has left open."""
-    if status in _LOCKED:
-        raise RestartError(f"{Path(target).name} is locked by changes that are not committed")
-
-
-def _rows(path: str | Path) -> dict[str, int]:
-    with _opened(path) as database:
-        names = database.execute(_TABLES).fetchall()
-        quoted = (name.replace('"', '""') for (name,) in names)
-        return {n: database.execute(f'SELECT count(*) FROM "{n}"').fetchone()[0] for n in quoted}
-
-
-def _opened(path: str | Path) -> closing[Any]:
+def _sqlite() -> ModuleType:
     with own_imports:
         import sqlite3
 
-    return closing(sqlite3.connect(path))
+    return sqlite3

@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 from memguard.durable import DRAFT, drafted
 from memguard.errors import RestartError
 from memguard.integrations.restart import databases
-from memguard.integrations.restart.point import read_point
+from memguard.integrations.restart.point import databases_folder, read_point
 from memguard.interpreter.introspect import package_of
 from memguard.measure.user_code import is_user_file
 from memguard.reporting.log.folders import launched_ranks
@@ -73,7 +73,7 @@ class _Journal:
         self.appended: set[str] = set()
         self.made: list[str] = []  # by the set-up, for the program's output
         self.databases: set[str] = set()  # that the program's own set-up connected to
-        self.variables: set[str] = set()  # of the environment, that the program set in a fit
+        self.variables: dict[str, str | None] = {}  # of the environment, before a fit set them
         self.read_once: str | None = None  # a pipe that the set-up opened by name
         self.is_set_up = False
         self.run: Path | None = None
@@ -86,11 +86,6 @@ class _Journal:
     def aside(self) -> Path:
         assert self.run
         return self.run / "set-aside" / f"rank{self.rank}"
-
-    @property
-    def database_copies(self) -> Path:
-        assert self.run
-        return self.run / f"databases-rank{self.rank}"
 
 
 journal = _Journal()
@@ -157,8 +152,8 @@ def _install() -> None:
             protect(run, [*point.fitting[:-1], [point.fitting[-1][0], started]])
             journal.made_before = point.made
             atexit.register(_put_back_unless_resumed)
-            journal.databases.update(point.databases)
-            databases.set_aside(point.databases, journal.database_copies)
+            if journal.rank == 0:
+                databases.set_aside(point.databases, databases_folder(run, point.number))
     sys.addaudithook(_hear)
 
 
@@ -187,7 +182,6 @@ def put_back() -> None:
     with suppress(OSError):
         journal.aside.parent.rmdir()
     journal.fitting = fitting
-    databases.put_back(journal.databases, journal.database_copies)
 
 
 def _telling(write: Callable[..., Any], writer: _Writer) -> Callable[..., Any]:
@@ -312,7 +306,7 @@ def _on_connect(given: Any) -> None:
 
 def _on_variable(name: Any, *_value: object) -> None:
     if journal.is_set_up and _is_the_programs_own():
-        journal.variables.add(os.fsdecode(name))
+        journal.variables.setdefault(name := os.fsdecode(name), os.environ.get(name))
 
 
 def _on_command(command: Any) -> None:

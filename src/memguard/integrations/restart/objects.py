@@ -138,6 +138,8 @@ def members(obj: Any, assigned: Collection[str]) -> dict[Any, object] | None:
     if cls is FunctionType and is_user_file(obj.__code__.co_filename):
         cells = zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True)
         return {"__defaults__": obj.__defaults__, **dict(cells), **own_attributes(obj)}
+    if _is_shared_number(obj):
+        return {"value": obj.value}
     if cls is MethodType:
         return {"__self__": obj.__self__}
     if cls is functools.partial:
@@ -204,6 +206,8 @@ def assign(owner: Any, name: Any, *value: object) -> None:
         owner[name if type(name) is str else list(owner)[name]] = value[0]
     elif is_a(owner, type):
         (type.__setattr__ if value else type.__delattr__)(owner, name, *value)
+    elif _is_shared_number(owner):
+        owner.value = value[0]
     elif type(owner) is CellType or name == "__class__" or name in slots(type(owner)):
         (object.__setattr__ if value else object.__delattr__)(owner, name, *value)
     elif value:
@@ -242,8 +246,8 @@ def access_to(obj: Any, *, is_saved: bool) -> Access | None:
         return Access(lambda array: array.view(), lambda array, old: array.__setitem__(..., old))
     if access := access_to_generator(obj):
         return access
-    if _is_shared_value(obj):
-        return Access(lambda value: bytes(_raw(value)), _put_shared_value)
+    if _is_shared(obj) and not _is_shared_number(obj):
+        return Access(_get_shared, _put_shared)
     if is_machinery(cls) and hasattr(cls, "assign") and hasattr(cls, "numpy"):
         return Access(cls.numpy, cls.assign)
     if all(hasattr(cls, name) for name in ("__iter__", "state_dict", "load_state_dict")):
@@ -264,20 +268,6 @@ def access_to_generator(obj: object) -> Access | None:
     if is_of(obj, "torch", "Generator"):
         return Access(cls.get_state, cls.set_state)
     return None
-
-
-def _is_shared_value(obj: object) -> bool:
-    """A ``Value`` or an ``Array`` of multiprocessing's, by which a dataset tells its workers."""
-    is_raw = class_package(mro(type(obj))[-2:][0]) == "_ctypes" and "_wrapper" in instance_dict(obj)
-    return is_raw or is_of(obj, "multiprocessing.sharedctypes", "SynchronizedBase")
-
-
-def _raw(value: Any) -> Any:
-    return value.get_obj() if hasattr(value, "get_obj") else value
-
-
-def _put_shared_value(value: Any, old: Any) -> None:
-    ctypes.memmove(ctypes.addressof(_raw(value)), old, min(len(old), ctypes.sizeof(_raw(value))))
 
 
 def _get_numpy_generator(generator: Any) -> object:
@@ -313,3 +303,27 @@ def _put_tensor(tensor: Any, old: Any) -> None:
         tensor.data.copy_(values)
     if tensor.is_leaf:
         tensor.requires_grad_(requires_grad).grad = gradient
+
+
+def _is_shared(obj: object) -> bool:
+    """A ``Value`` or an ``Array`` of multiprocessing's, by which a dataset tells its workers."""
+    is_raw = "_wrapper" in instance_dict(obj) and "_ctypes" in map(class_package, mro(type(obj)))
+    return is_raw or is_of(obj, "multiprocessing.sharedctypes", "SynchronizedBase")
+
+
+def _is_shared_number(obj: object) -> bool:
+    return _is_shared(obj) and not issubclass(type(_raw(obj)), ctypes.Array | ctypes.Structure)
+
+
+def _raw(shared: Any) -> Any:
+    return shared.get_obj() if hasattr(shared, "get_obj") else shared
+
+
+def _get_shared(shared: Any) -> object:
+    """Whoever shares a large one has NumPy, whose view needs no room."""
+    numpy = sys.modules.get("numpy")
+    return numpy.frombuffer(_raw(shared), "u1") if numpy else bytes(_raw(shared))
+
+
+def _put_shared(shared: Any, old: Any) -> None:
+    memoryview(_raw(shared)).cast("B")[:] = old

@@ -31,7 +31,7 @@ class Point:
     sources: dict[str, str] = field(default_factory=dict)  # the program's files, with digests
     fitting: list[list[float]] = field(default_factory=list)  # when each process began and saved
     made: list[str] = field(default_factory=list)  # the paths that the first set-up created
-    databases: list[str] = field(default_factory=list)  # the SQLite files that the set-up opens
+    databases: list[str] = field(default_factory=list)  # the SQLite files that a fit has written to
 
     @property
     def number(self) -> int:
@@ -56,6 +56,10 @@ def command_digest(words: list[str] | None = None) -> str:
 
 def state_folder(run: Path, number: int) -> Path:
     return run / f"{_STATE}{number}"
+
+
+def databases_folder(run: Path, number: int) -> Path:
+    return run / f"databases-before-restart-{number}"
 
 
 def read_point(run: Path) -> Point | None:

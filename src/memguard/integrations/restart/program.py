@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,7 +75,8 @@ class Program:
             }
         finally:
             self.release()
-        stem.with_suffix(".start").write_bytes(pickle.dumps((self._settings, expected, states)))
+        start = self._settings, expected, states, getattr(_hook_handles(), "next_id", 0)
+        stem.with_suffix(".start").write_bytes(pickle.dumps(start))
         return saved
 
     def resume(self, point: Point, stem: Path) -> Restoration:
@@ -84,7 +86,9 @@ class Program:
             return Restoration(extras, states)
         if edited := list(edits(point.sources)):
             raise RestartError(_listed(edited))
-        settings, expected, in_workers = pickle.loads(stem.with_suffix(".start").read_bytes())
+        settings, expected, in_workers, hooks = pickle.loads(
+            stem.with_suffix(".start").read_bytes()
+        )
         differing, repairs = verify.compare(self._inventory, expected)
         differing[:0] = [
             words for words in settings if settings[words] != self._settings.get(words)
@@ -101,8 +105,15 @@ class Program:
             repair()
         for loader, theirs in zip(loaders, in_workers.values(), strict=True):
             workers.put_back(loader, theirs)
+        if handles := _hook_handles():  # or the next hook would take a restored one's place
+            handles.next_id = max(handles.next_id, hooks)
         ahead = pickle.loads(stem.with_suffix(".ahead").read_bytes())
         return Restoration(extras, states, put_back, ahead)
+
+
+def _hook_handles() -> Any:
+    """The class that numbers torch's hooks."""
+    return getattr(sys.modules.get("torch.utils.hooks"), "RemovableHandle", None)
 
 
 def _listed(items: Sequence[str]) -> str:

@@ -20,7 +20,7 @@ from memguard.durable import drafted
 from memguard.errors import RestartError
 from memguard.guard import faults
 from memguard.guard.monitor import Monitor
-from memguard.integrations.restart import files, outputs, replay
+from memguard.integrations.restart import databases, files, outputs, replay
 from memguard.integrations.restart import point as points
 from memguard.integrations.restart.inventory import Scope
 from memguard.integrations.restart.point import LAUNCHER, Point, command_digest, state_folder
@@ -157,6 +157,10 @@ class Restarter:
         self._notes.links += outputs.rejoin(self._notes.made or ())
         surplus = self._run / "past-the-restart" if stem.with_suffix(".taken").exists() else None
         self._remarks += outputs.resume(self._notes.logs if resumes else {}, surplus)
+        if self.point and self._rank == 0:
+            copies = points.databases_folder(self._run, self.point.number)
+            for loss in databases.losses(self.point.databases, copies):
+                self.doubt(loss)
 
     @contextmanager
     def refusing(self) -> Iterator[None]:
@@ -263,13 +267,14 @@ class Restarter:
         assert self._program
         before = self.point or Point("", self.ranks, [], [], made=files.journal.made)
         epoch, step = resumable.progress
+        written = databases.written_since(files.journal.databases, self._began)
         return replace(
             before,
             command=command_digest(),
             epochs=[*before.epochs, epoch],
             doubts=list(dict.fromkeys([*self._doubts, *resumable.doubts()])),
             step=step,
-            databases=sorted(filter(os.path.isfile, files.journal.databases)),
+            databases=sorted({*before.databases, *written}),
             sources=before.sources | self._program.sources.digests,
             fitting=[*before.fitting, [self._began, time.time()]],
         )
@@ -289,7 +294,7 @@ class Restarter:
             logs=before.logs | outputs.log_sizes(self._began, run),
             left=list(dict.fromkeys([*before.left, *saved.left])),
             largest=saved.largest,
-            variables=before.variables | {n: os.environ.get(n) for n in files.journal.variables},
+            variables=before.variables | _changed_variables(),
         )
         _write(stem, ".notes", notes)
 
@@ -308,6 +313,12 @@ class Restarter:
 
     def _new_folder(self) -> Path:
         return Path(DEFAULT_ROOT, run_name(self._rank, self.ranks)).absolute()
+
+
+def _changed_variables() -> dict[str, str | None]:
+    """Not those that were only set to the same again, as all are after ``mock.patch.dict``."""
+    now = {name: os.environ.get(name) for name in files.journal.variables}
+    return {name: value for name, value in now.items() if value != files.journal.variables[name]}
 
 
 def _set_variables(variables: dict[str, str | None]) -> None:

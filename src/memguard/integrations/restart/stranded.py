@@ -82,7 +82,8 @@ def _files_opened_late(found: Found) -> list[Any]:
     return [
         name
         for name, file in files
-        if issubclass(type(file), io.IOBase) and _holds(lambda each: each.writable(), file)
+        if issubclass(type(file), io.IOBase) and not objects.is_data(file)
+        if _holds(lambda each: each.writable(), file)
     ]
 
 
