@@ -9,6 +9,7 @@ from memguard.analysis.save_size import Saving, save_size
 from memguard.records import Breakdown, Limit
 from memguard.records.observations import SHARED_MEMORY, Census, Gauge, Reading
 from memguard.records.units import MIB
+from tests.simulated import BASE, Process
 
 RISING = range(100, 1000, 10)
 
@@ -128,3 +129,14 @@ def test_optimizer_state_is_assumed_only_before_the_first_step():
 
 def test_one_large_fall_does_not_hide_a_later_climb():
     assert first_danger([100] * 4 + [700] + list(RISING)) >= 900
+
+
+@pytest.mark.parametrize(("steps_per_rise", "is_near"), [(1, False), (60, True)])
+def test_below_an_old_high_a_leak_leaps_no_further_than_memory_has(steps_per_rise, is_near):
+    risk, process = LimitRisk(), Process(BASE + 500 * MIB)
+    for step in range(1, 402):
+        process.native = 3 * MIB * (step % 140 // steps_per_rise * steps_per_rise)
+        process.native += 20 * MIB * (step == 139)  # the old high
+        risk.note(process.read(), step)
+    outlook = Outlook(leaking={"cpu"}, leaks={"cpu": (180 * MIB, MIB)})
+    assert (risk.danger(outlook) is not None) is is_near

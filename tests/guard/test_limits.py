@@ -113,3 +113,16 @@ def test_a_leak_is_stopped_although_it_stays_below_an_earlier_high(row):
     run = Run(limit=BASE + 2000 * MIB, on_limit="stop").fit(30, 20, train)
     assert run.monitor.halt.save
     assert 16 * MIB < run.read().headroom < 400 * MIB
+
+
+def test_a_leak_that_each_epochs_end_copies_is_stopped_before_the_copy_that_cannot_fit():
+    def concatenate(run):
+        assert 2 * run.step * MIB < 500 * MIB, "it ran out"
+        run.transient = run.step * MIB
+        run.read()
+        run.transient = 0
+
+    run = Run(limit=BASE + 500 * MIB, on_limit="stop")
+    run.fit(40, 50, keeping(MIB), end_epoch=concatenate)
+    assert run.monitor.halt.save
+    assert run.step >= 150

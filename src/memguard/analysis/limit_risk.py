@@ -131,6 +131,7 @@ class LimitRisk:
             leap, per_step = float(climb.leap.size), climb.per_step
         elif device in outlook.leaks and not outlook.whole_epoch and climb.is_below_an_old_high:
             leap, per_step = outlook.leaks[device]  # it climbs there without setting a record
+            leap = min(leap, climb.largest_rise)  # a finding's may be that of a whole epoch
         else:
             return False
         reserve = 2.0 * max(leap, outlook.validation.get(device, 0))
@@ -153,7 +154,7 @@ class _Need:
     """The room under one limit that a step takes for a moment, or cannot use."""
 
     def __init__(self) -> None:
-        self._seen = _Matched()  # by records, by polls, and by a cache that had to grow
+        self._seen = _Growing()  # by records, by polls, and by a cache that had to grow
         self._cached = _Matched()  # as far as a device's cache has the blocks for it
         self._segment = 0  # the most that its allocator has taken from the card at a time
         self._has_trials = False
@@ -214,6 +215,25 @@ class _Matched:
         return self._largest[0] - self._largest[1]
 
 
+class _Growing(_Matched):
+    """The next size, if its records rise evenly, as a concatenation of all that is kept does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._records: deque[int] = deque(maxlen=thresholds.TRUST)
+
+    def add(self, size: int) -> None:
+        if size >= self._largest[0] + _NOISE:
+            self._records.append(size)
+        super().add(size)
+
+    @property
+    def size(self) -> int:
+        rises = [later - earlier for earlier, later in pairwise(self._records)]
+        is_even = len(rises) > 1 and min(rises) >= KEEPS_PACE * max(rises)
+        return self._records[-1] + rises[-1] if is_even else super().size
+
+
 class _Climb:
     """The high-water mark of what is kept between steps."""
 
@@ -223,10 +243,11 @@ class _Climb:
         self._highs: deque[tuple[int, int]] = deque(maxlen=2 * thresholds.TRUST)  # step, level
         self._step = self._first = self._level = 0
         self._by_last_epoch = 0, 0
-        self._falls = _Matched()
+        self._falls, self._rises = _Matched(), _Matched()
 
     def note(self, step: int, level: int) -> None:
         has_fallen = level < self._level
+        self._rises.add(level - self._level if self._highs else 0)
         self._step, self._level = step, level
         if not self._highs:
             self._first = level
@@ -259,6 +280,11 @@ class _Climb:
     @property
     def gained(self) -> int:
         return self._level - self._first
+
+    @property
+    def largest_rise(self) -> int:
+        """From one reading to the next, at any level."""
+        return self._rises.size + self._rises.unmatched
 
     @property
     def below_high(self) -> int:
