@@ -13,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from memguard.config import values
 from memguard.errors import ConfigError
 from memguard.imports import own_imports
+from memguard.records.redaction import redact
 from memguard.records.units import KIB
 
 _brief = reprlib.Repr()
@@ -131,4 +132,4 @@ def _check_names(names: Iterable[str]) -> None:
     for name in names:
         if name not in Config.model_fields:
             choices = values.expected(Config.model_fields, name)
-            raise ConfigError(f"unknown option {_brief.repr(name)}: {choices}")
+            raise ConfigError(f"unknown option {_brief.repr(redact(name))}: {choices}")

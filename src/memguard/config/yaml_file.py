@@ -19,12 +19,13 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from memguard.config.values import suggestion
 from memguard.errors import ConfigError
-from memguard.records.redaction import redact
+from memguard.records.redaction import HIDDEN, redact
 from memguard.records.units import MIB
 
 SECTION = "memguard"
 
 _MAX_BYTES = MIB
+_QUOTED_WORD = re.compile(r"'[!\w-]{2,}'")  # an alias or a tag, as PyYAML's errors quote them
 _MAX_NODES = MIB  # more than a file of the largest size can hold without aliases
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {
@@ -108,14 +109,21 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str, options: Collection[
     number = mark.line if mark else 0
     source = "".join(text.splitlines()[number : number + 1]).strip()
     problem = ", ".join(part for part in (error.context, error.problem) if part)
+    if not _is_ours(source, options):
+        problem = _QUOTED_WORD.sub(HIDDEN, problem)
     hint = ". Quote a pattern that contains * or [" if "*" in source or "[" in source else ""
     return f"{number + 1}: not valid YAML at {_quoted(source, options)}: {problem}{hint}"
 
 
 def _quoted(text: str, options: Collection[str]) -> str:
     """Other lines than memguard's own may hold the program's credentials."""
-    is_ours = re.split(r"[\s:=]", text, maxsplit=1)[0] in options
-    return repr((text if is_ours else redact(text[:1000]))[:80])
+    key, colon, value = text[:1000].partition(":")
+    hidden = redact(key) + colon + f" {HIDDEN}" * bool(value)
+    return repr((text if _is_ours(text, options) else hidden)[:80])
+
+
+def _is_ours(line: str, options: Collection[str]) -> bool:
+    return re.split(r"[\s:=]", line, maxsplit=1)[0] in options
 
 
 def _expanded_size(node: Node, sizes: dict[Node, int]) -> int:
