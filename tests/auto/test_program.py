@@ -157,3 +157,21 @@ def test_a_loop_in_a_function_lists_what_it_held_before_that_returned(tmp_path):
     """
     _, report = launched(tmp_path, program)
     assert (report.holders[0].path, report.breakdown["cpu"].parameters) == ("table", 36)
+
+
+def test_the_programs_mocks_are_called_by_nobody_else(tmp_path):
+    program = """
+    import time
+    from unittest import mock
+    clocks = {name: mock.Mock(return_value=0) for name in ("time", "monotonic", "thread_time")}
+    with mock.patch.multiple(time, **clocks):
+        rows = b"x" * 2**26
+        time.sleep(1.5)
+    with mock.patch("builtins.open", mock.mock_open()) as opening:
+        time.sleep(0.5)  # a look may have been under way
+        opening.reset_mock()
+        time.sleep(0.5)
+    print(*(each.call_count for each in (*clocks.values(), opening)))
+    """
+    done, _ = launched(tmp_path, program)
+    assert done.stdout == "0 0 0 0\n"

@@ -82,6 +82,6 @@ def test_one_slow_read_of_mallocs_counters_does_not_put_resident_memory_in_their
     if not reader.heap_is_counted():
         pytest.skip("malloc's counters do not work here")
     clock = iter([0, 0.1, 1, 1, 2, 2.1, 3, 3.1])  # as each read begins and ends
-    monkeypatch.setattr(reader.time, "thread_time", lambda: next(clock))
+    monkeypatch.setattr(reader.clocks, "thread_time", lambda: next(clock))
     counters = reader.Counters(None)
     assert [counters.read().exact for _ in range(5)] == [True, True, True, True, False]

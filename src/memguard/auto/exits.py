@@ -33,3 +33,6 @@ class _Exit:
 
     def __reduce__(self) -> str:
         return "exit"
+
+    def __repr__(self) -> str:
+        return repr(self._exit)

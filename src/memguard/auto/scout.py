@@ -6,13 +6,12 @@ import atexit
 import os
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from memguard.integrations.torch_hooks import Listener
-from memguard.interpreter import signals
+from memguard.interpreter import clocks, signals
 from memguard.loop.follower import Follower
 
 if TYPE_CHECKING:
@@ -106,7 +105,7 @@ class Scout(Listener):
         """A great many short ones, as of an attack on each sample, cannot each pay for a fit."""
         if self._guard and self._guard.trains_the_same_model(optimizer):
             return True
-        self._short_fits += time.monotonic() - self._began_at < _SHORT_FIT
+        self._short_fits += clocks.monotonic() - self._began_at < _SHORT_FIT
         return self._short_fits > _MOST_SHORT_FITS
 
     def _add(self, optimizer: Any, site: _Site) -> None:
@@ -117,7 +116,7 @@ class Scout(Listener):
             return
         follower, guard = self._followers.own, AutoGuard()
         self._guard, self._thread = guard, threading.current_thread()
-        self._site, self._first_step, self._began_at = site, follower.steps, time.monotonic()
+        self._site, self._first_step, self._began_at = site, follower.steps, clocks.monotonic()
         if guard.config.enabled:
             guard.begin(optimizer, self._announce)
             follower.tell(guard)

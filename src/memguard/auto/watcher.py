@@ -13,7 +13,6 @@ import os
 import signal
 import sys
 import threading
-import time
 from contextlib import suppress
 
 from memguard.analysis.thresholds import LOOKS_PER_SECOND
@@ -21,7 +20,8 @@ from memguard.auto import fork_warning
 from memguard.auto.exits import listen_for_fatal_errors
 from memguard.config import resolve_config
 from memguard.guard.program import Program
-from memguard.interpreter import turns
+from memguard.interpreter import clocks, turns
+from memguard.interpreter.introspect import class_package
 from memguard.measure.user_code import is_user_file
 from memguard.reporting.log.folders import launched_ranks
 
@@ -61,13 +61,13 @@ class _Watcher:
     def _run(self) -> None:
         turns.own_threads.add(threading.get_ident())
         while self._program is not None:
-            _sleep(1 / LOOKS_PER_SECOND)
+            clocks.sleep(1 / LOOKS_PER_SECOND)
             with self._looking, suppress(MemoryError):
-                if time.monotonic() > self._forked_at + 1 / LOOKS_PER_SECOND:
+                if clocks.monotonic() > self._forked_at + 1 / LOOKS_PER_SECOND:
                     self._forked_at = math.inf  # the warning may come after our last hook
                     fork_warning.restore()
                 is_running, is_importing = _state_of(self._main)
-                if is_running and self._program is not None:
+                if is_running and self._program is not None and not _is_open_mocked():
                     self._program.look(is_importing=is_importing)
 
     def _hear_of_exit(self, error: BaseException) -> None:
@@ -88,7 +88,7 @@ class _Watcher:
     def _after_fork(self) -> None:
         if threading.get_ident() in self._forks:
             self._forks.remove(threading.get_ident())
-            self._forked_at = time.monotonic()
+            self._forked_at = clocks.monotonic()
             self._looking.release()
 
     def _forget(self) -> None:
@@ -97,7 +97,9 @@ class _Watcher:
         fork_warning.restore()
 
 
-_sleep = time.sleep  # the real one, whatever the program patches
+def _is_open_mocked() -> bool:
+    """As in a test, whose made-up file psutil would read to its end."""
+    return class_package(type(open)) == "unittest"
 
 
 def _state_of(thread: int) -> tuple[bool, bool]:

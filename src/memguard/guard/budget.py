@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from memguard.analysis.thresholds import (
     SHARE_ON_CREDIT,
     SHARE_SAVED,
 )
+from memguard.interpreter import clocks
 
 
 @dataclass
@@ -41,8 +41,8 @@ class Budget:
         self,
         overhead: float,
         bucket: Bucket = OF_THIS_PROCESS,
-        clock: Callable[[], float] = time.monotonic,
-        processor: Callable[[], float] = time.thread_time,
+        clock: Callable[[], float] = clocks.monotonic,
+        processor: Callable[[], float] = clocks.thread_time,
     ) -> None:
         self.seconds = 0.0
         self.clock = clock

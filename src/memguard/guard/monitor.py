@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from functools import wraps
@@ -21,7 +20,7 @@ from memguard.guard.notifier import Notifier
 from memguard.guard.position import Batches, Position
 from memguard.guard.post_mortem import withdraw_deaths
 from memguard.guard.schedule import Due, Pace
-from memguard.interpreter import signals
+from memguard.interpreter import clocks, signals
 from memguard.interpreter.memory_errors import failure_of
 from memguard.measure.batches import OF_THIS_PROCESS as BATCHES
 from memguard.measure.counters import reserve
@@ -165,7 +164,7 @@ class Monitor:
 
     def note_resumed(self) -> None:
         """This process has taken up a run that was restarted."""
-        self._history.resumed_at = time.time()
+        self._history.resumed_at = clocks.time()
 
     def must_cut_validation(self, *, is_saved: bool) -> bool:
         """Whether a run that is out of room would not live to the end of this pass."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,7 +14,7 @@ from memguard.guard.faults import Faults
 from memguard.guard.fit import Fit
 from memguard.guard.history import History
 from memguard.guard.monitor import Monitor
-from memguard.interpreter import signals
+from memguard.interpreter import clocks, signals
 from memguard.records import Finding
 from memguard.reporting.log.child_reports import ChildReports
 from memguard.reporting.report import Report
@@ -45,14 +44,14 @@ class Session:
         """Start watching a fit. None means that it runs unwatched."""
         if self.config.enabled:
             with self.faults.contain("watching"):
-                started = time.thread_time()
+                started = clocks.thread_time()
                 fit = replace(describe(), on_finding=self.on_finding)
                 history = history_for(self.config, fit)
                 history.run_log.child_reports = self._child_reports
                 if history not in self._histories:
                     self._histories.append(history)
                 monitor = Monitor(history, fit)
-                history.budget.spend(time.thread_time() - started)
+                history.budget.spend(clocks.thread_time() - started)
                 return monitor
         return None
 

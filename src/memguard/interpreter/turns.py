@@ -14,9 +14,10 @@ import gc
 import os
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from memguard.interpreter import clocks
 
 _AMPLE = 5.0  # seconds: enough for any task, also on a machine that is overloaded
 # A thread that never gives up the GIL gets as long a turn as memguard. Beside one, turns are short.
@@ -44,11 +45,11 @@ class Turn:
         for seconds in (min(needed, _AMPLE), _AMPLE):
             self._intervals = theirs, max(theirs, seconds)
             sys.setswitchinterval(self._intervals[1])
-            asked = time.monotonic()
+            asked = clocks.monotonic()
             if not is_only_thread():
-                time.sleep(1e-5)  # a thread that is waiting already goes by the old interval
-            self._ends = time.monotonic() + seconds
-            if time.monotonic() - asked >= seconds:
+                clocks.sleep(1e-5)  # a thread that is waiting already goes by the old interval
+            self._ends = clocks.monotonic() + seconds
+            if clocks.monotonic() - asked >= seconds:
                 break
         self._was_collecting = gc.isenabled()
         gc.disable()
@@ -62,7 +63,7 @@ class Turn:
 
     def share_if_over(self) -> None:
         """Or each further call that gives up the GIL would wait a whole turn to get it back."""
-        if self._intervals is not None and time.monotonic() > self._ends:
+        if self._intervals is not None and clocks.monotonic() > self._ends:
             self.share()
 
     def end(self) -> None:
@@ -86,9 +87,9 @@ def take_turn(task: str, seconds: float | None = None) -> Iterator[Turn]:
         _current = turn = Turn()
         try:
             turn.begin(seconds or max(expected, _SHORTEST))
-            started = time.monotonic()
+            started = clocks.monotonic()
             yield turn
-            _durations[task] = min(time.monotonic() - started, _FIRST * 2)
+            _durations[task] = min(clocks.monotonic() - started, _FIRST * 2)
         finally:
             _current = None
             turn.end()

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import threading
-import time
 
 import psutil
 
+from memguard.interpreter import clocks
 from memguard.measure.counters.heap import Heap, heap_is_counted
 from memguard.measure.counters.process import anonymous_rss
 from memguard.measure.counters.reader import device_counters
@@ -65,13 +65,13 @@ class PeakWatch:
         pause, waited = _SHORTEST_PAUSE, 0.0
         try:
             while waited < _LONGEST_WATCH and not self._stopped.wait(pause):
-                started = time.thread_time()
+                started = clocks.thread_time()
                 for name, level in self._levels().items():
                     self._highest[name] = max(level, self._highest.get(name, level))
                 waited += pause
                 # A long batch has long spikes. And a slow read holds malloc's locks, so it rests.
-                pause = max(_SHORTEST_PAUSE, waited / 20, 10 * (time.thread_time() - started))
+                pause = max(_SHORTEST_PAUSE, waited / 20, 10 * (clocks.thread_time() - started))
         except Exception:  # the same read fails, and is reported, on the training thread
             return
         finally:
-            self.seconds = time.thread_time()
+            self.seconds = clocks.thread_time()

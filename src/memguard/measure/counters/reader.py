@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -11,6 +10,7 @@ from dataclasses import replace
 import psutil
 
 from memguard import runtimes
+from memguard.interpreter import clocks
 from memguard.measure.counters.cards import Cards
 from memguard.measure.counters.heap import Heap, heap_is_counted
 from memguard.measure.counters.limits import HostLimits, tightest
@@ -94,7 +94,7 @@ class Counters:
             gauges += limits
         pinned = sum(runtime.pinned_memory().cached for runtime in runtimes.loaded())
         return Reading(
-            time.time(),
+            clocks.time(),
             memory,
             exact,
             estimated=self._blocks * _PYTHON_BLOCK,
@@ -133,15 +133,17 @@ class Counters:
             self.remarks.add(_HEAP_UNCOUNTED)
             return resident, False
         # Reading walks malloc's free lists while it holds their locks, so a long read backs off.
-        exact = time.monotonic() >= self._next_heap_read or (insist and self._heap_cost < _STALL)
+        exact = clocks.monotonic() >= self._next_heap_read or (insist and self._heap_cost < _STALL)
         if exact:
-            started = time.thread_time()
+            started = clocks.thread_time()
             self._heap, self._resident_then = self._malloc.in_use(), resident
-            before, self._last_heap_cost = self._last_heap_cost, time.thread_time() - started
+            before, self._last_heap_cost = self._last_heap_cost, clocks.thread_time() - started
             # One slow read may be chance, and resident memory is a poor stand-in.
             self._heap_cost, self._next_heap_read = min(before, self._last_heap_cost), 0.0
             if self._heap_cost > _SLOW_HEAP_READ:
-                self._next_heap_read = time.monotonic() + self._heap_cost * _PATIENCE_WITH_SLOW_HEAP
+                self._next_heap_read = (
+                    clocks.monotonic() + self._heap_cost * _PATIENCE_WITH_SLOW_HEAP
+                )
         return self._heap + resident - self._resident_then + self._blocks * _PYTHON_BLOCK, exact
 
     def read_workers(self) -> int | None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import multiprocessing.process
-import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import psutil
 
+from memguard.interpreter import clocks
 from memguard.measure.counters.process import anonymous_rss, anonymous_rss_of
 from memguard.measure.counters.shared_files import abandoned_bytes
 
@@ -46,10 +46,10 @@ class WorkerMemory:
 
     def read(self) -> int | None:
         """Exactly, which takes ten milliseconds for each. None if there are none."""
-        started = time.monotonic()
+        started = clocks.monotonic()
         private = self.private = {pid: self._private(pid) for pid in children()}
         self._inherited = {pid: anonymous_rss_of(pid) - size for pid, size in private.items()}
-        self._next_read = time.monotonic() + _REST * (time.monotonic() - started)
+        self._next_read = clocks.monotonic() + _REST * (clocks.monotonic() - started)
         for by_pid in (self.ours, self._copied):
             for ended in by_pid.keys() - private.keys():
                 del by_pid[ended]
@@ -70,7 +70,7 @@ class WorkerMemory:
     def estimate(self) -> int:
         """Quickly, from what has become resident since. That misses copied pages for a while."""
         pids = children()
-        if pids and time.monotonic() >= self._next_read:
+        if pids and clocks.monotonic() >= self._next_read:
             return self.read() or 0
         resident = {pid: anonymous_rss_of(pid) for pid in pids}
         self._inherited = {pid: self._inherited.get(pid, now) for pid, now in resident.items()}

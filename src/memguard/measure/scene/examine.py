@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from memguard.interpreter import clocks
 from memguard.interpreter.introspect import class_dict, instance_dict, mro
 from memguard.measure.batches import shapes_in
 from memguard.measure.scene import models
@@ -47,7 +47,7 @@ def _look(
     suspects: Callable[[Scene], Sequence[Route]],
     catalogue: Catalogue,
 ) -> tuple[Scene, dict[Route, Callable[[], Usage]]]:
-    deadline = time.thread_time() + _SECONDS
+    deadline = clocks.thread_time() + _SECONDS
     owners = list(map(_owner, calls))
     in_models = {n for n, owner in enumerate(owners) if models.is_model(owner, catalogue)}
     in_optimizers = {n for n, owner in enumerate(owners) if models.is_optimizer(owner, catalogue)}

@@ -9,11 +9,11 @@ from __future__ import annotations
 import heapq
 import math
 import sys
-import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
+from memguard.interpreter import clocks
 from memguard.measure.walk.catalogue import Catalogue, Layout
 from memguard.measure.walk.containers import DICT
 from memguard.measure.walk.largest import Largest
@@ -159,7 +159,7 @@ class Walk:
         return True
 
     def _is_late(self) -> bool:
-        return self.deadline < math.inf and time.thread_time() > self.deadline
+        return self.deadline < math.inf and clocks.thread_time() > self.deadline
 
     def _enqueue(self, tally: Tally, obj: object, weight: float) -> None:
         if not tally.pending:

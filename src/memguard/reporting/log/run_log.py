@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from memguard.config import Config
 from memguard.errors import LogError
+from memguard.interpreter import clocks
 from memguard.records import Breakdown, Phase, Sample, Summary
 from memguard.records.observations import Reading
 from memguard.reporting.log import losses
@@ -74,7 +74,7 @@ class RunLog:
             if self.folder is None or not (self._always or eventful or _is_half_full(latest)):
                 return
             self._writer = LogWriter(self.folder.parent, self.folder.name, self._rank)
-        if self._retry_at is None or time.monotonic() >= self._retry_at:
+        if self._retry_at is None or clocks.monotonic() >= self._retry_at:
             self._write(self._writer, summary())
 
     def _write(self, writer: LogWriter, summary: Summary) -> None:
@@ -83,7 +83,7 @@ class RunLog:
         try:
             is_gone |= writer.write(self.samples, summary)
         except OSError as error:
-            self.written, self._retry_at = False, time.monotonic() + _SECONDS_BETWEEN_TRIES
+            self.written, self._retry_at = False, clocks.monotonic() + _SECONDS_BETWEEN_TRIES
             losses.tell_of_refusal(folder, error)
         else:
             self.written, self._retry_at = True, None
