@@ -96,13 +96,13 @@ class Causes:
         return explains(max(shares[0], median(shares[1:])), 1)
 
     def _is_needed(self, cause: Cause) -> bool:
-        """Whether doubting it would leave growth unexplained that the process did gain."""
+        """Whether it just accounts for a gain of the process's that nothing else does."""
         rest, growth = self._rest(cause.device, [*self._doubted, *cause.routes])
         if not growth.rises:
             return False
         gap = self._of_counters(Row.UNEXPLAINED, rest, growth, cause.device)
         anyway = _gain_since(self._rest(cause.device, self._doubted)[0], growth)
-        return self._is_borne_out(gap) and not explains(anyway, growth.gain)
+        return self._is_borne_out(gap) and not explains(abs(anyway), growth.gain)
 
     def _gain(self, before: Reading, after: Reading, device: str) -> float:
         """At most. Small objects may be several times larger than the counters take them for."""
