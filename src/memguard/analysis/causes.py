@@ -21,7 +21,7 @@ from memguard.analysis.model_growth import growing_parts
 from memguard.analysis.thresholds import LEEWAY, SHARE_THAT_EXPLAINS, SUSPICION, explains
 from memguard.analysis.timeline import Growth, Levels, growth_of
 from memguard.records import HOST, Phase
-from memguard.records.observations import Clues, Holding, Reading, Usage
+from memguard.records.observations import Clues, Holding, Observation, Usage
 from memguard.records.paths import ANY_ITEM, Route
 
 _UNWRITTEN = "the pages may be those of blocks that were allocated earlier"
@@ -55,10 +55,13 @@ class Causes:
         cause = self._of_holders(ledger, group, ledger.dated(ledger.held(group, holders.size)))
         if cause is None:
             return self._filling(group)
-        if self._may_be_old(cause) and not (self._is_borne_out(cause) or self._is_needed(cause)):
-            self._doubted += cause.routes
-            return None
-        return cause
+        if not self._may_be_old(cause) or self._is_borne_out(cause):
+            return cause
+        others, self._doubted = self._doubted, [*self._doubted, *cause.routes]
+        if self._is_needed(cause.device, others):
+            self._doubted = others
+            return cause
+        return None
 
     def _filling(self, group: Group) -> Cause | None:
         """Blocks that were allocated whole take memory only as they are written to."""
@@ -85,30 +88,40 @@ class Causes:
     def _is_borne_out(self, cause: Cause) -> bool:
         """Whether the process gained it: in all, or in the typical rise, whatever fell beside."""
         highs = cause.trend.highs[cause.trend.rises > 1 :]  # after any warm-up
-        readings = {o.at.serial: o.reading for o in self._ledger.series}
-        if any(cause.device not in readings[high.at.serial].memory for high in highs):
+        seen = {o.at.serial: o for o in self._ledger.series}
+        if any(cause.device not in seen[high.at.serial].reading.memory for high in highs):
             return True
         shares = [
-            self._gain(readings[a.at.serial], readings[b.at.serial], cause.device)
-            / (b.level - a.level)
+            self._gain(seen[a.at.serial], seen[b.at.serial], cause) / (b.level - a.level)
             for a, b in ((highs[0], highs[-1]), *pairwise(highs))
         ]
         return explains(max(shares[0], median(shares[1:])), 1)
 
-    def _is_needed(self, cause: Cause) -> bool:
-        """Whether it just accounts for a gain of the process's that nothing else does."""
-        rest, growth = self._rest(cause.device, [*self._doubted, *cause.routes])
+    def _is_needed(self, device: str, others: Sequence[Route]) -> bool:
+        """Whether the latest doubt opens a gap that doubting only the ``others`` just closes."""
+        rest, growth = self._rest(device, self._doubted)
         if not growth.rises:
             return False
-        gap = self._of_counters(Row.UNEXPLAINED, rest, growth, cause.device)
-        anyway = _gain_since(self._rest(cause.device, self._doubted)[0], growth)
+        gap = self._of_counters(Row.UNEXPLAINED, rest, growth, device)
+        anyway = _gain_since(self._rest(device, others)[0], growth)
         return self._is_borne_out(gap) and not explains(abs(anyway), growth.gain)
 
-    def _gain(self, before: Reading, after: Reading, device: str) -> float:
-        """At most. Small objects may be several times larger than the counters take them for."""
-        unsure = max(0, after.estimated - before.estimated) / SHARE_THAT_EXPLAINS
+    def _gain(self, start: Observation, end: Observation, cause: Cause) -> float:
+        """What the counters leave for this cause.
+
+        Small objects may be several times larger than they are counted, which only a holder may
+        claim. Growth with no holder has what the holders that are believed have not gained.
+        """
+        before, after, device = start.reading, end.reading, cause.device
         pages = after.charged(device) - before.charged(device) - self._rules.resident_floor
-        return max(after.allocated(device) - before.allocated(device) + unsure, pages)
+        in_use = after.allocated(device) - before.allocated(device)
+        if cause.holdings:
+            unsure = max(0, after.estimated - before.estimated) / SHARE_THAT_EXPLAINS
+            return max(in_use + unsure, pages)
+        believed = {h.route for group in self._groups for h in group}.difference(self._doubted)
+        known = believed & start.holdings.keys() & end.holdings.keys()
+        named = sum(max(0, end.holdings[r].size - start.holdings[r].size) for r in known)
+        return max(in_use, pages) - named
 
     def _rest(self, device: str, doubted: Sequence[Route]) -> tuple[Levels, Growth]:
         """The unexplained row by the allocator's count, unless the kernel's shows much more."""
