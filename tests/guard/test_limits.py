@@ -126,3 +126,13 @@ def test_a_leak_that_each_epochs_end_copies_is_stopped_before_the_copy_that_cann
     run.fit(40, 50, keeping(MIB), end_epoch=concatenate)
     assert run.monitor.halt.save
     assert run.step >= 150
+
+
+@pytest.mark.parametrize(("source", "is_forecast"), [("cgroup", True), ("rlimit", False)])
+def test_workers_do_not_fill_the_rlimit_of_their_parent(source, is_forecast):
+    def leak(run):
+        run.workers = run.step * MIB
+
+    run = Run(limit=BASE + GIB)
+    run.source = source
+    assert (run.fit(8, 10, leak).finding.forecast is not None) is is_forecast

@@ -50,7 +50,9 @@ def assess(ledger: Ledger, progress: Progress, clues: Clues, tracker: Tracker) -
         cause = _with_pointer(cause, clues)
         cause = replace(cause, bound=find_bound(cause, now, progress))
         outlook = forecast(cause, ledger, progress, clues.transients)
-        ran_out_after = clues.running_out.get(cause.device, 0)
+        memory = ledger.last.reading.memory.get(cause.device)
+        counts = cause.counts_towards(memory.limit if memory else None)
+        ran_out_after = clues.running_out.get(cause.device, 0) if counts else 0
         verdict = Verdict(cause, now, progress, outlook, ledger.rules, ran_out_after)
         known = next((entry for entry in entries if entry.cause.is_same_as(cause)), None)
         if status := verdict.status:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from memguard.analysis.timeline import Growth
-from memguard.records import HOST, Phase, paths
+from memguard.records import HOST, Limit, Phase, paths
 from memguard.records.observations import (
     BatchPair,
     Card,
@@ -154,6 +154,10 @@ class Cause:
         """What it would add. Waste is taken to come back whole each time."""
         position = self.trend.window.position
         return (self.trend.rate or self.retained) * (position(now) - position(then))
+
+    def counts_towards(self, limit: Limit | None) -> bool:
+        """An rlimit counts no other process."""
+        return not (self.row is Row.WORKERS and limit and limit.source == "rlimit")
 
     def is_same_as(self, other: Cause) -> bool:
         if self.row is not other.row:

@@ -40,7 +40,7 @@ def _ends(
 ) -> Iterator[tuple[float, Limit]]:
     """For each limit that it counts towards, the windows until a step no longer fits."""
     device = cause.device if cause.device in now.memory else HOST
-    for gauge in (gauge for gauge in now.gauges if gauge.device == device):
+    for gauge in (g for g in now.gauges if g.device == device and cause.counts_towards(g.limit)):
         levels = [
             Point(cause.trend.window.position(o.at), then.limit.used, o.at)
             for o in recent
