@@ -1,6 +1,7 @@
 """Real programs run out of memory. With the advice applied, each finishes."""
 
 import re
+import signal
 import sys
 
 import pytest
@@ -264,6 +265,24 @@ def test_a_kill_is_a_death_only_near_the_limit(tmp_path, limit, cause):
     death = memguard.load_report(tmp_path / "memguard_logs").death
     assert (done.returncode, death and death.cause) == (-9, cause)
     assert ("pages holds" if cause else "no sign that memory ran out") in done.stderr
+
+
+@pytest.mark.parametrize("is_limited", [True, False])
+def test_a_crash_is_put_down_to_memory_only_as_a_doubt_under_an_rlimit(tmp_path, is_limited):
+    program = f"""
+    import time
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if {is_limited}:
+        leave_room(4096)
+    pages = b"x" * 2**26 + b"y"
+    time.sleep(2)
+    os.abort()
+    """
+    write_script(tmp_path, ROOM + program)
+    done = memguard_run(tmp_path, "train.py")
+    assert done.returncode == -signal.SIGABRT
+    assert memguard.load_report(tmp_path / "memguard_logs").death is None
+    assert ("when the rlimit refuses it memory" in done.stderr) == is_limited
 
 
 @pytest.mark.parametrize(
