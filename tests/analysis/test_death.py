@@ -70,6 +70,13 @@ def test_a_long_batch_is_told_from_a_dataset_that_was_there_all_along():
     )
 
 
+@pytest.mark.parametrize(("length", "cause"), [(4096, "batch"), (520, "step")])
+@pytest.mark.parametrize("steps", [0, 1])  # none is counted outside a fit
+def test_one_earlier_batch_is_enough_to_show_a_far_longer_one(steps, length, cause):
+    past = Past(steps=steps, batches=[BatchHistory("ids", (16, length), (16, 512), 1)])
+    assert die(activations(19.5), past=past, inputs=((16, length),)).cause == cause
+
+
 def test_a_long_batch_is_found_although_the_loader_is_one_ahead():
     drawn = [BatchHistory("ids", (16, 100), (16, 4096), 41), SAME._replace(latest=(16, 4096))]
     death = die(activations(19.5), past=Past(steps=40, batches=drawn), inputs=((16, 4096),))
@@ -105,6 +112,32 @@ def test_fragmentation_is_said_with_the_setting_that_is_not_on():
     death = die(activations(13.5), card=card, past=Past(steps=40, batches=[SAME]))
     assert "fragmented" in death.headline
     assert death.help[0].endswith("set CONF=expandable")
+
+
+def test_what_piled_up_comes_before_the_fragmentation_beside_it():
+    card = Card(idle=4 * GIB, split=4 * GIB, setting="CONF=expandable")
+    past = Past(steps=40, gained={CARD: 14 * GIB}, batches=[SAME])
+    death = die(activations(1.5), holder("outputs", 14, entries=99), card=card, past=past)
+    assert death.headline == "outputs holds 14.0 GiB, and the cache is fragmented"
+    assert ["CONF" in line for line in death.help[:2]] == [False, True]
+
+
+def test_a_small_step_in_a_shattered_cache_is_not_told_to_shrink():
+    card = Card(idle=19 * GIB, split=19 * GIB, setting="CONF=expandable")
+    (advice,) = die(activations(0.5), card=card).help
+    assert advice.endswith("set CONF=expandable")
+
+
+@pytest.mark.parametrize("source", ["rlimit", "cgroup"])
+def test_mapping_a_checkpoint_is_advised_only_where_the_limit_leaves_it_out(source):
+    gauge = Gauge(source, "cpu", Limit(source, 8 * GIB, 8 * GIB - MIB))
+    reading = Reading(0, {"cpu": Memory(8 * GIB, 8 * GIB)}, gauges=(gauge,))
+    read = Holding(("memo",), 3 * GIB, "cpu")
+    census = Census({read.route: read}, breakdown={"cpu": Breakdown(parameters=4 * GIB)})
+    scene = Scene(census=census, activity=Activity.LOADING)
+    death = death_of(Rows(Failure(Shortage.HOST, requested=16 * MIB), scene, reading, Past()))
+    assert ("mmap" in death.help[0]) == (source == "cgroup")
+    assert "assign=True" in death.help[1]
 
 
 @pytest.mark.parametrize(("free", "is_said"), [(600 * MIB, True), (40 * MIB, False)])

@@ -40,9 +40,12 @@ def of_a_kill(summary: Summary, samples: Sequence[Sample]) -> Death | None:
     rise = last.used - (limits[0] or last).used
     if last.headroom > max(LEEWAY * last.total, rise):
         return None
+    help_ = ["look for one large allocation: a long batch, a load, or a copy of the state"]
+    if summary.phase != Phase.OUTSIDE:
+        help_.append("if there is none, the step itself is too large: halve the batch size")
     return summary.if_killed or Death(
         DeathCause.STEP,
-        help=["look for one large allocation: a long batch, a load, or a copy of the state"],
+        help=help_,
         headline="memory rose to the limit between two readings",
         rank=summary.rank,
         phase=summary.phase,
@@ -58,7 +61,9 @@ def _room(death: Death) -> str:
     if (limit := death.limit) is None:
         return asked
     free = f"{format_bytes(limit.headroom)} free of {format_bytes(limit.total)} ({limit.source})"
-    return f"{asked}, with {free}" if asked else free
+    if (death.requested_bytes or 0) > limit.headroom:
+        return f"{asked}, with {free}"
+    return f"{asked}; after the error, {free}" if asked else free  # it freed that call's tensors
 
 
 def _tensor(tensor: Tensor) -> str:

@@ -29,9 +29,7 @@ def death_of(rows: Rows, phase: Phase = Phase.TRAIN, rank: int = 0) -> Death:
     if rows.failure.shortage is Shortage.WORKER:
         headline = f"a loader worker was killed; {headline}"
     if rows.is_fragmented:
-        pool = "heap" if rows.device == HOST else "cache"
-        headline = f"the {pool} is fragmented, and so {headline}"
-        help_.insert(0, _against_fragmentation(rows))
+        headline, help_ = _with_fragmentation(rows, cause, headline, help_)
     is_beside_a_step = cause in (DeathCause.KEPT, DeathCause.OTHERS) and not rows.growth
     margin = abs(gauge.limit.total - gauge.limit.used) if gauge else 0  # a kill may come beyond it
     if is_beside_a_step and rows.batch and explains(rows.step + rows.requested, margin + rows.step):
@@ -67,10 +65,21 @@ def _batch_in_words(rows: Rows) -> str:
     return words
 
 
-def _against_fragmentation(rows: Rows) -> str:
-    words = f"{size(rows.in_pieces)} is free, but only in pieces between other tensors"
-    setting = fragmentation.MALLOC_SETTING if rows.device == HOST else rows.card.setting
-    return f"{words}: set {setting}" if setting else words
+def _with_fragmentation(
+    rows: Rows, cause: DeathCause, headline: str, help_: list[str]
+) -> tuple[str, list[str]]:
+    is_host = rows.device == HOST
+    state = f"the {'heap' if is_host else 'cache'} is fragmented"
+    setting = fragmentation.MALLOC_SETTING if is_host else rows.card.setting
+    cure = f"{size(rows.in_pieces)} is free, but only in pieces between other tensors"
+    cure += f": set {setting}" if setting else ""
+    if cause is DeathCause.KEPT and explains(rows.growth, rows.in_pieces):
+        return f"{headline}, and {state}", [*help_, cure]  # the setting alone only buys time
+    if cause is not DeathCause.STEP:
+        return f"{state}, and {headline}", [cure, *help_]
+    # If many steps would fit into the pieces, smaller steps would leave as much in smaller ones.
+    is_beyond_the_step = setting and not explains(rows.step_needs, rows.in_pieces)
+    return f"{state}, and so {headline}", [cure] if is_beyond_the_step else [cure, *help_]
 
 
 def _model(rows: Rows) -> Iterator[str]:
@@ -228,8 +237,7 @@ def _copy(rows: Rows) -> Iterator[str]:
         yield f"write it to disk in place of copying it, as with torch.save(state, path){host}"
     elif activity is Activity.LOADING:
         yield "there is no room for what is being loaded"
-        where = 'map_location="cpu"' if elsewhere else "mmap=True"
-        yield f'read it in pieces, or use torch.load(path, {where}) or np.load(mmap_mode="r")'
+        yield from _for_loading(rows)
     elif activity is Activity.SAVING:
         yield "there is no room for the copy that saving makes"
         yield "write straight to a file, not to a buffer, and save large parts one at a time"
@@ -239,6 +247,21 @@ def _copy(rows: Rows) -> Iterator[str]:
     for root, held in _by_variable(copies)[:TRUST]:
         if held >= LEEWAY * rows.tensors.parameters:
             yield f"del {root} once it has been used, to free {size(held)}; or keep it on disk"
+
+
+def _for_loading(rows: Rows) -> Iterator[str]:
+    weights = rows.tensors.parameters
+    if rows.device != HOST:
+        yield 'read it in pieces, or onto the host, as with torch.load(path, map_location="cpu")'
+    elif rows.gauge and rows.gauge.limit.source == "rlimit":  # it counts what torch.load maps
+        yield "read it in pieces, or in a smaller type"
+    else:
+        yield 'read it in pieces, or use torch.load(path, mmap=True) or np.load(mmap_mode="r")'
+    if explains(weights, room_for_the_model(rows)):
+        yield (
+            f"if it is to replace the model's {size(weights)} of weights, hold them once: in "
+            'torch, build under torch.device("meta"), and load_state_dict(state, assign=True)'
+        )
 
 
 def _by_variable(parts: list[Part]) -> list[tuple[str, int]]:

@@ -98,8 +98,9 @@ def _what_is_largest(rows: Rows) -> DeathCause:
     is_extending = any(rows.is_being_extended(holding) for holding, _ in rows.kept)
     is_the_steps = rows.scene.activity is not Activity.UPDATE and not is_extending
     in_native_code = max(0, rows.hidden - rows.growth)  # as TensorFlow's tape keeps
+    the_step = DeathCause.BATCH if excess_of_the_batch(rows) > 1 / 2 else DeathCause.STEP
     sizes = {
-        DeathCause.STEP: rows.step + (rows.wanted + in_native_code) * is_the_steps,
+        the_step: rows.step + (rows.wanted + in_native_code) * is_the_steps,
         DeathCause.KEPT: max(rows.growth, size_of(rows.kept)),
         DeathCause.COPY: size_of(rows.copies),
         DeathCause.OTHERS: rows.others,
