@@ -4,6 +4,7 @@ import itertools
 import resource
 import sys
 import threading
+import time
 
 import psutil
 import torch
@@ -191,6 +192,19 @@ def out_of_memory():
             most = psutil.Process().memory_info().data + 300 * 2**20
             resource.setrlimit(resource.RLIMIT_DATA, (most, resource.RLIM_INFINITY))
         hoard.append(torch.ones(2**21))
+
+
+def validates_in_one_batch():
+    net, optimizer = trainee()
+    for _ in range(5):
+        net.train()
+        for x in loader():
+            step(net, optimizer, x)
+        net.eval()
+        for _ in loader(1):
+            activations = torch.ones(2**25)
+            time.sleep(0.05)
+            del activations
 
 
 def watched():

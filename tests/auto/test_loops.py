@@ -124,6 +124,13 @@ def test_a_search_over_ever_larger_models_keeps_none_of_them():
     assert "in 9 epochs over 9 fits" in str(report)
 
 
+def test_a_validations_only_batch_is_no_spike():
+    follow("validates_in_one_batch")
+    report = memguard.load_report("run")
+    assert report.findings == []
+    assert max(report.peaks, key=lambda peak: peak.bytes).phase == "validation"
+
+
 def test_a_death_in_an_unmarked_validation_is_put_there():
     follow("dies_in_validation")
     assert memguard.load_report("run").death.phase == "validation"

@@ -47,6 +47,7 @@ class Follower(torch_hooks.Listener):
         self._drawn: _Pass | None = None  # the last with gradients on, since the last step
         self._held_out: dict[int, weakref.ref[Any]] = {}  # loaders whose whole pass saw no step
         self._is_new_epoch = self._is_validating = self._trains_in_train_mode = False
+        self._has_a_batch = False  # of validation, which is over when the next is asked for
         self._evaluations = self._evaluated_at = 0
         self._has_gradients = sys.modules["torch"].is_grad_enabled
 
@@ -101,7 +102,9 @@ class Follower(torch_hooks.Listener):
         if not this.has_fed and (not has_gradients or self._is_held_out(this, marks)):
             self._begin_validation(marks)
             marks.charge_to(Phase.VALIDATION)
-            marks.step(is_inferred=True)
+            if self._has_a_batch:
+                marks.step(is_inferred=True)
+            self._has_a_batch = True
             return
         feeder = self._feeder
         is_next_pass = feeder and feeder is not this and this.is_over(feeder.loader)
@@ -116,7 +119,7 @@ class Follower(torch_hooks.Listener):
         this = self._passes.get(iterator) if _is_plain_key(iterator) else None
         if this is None:
             return
-        this.is_exhausted = True
+        this.is_exhausted, self._has_a_batch = True, False
         if this.opened_at == self.steps and not this.has_fed:
             alive = {key: each for key, each in self._held_out.items() if each() is not None}
             self._held_out = alive | {id(this.loader()): this.loader}
@@ -163,7 +166,7 @@ class Follower(torch_hooks.Listener):
 
     def _begin_validation(self, marks: LoopAdapter) -> None:
         if not self._is_validating:
-            self._is_validating = True
+            self._is_validating, self._has_a_batch = True, False
             marks.begin_phase(Phase.VALIDATION)
 
     def _end_validation(self, marks: LoopAdapter) -> None:
