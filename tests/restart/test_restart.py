@@ -76,7 +76,10 @@ def test_lightning_ends_with_the_same_weights_early_stop_and_best_checkpoint(job
     report = memguard.load_report("run")
     kinds = [finding.kind for finding in report.findings]
     assert (kinds, report.outcome) == (["native-growth"], "finished")
-    assert re.match(r"memguard: \d leaks? confirmed in \d+ epochs, with \d restart", str(report))
+    said = re.match(r"memguard: \d leaks? confirmed in (\d+) epochs?, with \d restart", str(report))
+    if (planned := job.get("trainer", {}).get("max_epochs", -1)) > 0:
+        assert int(said[1]) == planned  # one that a restart cut in two counts once
+    assert said
 
 
 @pytest.mark.slow

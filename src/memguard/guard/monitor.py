@@ -223,7 +223,7 @@ class Monitor:
             self._skip_to(Phase.TRAIN)
 
     def retract_epoch(self) -> None:
-        """The one that has just begun will not be run."""
+        """The one that has begun will not be run, or will be finished by another process."""
         self.position.in_epoch = False
 
     def begin_validation(self, batches: int | None = None) -> None:

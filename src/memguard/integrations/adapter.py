@@ -199,6 +199,8 @@ class Adapter(Configured):
             self._decline(controls, "the save failed")
             return
         if monitor:
+            if not between_epochs:
+                monitor.retract_epoch()
             monitor.end_fit(Outcome.RESTARTED)
         self._before_exit()
         _on_any_rank(controls, False)  # a launcher kills all ranks once the first has gone
