@@ -289,6 +289,13 @@ def test_a_folder_that_takes_no_file_ends_in_a_stop_and_no_error():
     assert "saving for a restart failed" in done.stderr
 
 
+def test_a_launch_that_only_resumes_closes_with_the_whole_run():
+    plain.write(each_epoch='epoch == 6 and "KILLED" in os.environ and os.kill(os.getpid(), 9)')
+    assert "the run is unfinished" in plain.launch(KILLED="1", MEMGUARD_RUN_DIR="run").stderr
+    done = plain.resumed(plain.launch(MEMGUARD_RUN_DIR="run"))
+    assert "in 8 epochs, with 2 restarts" in done.stderr
+
+
 def test_a_run_that_was_killed_and_resumed_has_one_report_and_each_row_once():
     plain.write(
         'log = open("log", "a")',
