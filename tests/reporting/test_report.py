@@ -112,3 +112,20 @@ def test_a_death_counts_only_if_no_later_process_took_the_run_up():
     before, after = (Report.merge([dying(at), resumed]) for at in (40, 60))
     assert (before.outcome, before.death) == ("finished", None)
     assert (after.outcome, after.death.cause) == ("out of memory", "kept")
+
+
+@pytest.mark.parametrize("outcome", [Outcome.RESTARTED, Outcome.STOPPED])
+def test_a_restart_overtakes_the_forecast(outcome):
+    (leak,) = Report.merge([summary(finding(forecast=FORECAST), outcome=outcome)]).findings
+    assert (leak.forecast is None) == (outcome == Outcome.RESTARTED)
+
+
+@pytest.mark.parametrize(
+    ("rank", "mebibytes", "status"),
+    [(0, 20, "settled"), (0, 40, "suspected"), (1, 20, "suspected")],
+)
+def test_a_short_last_process_does_not_reopen_what_settled_before(rank, mebibytes, status):
+    before = summary(finding(status=Status.SETTLED), outcome=Outcome.RESTARTED)
+    doubt = finding(status=Status.SUSPECTED, retained_bytes=mebibytes * MIB)
+    (note,) = Report.merge([before, summary(doubt, rank=rank, resumed_at=9)]).notes
+    assert note.status == status

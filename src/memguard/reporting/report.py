@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from memguard.records import (
     Outcome,
     Peak,
     Sample,
+    Status,
     Summary,
     Worker,
 )
@@ -194,12 +196,25 @@ def _merge_findings(summaries: Sequence[Summary]) -> list[Finding]:
         for finding in summary.findings:
             cause = finding.kind, finding.holder or finding.phase, wording.kind_of(finding.device)
             seen[cause] += 1
-            causes.setdefault((cause, seen[cause]), []).append(replace(finding, rank=summary.rank))
-    merged = [
-        replace(min(alike, key=wording.gravity), ranks=tuple(sorted({each.rank for each in alike})))
-        for alike in causes.values()
-    ]
-    return sorted(merged, key=wording.gravity)
+            # A forecast was for one process, and a restart has overtaken it.
+            forecast = None if summary.outcome == Outcome.RESTARTED else finding.forecast
+            own = replace(finding, rank=summary.rank, forecast=forecast)
+            causes.setdefault((cause, seen[cause]), []).append(own)
+    return sorted(map(_gravest, causes.values()), key=wording.gravity)
+
+
+def _gravest(alike: Sequence[Finding]) -> Finding:
+    """What one process of a rank only suspects, another may have watched to its end."""
+    settled = [each for each in alike if each.status == Status.SETTLED]
+
+    def is_answered(doubt: Finding) -> bool:
+        return doubt.status == Status.SUSPECTED and any(
+            each.rank == doubt.rank and each.retained_bytes >= doubt.retained_bytes
+            for each in settled
+        )
+
+    gravest = min(filterfalse(is_answered, alike), key=wording.gravity)
+    return replace(gravest, ranks=tuple(sorted({each.rank for each in alike})))
 
 
 def _merge_remarks(summaries: Sequence[Summary]) -> list[str]:
