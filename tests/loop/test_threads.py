@@ -51,7 +51,7 @@ def test_what_backward_frees_is_not_read_while_any_thread_is_in_it(in_backward):
 
     assert census.breakdown["cpu"].gradients == 0
     assert not census.holdings["held",].sized
-    assert "another thread may be running autograd" in census.skipped[0]
+    assert "autograd may have been running" in census.skipped[0]
 
 
 @pytest.mark.recent_torch

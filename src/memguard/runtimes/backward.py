@@ -20,8 +20,8 @@ from typing import Any
 from memguard.interpreter import turns
 
 SKIPPED = (
-    "another thread may be running autograd, so gradients and what graphs have saved were not "
-    "read: a kept graph is sized from the counters"
+    "autograd may have been running during a search, so gradients and what graphs have saved were "
+    "not read: a kept graph is sized from the counters"
 )
 
 _DANGERS = frozenset(("run_backward", "grad"))  # names in the code of a running function

@@ -56,5 +56,5 @@ def remedy(cause: Cause) -> str:
     where = "no Python object that was searched" if cause.searched else "no variable of yours"
     return (
         f"{where} holds it. If it is a library's cache, look for the call that clears or limits "
-        'it; on_limit="restart" carries a run past the limit in any case'
+        'it; failing that, on_limit="restart" can carry a run past the limit'
     )
