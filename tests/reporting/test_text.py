@@ -179,3 +179,8 @@ def test_a_stopped_run_closes_with_its_leaks_checkpoint_and_log():
         "  note    saved last.ckpt",
         "  log     logs",
     ]
+
+
+def test_a_forecast_that_is_far_sooner_than_the_rate_gives_its_own_pace():
+    limit = row(format_finding(finding(forecast=replace(FORECAST, left=384))), "limit")
+    assert limit.endswith("; all under this limit lately grew 40.0 MiB per epoch")

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
 
+from memguard.analysis.thresholds import STANDS_OUT
 from memguard.records import (
     HOST,
     Death,
@@ -170,7 +171,8 @@ def details(finding: Finding) -> list[Row]:
     if finding.bound:
         rows.append(("bound", short_path(finding.bound)))
     if finding.forecast and finding.status in (Status.CONFIRMED, Status.SUSPECTED):
-        rows.append(("limit", _limit(finding.forecast, finding.growth_per)))
+        when_full = _limit(finding.forecast, finding.growth_per)
+        rows.append(("limit", when_full + _faster_pace(finding, finding.forecast)))
     if finding.help and finding.status not in (Status.SETTLED, Status.BOUNDED):
         rows.append(("help", finding.help))
     rows += [("fix", _fix(result)) for result in finding.fixes]
@@ -218,6 +220,16 @@ def _limit(forecast: Forecast, unit: str) -> str:
     order = f" (before the run ends{end})" if forecast.before_end else ""
     clock += ", if the run lasts that long" * (forecast.before_end is None)
     return f"{limit} is reached {progress}{order}, {clock}"
+
+
+def _faster_pace(finding: Finding, forecast: Forecast) -> str:
+    """A forecast goes by all that has lately risen under the limit, which may be far more."""
+    pace = forecast.limit.headroom / forecast.left if forecast.left > 0 else 0
+    if pace < STANDS_OUT * finding.growth_bytes or not pace:
+        return ""
+    return (
+        f"; all under this limit lately grew {format_bytes(round(pace))} per {finding.growth_per}"
+    )
 
 
 def _roughly(number: float) -> str:
