@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from memguard.records import Phase
-from memguard.records.observations import Release, Restraint, Usage
-from memguard.records.units import MIB
+from memguard.analysis.evidence import Bound
+from memguard.analysis.findings import finding_of
+from memguard.records import Forecast, Limit, Phase
+from memguard.records.observations import Holding, Release, Restraint, Usage
+from memguard.records.units import KIB, MIB
 from tests.guard.simulated import Run
 from tests.simulated import BASE, OUTPUTS
 
@@ -103,3 +105,30 @@ def test_a_buffer_that_has_just_filled_is_not_said_to_grow():
     run = Run(usage=source(Release.CAPS, entries=800)).fit(8, 100, keep)
     assert (run.finding.status, run.finding.growth_bytes) == ("bounded", 0)
     assert "grows" not in run.closing_line
+
+
+@pytest.mark.parametrize("is_cut", [True, False])
+def test_a_graph_that_a_walk_charges_to_another_name_was_not_emptied(is_cut):
+    state, output = ("state", "[*]"), ("output",)
+
+    def step(run):
+        size = (run.step + 1) * MIB
+        graph = Holding(state, size, tensors=1, graph_size=size, units=10 * (run.step + 1))
+        run.holdings = {state: graph}
+        if run.step >= 150:
+            units = 10 if is_cut else graph.units
+            run.holdings[state] = replace(graph, size=KIB, graph_size=KIB, units=units)
+            run.holdings |= {} if is_cut else {output: replace(graph, route=output)}
+
+    entries = Run().fit(1, 300, step).history.tracker.entries
+    (entry,) = (each for each in entries if state in each.cause.routes)
+    assert entry.status == ("bounded" if is_cut else "suspected")
+
+
+@pytest.mark.parametrize(("room", "is_said"), [(100 * MIB, True), (9000 * MIB, False)])
+def test_the_limit_is_said_to_come_first_only_if_it_does(room, is_said):
+    (entry,) = Run().fit(1, 100, keep).history.tracker.entries
+    cause = replace(entry.cause, bound=Bound("its gains are dying away", 500 * MIB))
+    forecast = Forecast(Limit("cgroup", BASE + room, BASE), 10, 10, 0)
+    finding = finding_of(replace(entry, cause=cause, forecast=forecast))
+    assert ("the limit comes first" in finding.bound) == is_said

@@ -25,8 +25,9 @@ def finding_of(entry: Entry, rank: int = 0, fix_hints: tuple[str, ...] = ()) -> 
         bound = cause.bound.words
         if size is not None and size < math.inf:
             bound += f", about {format_bytes(size)}"
-            if entry.status is not Status.BOUNDED:  # it lies beyond the limit, or has been passed
-                bound = f"{bound}, but the limit comes first" if cause.to_come else ""
+            if entry.status is not Status.BOUNDED:  # it lies beyond the limit, or is not believed
+                is_beyond = forecast is not None and cause.to_come > forecast.limit.headroom
+                bound = f"{bound}, but the limit comes first" if is_beyond else ""
     return Finding(
         kind=kind.KIND,
         status=entry.status,

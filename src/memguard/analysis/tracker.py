@@ -142,7 +142,8 @@ class Tracker:
             if trend.is_comparable_at(now):
                 del self._entries[entry.serial]
         elif not explains(sum(h.size for h in _held(cause, last)), cause.total("size")):
-            self._note_emptied(entry, now)
+            if not _has_only_lost_its_size(cause, last):
+                self._note_emptied(entry, now)
         elif has_settled:
             self._put(replace(entry, status=Status.SETTLED))
         elif Mark.FIT in now.marks and cause.bound and cause.bound.within_pass:
@@ -195,6 +196,12 @@ def _awaits_evidence(entry: Entry, now: Moment) -> bool:
     if bound := entry.cause.bound:
         return entry.is_open and bound.within_pass
     return entry.status is Status.SUSPECTED and not entry.ignored
+
+
+def _has_only_lost_its_size(cause: Cause, last: Observation) -> bool:
+    """A graph is charged to the first variable that leads to it, and is unread during backward."""
+    units = sum(holding.units for holding in _held(cause, last))
+    return cause.has_graph and units >= cause.total("units") > 0
 
 
 def _held(cause: Cause, last: Observation) -> Group:
