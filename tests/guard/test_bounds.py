@@ -132,3 +132,14 @@ def test_the_limit_is_said_to_come_first_only_if_it_does(room, is_said):
     forecast = Forecast(Limit("cgroup", BASE + room, BASE), 10, 10, 0)
     finding = finding_of(replace(entry, cause=cause, forecast=forecast))
     assert ("the limit comes first" in finding.bound) == is_said
+
+
+def test_lists_that_filled_in_step_stay_settled_together():
+    def step(run):
+        run.native += 5 * MIB  # which brings walks after they are full
+        for key in ("['moves']", "['changes']") if run.step < 10 else ():
+            run.add(5 * MIB, ("optimizer", ".state", key), entries=20)
+
+    run = Run().fit(1, 60, step, endless=True, sized=False, seconds=1)
+    named = [entry for entry in run.history.tracker.entries if entry.cause.holder]
+    assert [entry.status for entry in named] == ["settled"]

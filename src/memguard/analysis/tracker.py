@@ -41,10 +41,12 @@ class Tracker:
     ) -> None:
         untold, early = dict(self._entries), False
         for verdict in verdicts:
-            same = (e for e in untold.values() if e.cause.is_same_as(verdict.cause))
+            # Holders that gained in step come apart once they stop, and each is still that entry.
+            free = (e for e in self.entries if e.serial in untold or e.status is Status.SETTLED)
+            same = (e for e in free if e.cause.is_same_as(verdict.cause))
             entry = max(same, key=lambda each: each.is_leak, default=None)
             if status := verdict.status:
-                entry = untold.pop(entry.serial) if entry else Entry(verdict.cause)
+                entry = untold.pop(entry.serial, entry) if entry else Entry(verdict.cause)
                 self._put(self._grown(entry, verdict, status, last))
             trend = verdict.cause.trend
             is_fresh = last.at.boundaries - trend.end.boundaries < self._rules.patience
