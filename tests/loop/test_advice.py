@@ -85,6 +85,14 @@ def test_an_optimizer_is_told_to_forget_only_the_replaced_parameters(rows):
     assert "state.pop(old" in finding.help
 
 
+def test_an_optimizers_history_is_not_to_be_cleared():
+    net = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(net.parameters())
+    history = optimizer.state[net.weight].setdefault("history", [])
+    finding = finding_of(net, lambda: history.append(torch.ones(MIB)), optimizer)
+    assert "do not clear them" in finding.help
+
+
 def test_another_dict_called_state_may_be_cleared():
     net = torch.nn.Linear(1, 1)
     net.state = collections.defaultdict(list, optimizer=torch.optim.SGD(net.parameters()))

@@ -113,6 +113,8 @@ def holder_remedy(cause: Cause, when: str) -> str:
             "the optimizer keeps the state of each parameter that it has ever updated: as you "
             "replace one, call the optimizer's state.pop(old, None), or change the old one in place"
         )
+    if "torch.Optimizer" in cause.usage.classes and all(".state" in r[:-1] for r in cause.routes):
+        return "the optimizer may need these, so do not clear them: bound how many it keeps"
     if passes_through(cause, "Gcf"):
         return "call plt.close(figure) once each figure is saved or logged"
     if any(route[-1].endswith("_hooks") for route in cause.routes):  # and not what one keeps
