@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 
 import memguard
+from memguard.guard import budget
 from memguard.keras import MemGuard
 from tests.findings import line_of
 from tests.limits import limit_above_now
@@ -213,6 +214,7 @@ def asynchronous_dispatch():
 
 
 def attempt(function):
+    budget.OF_THIS_PROCESS.reset()  # each stands for a process of its own
     try:
         return {"result": function()}
     except Exception:
