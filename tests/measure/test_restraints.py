@@ -104,6 +104,9 @@ def test_what_may_evict_has_no_number(usage, line):
         ("self.kept.append(self.pool.pop())", True),
         ("chosen = [self.pool[i] for i in x]\nself.kept.extend(chosen)", True),
         ("self.kept.append(self(x)[:1])", False),
+        (STORE + "self.kept = self.kept[-self.most :]", False),
+        (STORE + "self.kept = [each for each in self.kept if each.any()]", False),
+        ("self.kept = self.pool[: self.most]", True),
         (STORE, False),
     ],
 )

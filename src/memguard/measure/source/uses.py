@@ -89,8 +89,9 @@ def _acts(node: ast.AST, scope: Scope, names: Names, is_discarded: bool) -> _Fou
     elif not is_constructor(scope):
         for place, value in assignments(node):
             yield from _assignment_acts(place, value, scope, names)
-            if _is_selection(value, scope, names):
-                yield place.value if isinstance(place, ast.Subscript) else place, Act.SELECTS, None
+            holder = place.value if isinstance(place, ast.Subscript) else place
+            if _is_selection(value, scope, names) and not _is_part_of(holder, value):
+                yield holder, Act.SELECTS, None
 
 
 def _call_acts(call: ast.Call, is_discarded: bool) -> _Found:
@@ -150,6 +151,13 @@ def _is_selection(value: ast.expr, scope: Scope, names: Names, depth: int = 2) -
     if isinstance(value, ast.Call):
         return last_name(value) in _TAKING
     return isinstance(value, ast.Subscript) and not isinstance(value.value, ast.Call)
+
+
+def _is_part_of(holder: ast.expr, value: ast.expr) -> bool:
+    """``holder[-k:]`` or ``[x for x in holder if ...]``, which bring nothing old into it."""
+    if isinstance(value, ast.ListComp) and isinstance(value.elt, ast.Name):
+        return ast.unparse(value.generators[0].iter) == ast.unparse(holder)
+    return isinstance(value, ast.Subscript) and ast.unparse(value.value) == ast.unparse(holder)
 
 
 def _measured(node: ast.expr) -> ast.expr | None:
