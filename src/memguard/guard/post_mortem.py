@@ -29,7 +29,7 @@ _PART = "explaining the lack of memory"
 _KILL = Failure(Shortage.HOST)
 
 _in_doubt: list[Death] = []  # their errors may yet be caught
-_explained: list[int] = []  # the id of the latest error, which may pass through several guards
+_explained: list[object] = []  # the latest error's mark, which may pass through several guards
 _last_look = [math.inf, 0.0]  # ahead of a kill, by anyone in this process: the room, and the time
 
 
@@ -54,7 +54,7 @@ class PostMortem:
                 history.death = self._death(failure, scene, reading)
                 if is_unexplained(error):
                     (_in_doubt.append if is_in_doubt else _tell)(history.death)
-        _explained[:] = [id(link)]
+        _explained[:] = [_mark_of(link)]
         return scene
 
     def foresee(self, reading: Reading) -> Death | None:
@@ -101,7 +101,15 @@ class PostMortem:
 
 def is_unexplained(error: BaseException | None) -> bool:
     found = failure_of(error)
-    return found is not None and id(found[1]) not in _explained
+    return found is not None and _mark_of(found[1]) not in _explained
+
+
+def _mark_of(error: BaseException) -> object:
+    """To keep the error would keep its frames, and a later one may well get its address."""
+    origin = error.__traceback__
+    while origin and origin.tb_next:
+        origin = origin.tb_next
+    return id(error), origin and (origin.tb_frame.f_code, origin.tb_lasti)
 
 
 def withdraw_deaths() -> None:
