@@ -54,3 +54,16 @@ def test_every_required_library_is_protected():
     for requirement in (each for each in required if ";" not in each):
         name = re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
         assert name not in modules or modules[name] & DEPENDENCIES, name
+
+
+def test_compiling_memguard_is_owed_only_while_its_bytecode_is_not_cached(tmp_path):
+    program = """
+    import memguard
+    with memguard.watch({}, log_dir=None, overhead=1e-6):
+        from memguard.guard.budget import OF_THIS_PROCESS
+        print(OF_THIS_PROCESS.owed > 0)
+    """
+    write_script(tmp_path, program)
+    cache = {"PYTHONPYCACHEPREFIX": str(tmp_path / "cache"), "PYTHONDONTWRITEBYTECODE": ""}
+    owes = [run(tmp_path, sys.executable, "train.py", **cache).stdout.strip() for _ in range(2)]
+    assert owes == ["True", "False"]

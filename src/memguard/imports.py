@@ -14,12 +14,13 @@ import builtins
 import os
 import sys
 from importlib.machinery import SOURCE_SUFFIXES, FileFinder, PathFinder, SourceFileLoader
+from time import thread_time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
     from importlib.machinery import ModuleSpec
-    from types import ModuleType
+    from types import CodeType, ModuleType
     from typing import Any
 
 # With theirs. Not the frameworks, of which memguard must get the copy that the program has.
@@ -42,7 +43,21 @@ def protect(package_path: Iterable[str]) -> None:
             sys.path_importer_cache[folder] = FileFinder(folder, (_Loader, SOURCE_SUFFIXES))
 
 
+def take_compiling_seconds() -> float:
+    """What compiling this package has cost since the last call. Nothing, with cached bytecode."""
+    seconds, _Loader.compiling_seconds = _Loader.compiling_seconds, 0.0
+    return seconds
+
+
 class _Loader(SourceFileLoader):
+    compiling_seconds = 0.0
+
+    def source_to_code(self, *args: Any, **kwargs: Any) -> CodeType:  # type: ignore[override]
+        started = thread_time()
+        code = super().source_to_code(*args, **kwargs)
+        _Loader.compiling_seconds += thread_time() - started
+        return code
+
     def exec_module(self, module: ModuleType) -> None:
         protect(vars(module).get("__path__", ()))
         if _hidden():  # for the import statements inside its functions

@@ -46,6 +46,16 @@ def test_a_task_runs_freely_on_what_is_saved_up_and_then_rests_in_proportion_to_
     assert budget.allows("search")
 
 
+def test_a_debt_leaves_the_opening_whole_and_is_paid_before_more_is_saved():
+    clock = Process()
+    budget = Budget(0.01, Bucket(), lambda: clock.seconds, lambda: clock.seconds)
+    budget.owe(0.4)
+    assert budget.has_plenty
+    budget.spend(thresholds.OPENING_SECONDS)
+    for clock.seconds, is_refilled in ((80, False), (129, False), (131, True)):
+        assert budget.has_plenty == is_refilled
+
+
 def test_a_task_inside_another_is_paid_for_once():
     clock = Process()
     budget = Budget(0.01, Bucket(), lambda: clock.seconds, lambda: clock.seconds)

@@ -24,9 +24,10 @@ class Bucket:
 
     seconds: float = OPENING_SECONDS
     filled_at: float | None = None
+    owed: float = 0  # paid from what is yet to be saved, so that no short run goes without
 
     def reset(self) -> None:
-        self.seconds, self.filled_at = OPENING_SECONDS, None
+        self.seconds, self.filled_at, self.owed = OPENING_SECONDS, None, 0
 
 
 OF_THIS_PROCESS = Bucket()
@@ -70,6 +71,9 @@ class Budget:
         self.seconds += seconds
         self._bucket.seconds -= seconds
 
+    def owe(self, seconds: float) -> None:
+        self._bucket.owed += seconds
+
     @contextmanager
     def doing(self, task: object) -> Iterator[None]:
         """A task inside another pays for itself."""
@@ -85,7 +89,9 @@ class Budget:
     def _saved(self, now: float) -> float:
         bucket = self._bucket
         waited = 0 if bucket.filled_at is None else now - bucket.filled_at
-        saved = bucket.seconds + SHARE_SAVED * self._overhead * waited
+        earned = SHARE_SAVED * self._overhead * waited
+        saved = bucket.seconds + max(0, earned - bucket.owed)
+        bucket.owed = max(0, bucket.owed - earned)
         # The hooks run up no debt, which in a long run of quick steps would use up the credit.
         saved -= min(HOOK_SECONDS * self.unpaid_batches, max(0, saved))
         bucket.seconds, bucket.filled_at, self.unpaid_batches = min(OPENING_SECONDS, saved), now, 0

@@ -23,6 +23,7 @@ from memguard.guard.probes.base import Probe
 from memguard.guard.probes.limits import Limits
 from memguard.guard.readings import Readings
 from memguard.guard.routes import Routes
+from memguard.imports import take_compiling_seconds
 from memguard.measure import batches
 from memguard.measure.counters import reserve
 from memguard.measure.counters.reader import Counters
@@ -69,7 +70,7 @@ class History:
         self.rank, self.ranks = fit.rank, fit.ranks
         self.rules = Rules(config.patience, config.min_growth, config.ignore)
         self.faults = Faults()
-        self.budget = budget or Budget(config.overhead)
+        self.budget = budget or _budget_of_this_process(config.overhead)
         limit = None if config.memory_limit == "auto" else config.memory_limit
         self.readings = Readings(counters or Counters(limit))
         self.timeline = Timeline(config.patience)
@@ -228,3 +229,9 @@ class History:
         eventful = is_open or bool(self.gains) or bool(self.death or self.if_killed)
         with self.faults.contain("writing the log"):
             self.run_log.flush(self.summary, self.readings.latest, eventful=eventful)
+
+
+def _budget_of_this_process(overhead: float) -> Budget:
+    budget = Budget(overhead)
+    budget.owe(take_compiling_seconds())
+    return budget
