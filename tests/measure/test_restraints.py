@@ -106,6 +106,7 @@ def test_what_may_evict_has_no_number(usage, line):
         ("self.kept.append(self(x)[:1])", False),
         (STORE + "self.kept = self.kept[-self.most :]", False),
         (STORE + "self.kept = [each for each in self.kept if each.any()]", False),
+        (STORE + "tail = self.kept[-self.most :]\nself.kept = tail", False),
         ("self.kept = self.pool[: self.most]", True),
         (STORE, False),
     ],

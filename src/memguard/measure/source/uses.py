@@ -65,9 +65,9 @@ _Found = Iterator[tuple[ast.expr, Act, ast.expr | None]]
 def _acts(node: ast.AST, scope: Scope, names: Names, is_discarded: bool) -> _Found:
     if isinstance(node, ast.Call):
         yield from _call_acts(node, is_discarded)
-        is_adding = last_name(node) in _ADDING_METHODS and isinstance(node.func, ast.Attribute)
-        if is_adding and node.args and _is_selection(node.args[-1], scope, names):
-            yield node.func.value, Act.SELECTS, None  # type: ignore[attr-defined]
+        holder = getattr(node.func, "value", None) if last_name(node) in _ADDING_METHODS else None
+        if holder and node.args and _is_selection(holder, node.args[-1], scope, names):
+            yield holder, Act.SELECTS, None
     elif isinstance(node, ast.Delete):
         for target in node.targets:
             if isinstance(target, ast.Subscript):
@@ -89,9 +89,6 @@ def _acts(node: ast.AST, scope: Scope, names: Names, is_discarded: bool) -> _Fou
     elif not is_constructor(scope):
         for place, value in assignments(node):
             yield from _assignment_acts(place, value, scope, names)
-            holder = place.value if isinstance(place, ast.Subscript) else place
-            if _is_selection(value, scope, names) and not _is_part_of(holder, value):
-                yield holder, Act.SELECTS, None
 
 
 def _call_acts(call: ast.Call, is_discarded: bool) -> _Found:
@@ -108,20 +105,22 @@ def _call_acts(call: ast.Call, is_discarded: bool) -> _Found:
 
 
 def _assignment_acts(place: ast.expr, value: ast.expr, scope: Scope, names: Names) -> _Found:
+    holder = place.value if isinstance(place, ast.Subscript) else place
     if isinstance(place, ast.Subscript) and not isinstance(place.slice, ast.Slice):
         keys = [place.slice, *names.values_of(place.slice, scope)]
         modulus = next((key.right for key in keys if _is_modulo(key)), None)  # type: ignore[attr-defined]
         if modulus is not None:
-            yield place.value, Act.KEEPS, modulus
+            yield holder, Act.KEEPS, modulus
         elif any(_is_own_index(key, scope) for key in keys):
-            yield place.value, Act.INDEXES, None
+            yield holder, Act.INDEXES, None
         elif isinstance(place.slice, ast.Constant):
             yield from _rebinding_acts(place, value)
         elif not isinstance(place.slice, ast.UnaryOp):
-            yield place.value, Act.OVERWRITES, None
+            yield holder, Act.OVERWRITES, None
     else:
-        whole = place.value if isinstance(place, ast.Subscript) else place
-        yield from _rebinding_acts(whole, value)
+        yield from _rebinding_acts(holder, value)
+    if _is_selection(holder, value, scope, names):
+        yield holder, Act.SELECTS, None
 
 
 def _rebinding_acts(place: ast.expr, value: ast.expr) -> _Found:
@@ -139,25 +138,25 @@ def _removal(is_of_all: bool) -> Act:
     return Act.REMOVES if is_of_all else Act.EVICTS
 
 
-def _is_selection(value: ast.expr, scope: Scope, names: Names, depth: int = 2) -> bool:
-    """``pool.pop()``, ``pool[:k]`` or ``[pool[i] for i in chosen]``, also through a variable."""
+def _is_selection(
+    holder: ast.expr, value: ast.expr, scope: Scope, names: Names, depth: int = 2
+) -> bool:
+    """``pool.pop()``, ``pool[:k]`` or ``[pool[i] for i in chosen]``, also through a variable.
+
+    A part of the holder itself brings nothing old into it.
+    """
     if isinstance(value, ast.ListComp | ast.GeneratorExp):
-        return isinstance(value.elt, ast.Name) or _is_selection(value.elt, scope, names, depth)
+        if isinstance(value.elt, ast.Name):
+            return ast.unparse(value.generators[0].iter) != ast.unparse(holder)
+        return _is_selection(holder, value.elt, scope, names, depth)
     if isinstance(value, ast.BinOp) and isinstance(value.op, ast.Add):
-        return _is_selection(value.right, scope, names, depth)
+        return _is_selection(holder, value.right, scope, names, depth)
     if isinstance(value, ast.Name) and depth:
         values = names.values_of(value, scope)
-        return any(_is_selection(each, scope, names, depth - 1) for each in values)
-    if isinstance(value, ast.Call):
-        return last_name(value) in _TAKING
-    return isinstance(value, ast.Subscript) and not isinstance(value.value, ast.Call)
-
-
-def _is_part_of(holder: ast.expr, value: ast.expr) -> bool:
-    """``holder[-k:]`` or ``[x for x in holder if ...]``, which bring nothing old into it."""
-    if isinstance(value, ast.ListComp) and isinstance(value.elt, ast.Name):
-        return ast.unparse(value.generators[0].iter) == ast.unparse(holder)
-    return isinstance(value, ast.Subscript) and ast.unparse(value.value) == ast.unparse(holder)
+        return any(_is_selection(holder, each, scope, names, depth - 1) for each in values)
+    if isinstance(value, ast.Subscript) and not isinstance(value.value, ast.Call):
+        return ast.unparse(value.value) != ast.unparse(holder)
+    return isinstance(value, ast.Call) and last_name(value) in _TAKING
 
 
 def _measured(node: ast.expr) -> ast.expr | None:
