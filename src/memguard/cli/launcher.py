@@ -27,13 +27,13 @@ def launch(
 ) -> int:
     """Returns the status to exit with, unless it dies of the program's signal."""
     runner, inputs = supervisor.create(), Inputs(command) if replays else None
+    point = _point(folder)
     if inputs:
-        seeds = replay.launch_variables(folder, _point(folder), environment)
+        seeds = replay.launch_variables(folder, point, environment)
         environment = environment | seeds | inputs.variables
-    resumes = _point(folder) is not None
     status, restarts = _run_to_the_end(runner, command, environment, folder, inputs)
     if enabled:
-        was_told, has_restarted = runner.was_told_to_end, resumes or restarts > 0
+        was_told, has_restarted = runner.was_told_to_end, point is not None or restarts > 0
         epilogue.close(status, folder, has_restarted=has_restarted, was_told_to_end=was_told)
         if _is_unfinished(folder, has_restarted=restarts > 0):
             status = status or _UNFINISHED
