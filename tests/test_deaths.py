@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import memguard
+from memguard.guard.post_mortem import is_unexplained
 from memguard.interpreter.memory_errors import failure_of
 from memguard.measure.source.statement import may_go_on, names_at
 from memguard.records.scene import Shortage
@@ -124,3 +125,13 @@ def test_an_error_in_a_handler_is_its_own():
     error = KeyError()
     error.__context__ = MemoryError()
     assert failure_of(error) is None
+
+
+def test_a_later_error_at_the_address_of_an_explained_one_is_not_taken_for_it():
+    error = MemoryError()
+    with pytest.raises(MemoryError), memguard.watch(None):
+        raise error
+    assert not is_unexplained(error)
+    with pytest.raises(MemoryError):
+        raise error.with_traceback(None)
+    assert is_unexplained(error)

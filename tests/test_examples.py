@@ -179,7 +179,7 @@ def test_fresh_process_gives_each_fit_a_process_and_keeps_the_parent_flat():
 @needs("lightning")
 def test_a_users_leaking_test_does_not_fail_their_next_one():
     arguments = "-v", "-p", "no:cacheprovider", EXAMPLES / "test_no_leak.py"
-    done = run_python("-m", "pytest", *arguments, preload=TORCH)
+    done = run_python("-m", "pytest", *arguments, preload=TORCH, late={"PYTEST_ADDOPTS": ""})
 
     assert re.findall(r"::(\w+) ([A-Z]+)", done.stdout) == [
         ("test_the_old_model_is_caught", "PASSED"),
