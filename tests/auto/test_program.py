@@ -35,6 +35,25 @@ def test_growth_is_a_note_with_its_holder_line_and_rate(tmp_path):
     assert done.stderr.startswith("memguard: memory grew ")
 
 
+def test_a_holder_that_goes_between_the_counters_and_its_count_leaves_nothing_unexplained(tmp_path):
+    program = """
+    import threading, time
+    from memguard.guard.history import History
+
+    def count_too_late(*arguments, count=History.count_at):
+        if len(rows) >= 120:
+            rows.clear()
+            is_over.set()
+        return count(*arguments)
+
+    rows, is_over, History.count_at = [], threading.Event(), count_too_late
+    while not is_over.wait(0.01):
+        rows.append(bytes([1]) * 2**20)
+        assert len(rows) < 999
+    """
+    assert " in rows (suspected)" in launched(tmp_path, program)[0].stderr
+
+
 def test_it_becomes_a_finding_when_the_limit_comes_within_reach(tmp_path):
     write_script(tmp_path, GATHERING + "\n    kept = gather()")
     done = memguard_run(tmp_path, "--set", "memory_limit=190 MiB", "train.py")

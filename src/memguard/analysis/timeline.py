@@ -153,6 +153,10 @@ class Timeline:
             self.observations = self._thinned()
             self._thin_at = len(self.observations) + KEPT // 2
 
+    def retract(self) -> None:
+        """The latest observation."""
+        self.observations.pop()
+
     def forget(self) -> None:
         """What follows is not to be compared with what came before. The counts run on."""
         self._before, self.observations = self.now, []

@@ -54,6 +54,9 @@ class Cycle:
         self.limit.note()
         with history.faults.contain("the analysis"):
             self._walk_if_due()
+            if self._fit.is_outside and self._has_let_go_since_the_reading():
+                history.timeline.retract()
+                return
             if self._may_have_news():
                 self._judge()
         if not self._fit.is_outside:  # there, the program's objects are in use on another thread
@@ -152,6 +155,14 @@ class Cycle:
             self.read()
             reading = replace(history.readings.latest, workers=last.reading.workers)
             history.timeline.amend(reading=reading, followed=self._followed)
+
+    def _has_let_go_since_the_reading(self) -> bool:
+        """The counters would then show memory that no holder explains, and that is already free."""
+        history, floor = self._history, self._history.rules.resident_floor
+        latest, routes = history.timeline.observations[-2:], history.routes.followed
+        if latest[0].size_at(routes) - latest[-1].size_at(routes) < floor:
+            return False
+        return latest[-1].reading.total - history.readings.counters.read().total >= floor
 
     def _may_have_news(self) -> bool:
         """Nothing new is found without a walk, and what has had its verdict changes slowly."""

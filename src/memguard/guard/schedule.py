@@ -153,10 +153,7 @@ class Walks:
 
     def _levels(self, counter: Callable[[Reading], int], like: list[Observation]) -> list[int]:
         """At those, and now."""
-        return [
-            counter(o.reading) - sum(h.size for r in self.followed if (h := o.holdings.get(r)))
-            for o in (*like, self.series[-1])
-        ]
+        return [counter(o.reading) - o.size_at(self.followed) for o in (*like, self.series[-1])]
 
     @property
     def _walked_or_warm(self) -> list[Observation]:

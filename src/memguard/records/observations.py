@@ -272,6 +272,9 @@ class Observation:
         """A walk lists no route that holds next to nothing."""
         return self.census is not None or all(route in self.followed for route in routes)
 
+    def size_at(self, routes: Iterable[Route]) -> int:
+        return sum(holding.size for route in routes if (holding := self.holdings.get(route)))
+
     @property
     def garbage(self) -> Garbage | None:
         """The collector may come between the walk and the search, so either may have seen more."""
