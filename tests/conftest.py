@@ -1,12 +1,17 @@
 import gc
 import os
+import pkgutil
+import re
+import site
 import threading
+from functools import cache
 
 import psutil
 import pytest
 
 from memguard.guard.budget import OF_THIS_PROCESS
 from memguard.measure import user_code
+from memguard.measure.walk import heap_search
 from memguard.records.units import MIB
 from tests.gpu.cuda import describe_cuda, has_cuda, provide_cuda, why_no_cuda
 
@@ -67,6 +72,27 @@ def _own_modules(request, monkeypatch):
         return module is request.module or ".test_" not in vars(module).get("__name__", "")
 
     monkeypatch.setattr(user_code, "user_modules", lambda: list(filter(is_own, everything())))
+
+
+@pytest.fixture(autouse=True)
+def _own_libraries(request, monkeypatch):
+    """Nor are the libraries that only other files use, which would add seconds to each search."""
+    foreign, everything = _libraries_foreign_to(request.path), heap_search.library_roots
+
+    def own_roots():
+        return [root for root in everything() if root[0].partition(".")[0] not in foreign]
+
+    monkeypatch.setattr(heap_search, "library_roots", own_roots)
+
+
+@cache
+def _libraries_foreign_to(path):
+    return _installed() - set(re.findall(r"\w+", path.read_text(encoding="utf-8")))
+
+
+@cache
+def _installed():
+    return {module.name for module in pkgutil.iter_modules(site.getsitepackages())}
 
 
 @pytest.fixture
