@@ -109,6 +109,7 @@ class TestDemo:
         assert list(folder.iterdir()) == []
 
 
+@pytest.mark.slow
 @needs("lightning")
 def test_lightning_fit_names_the_validation_outputs():
     done = run_example("lightning_fit.py")
@@ -176,6 +177,7 @@ def test_fresh_process_gives_each_fit_a_process_and_keeps_the_parent_flat():
     assert done.stderr.count("memguard: no leak found") == len(children)
 
 
+@pytest.mark.slow
 @needs("lightning")
 def test_a_users_leaking_test_does_not_fail_their_next_one():
     arguments = "-v", "-p", "no:cacheprovider", EXAMPLES / "test_no_leak.py"
@@ -219,6 +221,7 @@ def test_keras_tuner_search_is_reported_by_the_users_own_callback():
     assert "over 8 fits" in done.stdout
 
 
+@pytest.mark.slow
 @needs("torch")
 def test_reversible_depth_shows_only_reversible_activations_staying_flat():
     done = run_example("reversible_depth.py")

@@ -13,9 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.programs import ROOT, first_only, write_program
+from tests.programs import ROOT, write_program
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(not shutil.which("git"), reason="needs git"),
     pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout"),
     pytest.mark.skipif(os.name != "posix", reason="needs symbolic links"),
@@ -100,7 +101,7 @@ def git_url(sources):
     return f"git+{sources.as_uri()}"
 
 
-@pytest.fixture(scope="module", params=first_only("wheel", "git_url"))
+@pytest.fixture(scope="module", params=["wheel", "git_url"])
 def installed(request, tmp_path_factory):
     return Environment(tmp_path_factory.mktemp("venv"), request.getfixturevalue(request.param))
 
@@ -164,7 +165,6 @@ def test_the_wheel_has_nothing_that_python_or_a_framework_would_load_unasked(whe
     ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("package", "absent"),
     [
@@ -184,7 +184,6 @@ def test_either_lightning_package_is_enough(wheel, tmp_path, package, absent):
     assert "pip install keras" in environment.import_error("memguard.keras")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["tensorflow", "jax"])
 def test_keras_with_one_backend_is_enough(wheel, tmp_path, backend):
     require("keras", backend)
@@ -206,7 +205,6 @@ def test_a_missing_framework_is_named_and_the_unrelated_memguard_is_not(no_frame
     assert "pip install memguard" not in error.replace("memguard-ml", "")
 
 
-@pytest.mark.slow
 def test_torch_alone_is_enough_to_guard_an_unedited_loop(wheel, tmp_path):
     require("torch")
     others = (*(name for name in LIGHTNING if name != "torch"), "transformers", "accelerate")

@@ -63,6 +63,7 @@ def test_the_loop_snippet(capsys):
     assert "kept grows 1.0 MiB per epoch" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.recent_torch
 def test_the_commands():
     pytest.importorskip("plotly")

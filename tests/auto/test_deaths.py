@@ -8,7 +8,7 @@ import pytest
 
 import memguard
 from tests.cli.launch import memguard_run, write_script
-from tests.programs import TORCH, first_only, run_python, write_program
+from tests.programs import TORCH, run_python, write_program
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA and fork")
 
@@ -64,6 +64,7 @@ def number_in(death, pattern):
     return int(re.search(pattern, " ".join(death.help))[1].replace(",", ""))
 
 
+@pytest.mark.slow
 def test_the_model():
     program = """
     leave_room(300)
@@ -78,6 +79,7 @@ def test_the_model():
     finishes(program, OPTIMIZER="Adam", PERCENT=number_in(death, r"(\d+)%"))
 
 
+@pytest.mark.slow
 def test_a_step():
     program = """
     leave_room(250)
@@ -102,6 +104,7 @@ def test_a_batch():
     finishes(program, CAP=number_in(death, r"about \[2, (\d+)"))
 
 
+@pytest.mark.slow
 def test_what_is_kept():
     program = """
     leave_room(250)
@@ -116,6 +119,7 @@ def test_what_is_kept():
     finishes(program, IS_DETACHED=True)
 
 
+@pytest.mark.slow
 def test_a_copy():
     program = """
     leave_room(310)
@@ -200,6 +204,7 @@ def test_a_handler_that_only_fails_the_program_does_not_save_it(tmp_path, call, 
     assert bool(death) == bool(status)
 
 
+@pytest.mark.slow
 def test_a_comprehension_whose_list_is_freed_by_the_error(tmp_path):
     program = """
     images = [np.ones(300_000, "u1") for _ in range(9000) if not time.sleep(0.001)]
@@ -267,6 +272,7 @@ def test_a_kill_is_a_death_only_near_the_limit(tmp_path, limit, cause):
     assert ("pages holds" if cause else "no sign that memory ran out") in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_limited", [True, False])
 def test_a_crash_is_put_down_to_memory_only_as_a_doubt_under_an_rlimit(tmp_path, is_limited):
     program = f"""
@@ -285,8 +291,9 @@ def test_a_crash_is_put_down_to_memory_only_as_a_doubt_under_an_rlimit(tmp_path,
     assert ("when the rlimit refuses it memory" in done.stderr) == is_limited
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "loading", first_only("[load(n) for n in range(9999)]", "list(map(load, range(9999)))")
+    "loading", ["[load(n) for n in range(9999)]", "list(map(load, range(9999)))"]
 )
 def test_a_kill_while_a_result_is_gathered_points_at_that_statement(tmp_path, loading):
     program = f"""
@@ -325,6 +332,7 @@ def test_memory_that_only_the_counters_size_is_put_down_to_its_holder_and_the_us
     assert "train.py" in death.location
 
 
+@pytest.mark.slow
 def test_a_pickle_that_does_not_fit_is_to_be_written_to_a_file(tmp_path):
     program = """
     import pickle

@@ -60,6 +60,7 @@ def test_it_becomes_a_finding_when_the_limit_comes_within_reach(tmp_path):
     assert "LeakWarning" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_script_that_the_program_starts_is_watched_too(tmp_path):
     (tmp_path / "child.py").write_text(GATHERING.replace("\n    ", "\n") + "gather()")
     done, _ = launched(
@@ -72,6 +73,7 @@ def test_a_program_that_skips_its_exit_handlers_has_finished_all_the_same(tmp_pa
     assert launched(tmp_path, "import os; os._exit(0)")[1].outcome == "finished"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs fork and alarms")
 def test_the_program_meets_nothing_of_the_watcher(tmp_path):
     write_script(
@@ -144,6 +146,7 @@ def test_sys_exit_still_pickles_and_binds_to_no_class(tmp_path):
     assert memguard_run(tmp_path, "train.py").returncode == 3
 
 
+@pytest.mark.slow
 def test_a_finished_program_lists_what_it_held_at_its_fullest(tmp_path):
     program = """
     import time
@@ -178,6 +181,7 @@ def test_a_loop_in_a_function_lists_what_it_held_before_that_returned(tmp_path):
     assert (report.holders[0].path, report.breakdown["cpu"].parameters) == ("table", 36)
 
 
+@pytest.mark.slow
 def test_the_programs_mocks_are_called_by_nobody_else(tmp_path):
     program = """
     import time

@@ -7,7 +7,6 @@ import pytest
 from memguard.reporting.log.reader import load_report, read_run
 from memguard.reporting.verdict import of_fits
 from tests.cli.launch import memguard_run, write_script
-from tests.programs import first_only
 
 LIGHTNING = """
 import os, sys
@@ -67,7 +66,8 @@ def run_script(folder, source, *options, **variables):
     return done
 
 
-@pytest.mark.parametrize("package", first_only("lightning", "pytorch_lightning"))
+@pytest.mark.slow
+@pytest.mark.parametrize("package", ["lightning", "pytorch_lightning"])
 def test_each_trainer_gets_one_callback(tmp_path, package):
     main = """
 mine = []
@@ -91,7 +91,7 @@ print({"keras", "tensorflow", "jax"} & set(sys.modules))
     assert (leak.holder, leak.function) == ("model.kept", "training_step")
 
 
-@pytest.mark.parametrize("strategy", first_only("ddp", "ddp_spawn"))
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 @pytest.mark.slow
 def test_every_rank_is_guarded(tmp_path, strategy):
     main = f"""
@@ -122,9 +122,8 @@ fit(Doomed(), max_epochs=20)
     assert "train.py:13, in training_step" in diagnosis
 
 
-@pytest.mark.parametrize(
-    ("package", "backend"), first_only(("keras", "jax"), ("tf_keras", "tensorflow"))
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("package", "backend"), [("keras", "jax"), ("tf_keras", "tensorflow")])
 def test_each_keras_fit_gets_one_callback(tmp_path, package, backend):
     done = run_script(tmp_path, KERAS.format(package=package), KERAS_BACKEND=backend)
     assert done.stdout == "[] False\n", done.stderr

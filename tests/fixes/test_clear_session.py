@@ -8,7 +8,7 @@ import pytest
 
 from memguard.fixes.clear_session import clear_session
 from memguard.records.units import KIB
-from tests.programs import KERAS, first_only, result_of
+from tests.programs import KERAS, result_of
 
 LOOP = """
 import importlib, json, sys
@@ -47,7 +47,7 @@ print(json.dumps({
 
 @pytest.fixture(
     scope="module",
-    params=first_only("keras tensorflow", "keras torch", "keras jax", "tf_keras tensorflow"),
+    params=["keras tensorflow", "keras torch", "keras jax", "tf_keras tensorflow"],
 )
 def loop(request, tmp_path_factory):
     package, backend = request.param.split()
@@ -58,17 +58,20 @@ def loop(request, tmp_path_factory):
     return result_of(program, package, preload=KERAS, KERAS_BACKEND=backend)
 
 
+@pytest.mark.slow
 def test_the_heap_goes_flat(loop):
     assert loop["applied"] == [True] * 6
     assert (loop["heap"][-1] - loop["heap"][2]) / 3 < 128 * KIB
 
 
+@pytest.mark.slow
 def test_the_same_model_still_evaluates_and_learns(loop):
     before, after = loop["losses"]
 
     assert after < before
 
 
+@pytest.mark.slow
 def test_settings_are_kept_and_layer_names_stay_unique(loop):
     assert loop["settings"] == ["float64", False]
     assert loop["names"] == ["dense", *(f"dense_{number}" for number in range(1, 6))]

@@ -56,6 +56,7 @@ def test_a_tensor_that_resizes_goes_on_and_is_not_called_fixed():
     assert (log.sum(), finding.status) == (12 * 2**20, "confirmed")
 
 
+@pytest.mark.slow
 @pytest.mark.recent_torch
 def test_a_bank_that_is_edited_in_place_is_not_called_fixed():
     """In a process of its own, since only resident memory shows it."""

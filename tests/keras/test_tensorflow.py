@@ -87,6 +87,7 @@ def test_out_of_memory_is_explained_though_keras_calls_no_hook(capsys):
     assert guard.report.outcome == "out of memory"
 
 
+@pytest.mark.slow
 def test_on_limit_stop_saves_a_model_that_resumes():
     kept = []
     guard = MemGuard(on_limit="stop", memory_limit=limit_above_now(500 * MIB))

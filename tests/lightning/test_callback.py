@@ -63,6 +63,7 @@ def test_watching_changes_no_weight_random_stream_or_checkpoint():
     assert outcome(MemGuard()) == outcome()
 
 
+@pytest.mark.slow
 def test_two_hundred_epochs_with_lightnings_defaults_draw_one_line(capsys):
     guard = MemGuard()
     with warnings.catch_warnings():

@@ -56,6 +56,7 @@ def test_one_ranks_leak_raises_on_both_even_if_the_others_guard_has_failed():
     assert [(note["ending"], note["steps"]) for note in notes()] == [("raised", 25)] * 2
 
 
+@pytest.mark.slow
 def test_one_ranks_limit_stops_both_with_one_checkpoint():
     run(leaking=[1], mebibytes=40, room=700, options={"on_limit": "stop"})
     first, second = (note["steps"] for note in notes())

@@ -26,6 +26,7 @@ def bare():
     return run()
 
 
+@pytest.mark.slow
 @pytest.mark.recent_torch
 def test_safe_fixes_hold_the_peak_under_a_third_with_the_same_results(bare):
     fixed = run(options={"fix": "safe"}, memory_limit=250)

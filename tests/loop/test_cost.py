@@ -90,6 +90,7 @@ def test_garbage_that_outgrows_its_note_is_still_confirmed():
         assert the_finding(guard).kind == "cycle-garbage"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_full_collection")
 def test_garbage_that_is_only_part_of_a_rise_does_not_spare_the_search(calls):
     libc = ctypes.CDLL(None)

@@ -99,6 +99,7 @@ def test_a_killed_worker_is_recognised():
     assert outcome == ["out of memory", True]
 
 
+@pytest.mark.slow
 def test_keras_cuts_a_validation_short_and_keeps_its_backup():
     pytest.importorskip("keras")
     program = write_program("""

@@ -12,14 +12,15 @@ import pytest
 from memguard.interpreter import turns
 from memguard.measure.walk.tracked import list_tracked
 from tests.measure.walking import MIB, census_of
-from tests.programs import TORCH, first_only, result_of
+from tests.programs import TORCH, result_of
 
 needs_gil = pytest.mark.skipif(
     not getattr(sys, "_is_gil_enabled", lambda: True)(), reason="nothing holds threads up"
 )
 
 
-@pytest.mark.parametrize("seed", first_only(0, 1, 2))
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1, 2])
 def test_busy_threads_with_a_very_short_switch_interval(seed):
     result = result_of(Path(__file__).with_name("busy_threads.py"), seed, 3, preload=TORCH)
     assert result["errors"] == []

@@ -75,6 +75,7 @@ def test_one_arrow_object_that_gets_longer_is_named(start, longer):
     assert [each[:3] for each in found] == [["holder-growth", "confirmed", "log"]]
 
 
+@pytest.mark.slow
 def test_a_cache_of_the_standard_library_is_named():
     found = findings("""
     import linecache

@@ -109,6 +109,7 @@ def test_a_container_is_named_although_its_entries_are_too_deep_to_read(holder):
     assert rate > 2 * MIB  # 21,845 objects with their tables, which the counters underrate
 
 
+@pytest.mark.slow
 def test_small_entries_beside_one_that_is_too_deep_to_read_are_no_leak():
     program = DEEP_ENTRIES.format(before="own.append(part(8))", each_epoch="own.append([epoch])")
     assert result_of(write_program(program)) == []

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from memguard.measure.layers import InputRecorder, find_leaking_layer, replica
-from tests.programs import KERAS, first_only, result_of
+from tests.programs import KERAS, result_of
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not hasattr(psutil, "heap_info"), reason="leaks through glibc"
@@ -262,7 +262,7 @@ def test_a_recorded_model_pickles_without_memguard_and_closes_clean():
 
 @pytest.fixture(
     scope="module",
-    params=first_only("keras tensorflow", "keras jax", "keras torch", "tf_keras tensorflow"),
+    params=["keras tensorflow", "keras jax", "keras torch", "tf_keras tensorflow"],
 )
 def keras_fits(request):
     package, backend = request.param.split()
@@ -270,6 +270,7 @@ def keras_fits(request):
     return result_of(program, package, preload=KERAS, KERAS_BACKEND=backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "path"),
     [("functional", ".get_layer('inner').get_layer('last')"), ("subclassed", ".block.parts[3]")],
@@ -280,6 +281,7 @@ def test_a_keras_layer_is_named(keras_fits, model, path):
     assert result["leak"]["bytes_per_call"] == pytest.approx(LEAK, rel=0.2)
 
 
+@pytest.mark.slow
 def test_every_layer_of_a_healthy_keras_model_is_searched_and_none_named(keras_fits):
     result = keras_fits["inspected"]["search"]
     assert result["leak"] is None
@@ -287,5 +289,6 @@ def test_every_layer_of_a_healthy_keras_model_is_searched_and_none_named(keras_f
     assert "skipped" not in result["note"]
 
 
+@pytest.mark.slow
 def test_a_search_in_mid_epoch_changes_no_weight_name_or_random_stream(keras_fits):
     assert keras_fits["inspected"]["state"] == keras_fits["bare"]["state"]

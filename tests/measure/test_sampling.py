@@ -14,6 +14,7 @@ from memguard.runtimes.base import runs_for
 from tests.findings import line_of, the_finding
 from tests.measure.leaking import Leak, assert_named, small_heap, watch  # noqa: F401
 from tests.measure.walking import MIB, census_of, size_of
+from tests.programs import first_only
 
 np = pytest.importorskip("numpy")
 
@@ -224,13 +225,14 @@ def test_a_leak_that_outgrows_the_sample_keeps_its_rate_and_gets_no_second_findi
     assert line_of(finding).endswith("# here")
 
 
-@pytest.mark.parametrize("index", [0, 8, 50, 1501])
+@pytest.mark.parametrize("index", first_only(1501, 0, 8, 50))
 def test_one_growing_entry_is_named_whether_or_not_the_sample_has_it(index):
     setup = "bins = [[0] * 3 for _ in range(3000)]"
 
     assert_named(Leak("bins[*]", setup, f"bins[{index}].append(chunk())  # here"))
 
 
+@pytest.mark.slow
 def test_a_misjudged_sample_hides_no_leak_beside_a_named_one():
     index = runs_for(20_000, SAMPLE)[0].start
     setup = "log = []; bins = [[] for _ in range(20_000)]"

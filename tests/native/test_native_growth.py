@@ -40,6 +40,7 @@ def test_a_healthy_run_never_loads_memray():
     assert (result["findings"], result["has_memray"]) == ([], False)
 
 
+@pytest.mark.slow
 def test_with_no_signs_the_advice_is_to_trace():
     advice = finding_of("steps")["advice"]
     assert "trace_native=True" in advice

@@ -111,6 +111,7 @@ def test_changing_directory_does_not_move_the_log(tmp_path, monkeypatch):
     assert load_report(tmp_path / "logs").outcome == "finished"
 
 
+@pytest.mark.slow
 def test_the_file_stays_bounded_and_keeps_the_span_and_the_peak(writer, file):
     samples, latest, largest = SampleSeries([FIRST]), summary(finding()), 0
     for n in range(1, 100_000):

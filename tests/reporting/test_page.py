@@ -75,6 +75,7 @@ def test_names_stay_text_in_the_page_and_in_the_charts(tmp_path):
     assert not {"\x1b", "\u202e"} & set("".join(page.texts))
 
 
+@pytest.mark.slow
 @needs_chromium
 def test_a_long_run_on_many_ranks_is_thinned_and_drawn_as_it_is_scrolled_to(tmp_path):
     ranks = range(32)

@@ -19,6 +19,7 @@ from tests.restart import plain
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
 
 
+@pytest.mark.slow
 def test_the_set_up_is_replayed_within_a_launch_and_not_across_two(monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     plain.write(
@@ -88,9 +89,10 @@ def test_a_set_up_that_clears_its_folder_and_its_log_loses_nothing(folder):
     assert Path("appended").read_text().split() == ["header", *epochs]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("statement", "is_harmless"),
-    first_only(("delete from scores", False), ("select 1", True)),
+    [("delete from scores", False), ("select 1", True)],
 )
 def test_rows_that_the_set_up_removes_from_a_database_are_kept_elsewhere(statement, is_harmless):
     plain.write(
@@ -137,6 +139,7 @@ def test_a_file_that_the_set_up_replaces_in_native_code_is_put_back(module, writ
     assert plain.resumed(plain.launch()).stdout == "1\n"
 
 
+@pytest.mark.slow
 def test_a_lambda_and_a_variable_of_the_environment_from_an_early_epoch_are_there_later():
     plain.write(
         "random.seed(0); decay = None",
@@ -154,6 +157,7 @@ def test_a_lambda_and_a_variable_of_the_environment_from_an_early_epoch_are_ther
     assert plain.resumed(plain.launch(TOKEN="s3cr3t")).stdout == plain.unbroken()
 
 
+@pytest.mark.slow
 def test_a_cache_that_begins_empty_again_is_a_doubt():
     plain.write(
         """
@@ -169,6 +173,7 @@ def test_a_cache_that_begins_empty_again_is_a_doubt():
     assert "same weights" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_later_fit_of_a_restarted_run_is_not_left_half_trained():
     later = """
         with memguard.watch(model, save=lambda: None, on_limit="restart") as guard:
@@ -289,6 +294,7 @@ def test_a_folder_that_takes_no_file_ends_in_a_stop_and_no_error():
     assert "saving for a restart failed" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_launch_that_only_resumes_closes_with_the_whole_run():
     plain.write(each_epoch='epoch == 6 and "KILLED" in os.environ and os.kill(os.getpid(), 9)')
     assert "the run is unfinished" in plain.launch(KILLED="1", MEMGUARD_RUN_DIR="run").stderr
@@ -296,6 +302,7 @@ def test_a_launch_that_only_resumes_closes_with_the_whole_run():
     assert "in 8 epochs, with 2 restarts" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_run_that_was_killed_and_resumed_has_one_report_and_each_row_once():
     plain.write(
         'log = open("log", "a")',

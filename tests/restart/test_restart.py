@@ -10,7 +10,7 @@ import pytest
 
 import memguard
 from memguard.reporting.log import folders
-from tests.programs import KERAS, ROOT, TORCH, first_only, result_of, run_python
+from tests.programs import KERAS, ROOT, TORCH, result_of, run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
 
@@ -51,9 +51,10 @@ def unbroken(script, job, **options):
     return result(to_the_end(script, job, leaky="", folder="", **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "job",
-    first_only(
+    [
         {},
         {"trainer": {"max_epochs": -1, "max_steps": 85, "accumulate_grad_batches": 1}},
         {"generator": True, "data": {"num_workers": 1}},
@@ -62,7 +63,7 @@ def unbroken(script, job, **options):
         {"batches": 45, "trainer": {"max_epochs": 3}, "noisy": PERSISTENT},
         {"stream": True, "trainer": {"max_epochs": 1}},
         {"finder": True},
-    ),
+    ],
     ids=["plain", "max_steps", "worker", "accumulation", "long", "persistent", "stream", "finder"],
 )
 def test_lightning_ends_with_the_same_weights_early_stop_and_best_checkpoint(job):
@@ -111,7 +112,7 @@ def test_torchrun_relaunches_all_ranks():
     assert "restart" in repr(memguard.load_report("run"))
 
 
-@pytest.mark.parametrize("backend", first_only("tensorflow", "jax", "torch"))
+@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
 @pytest.mark.slow
 def test_keras_ends_with_the_same_weights_history_and_log(backend):
     pytest.importorskip(backend)

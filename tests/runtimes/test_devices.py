@@ -9,7 +9,7 @@ import memguard
 from memguard.records.units import MIB
 from memguard.runtimes import cuda_driver
 from memguard.runtimes.base import DeviceCounters
-from tests.programs import first_only, result_of, write_program
+from tests.programs import result_of, write_program
 
 
 class Backend:
@@ -263,7 +263,8 @@ def test_a_cards_uuid_comes_from_the_driver_that_is_loaded(monkeypatch):
     assert (uuid_of(1), uuid_of(2)) == ("02020202-0202-0202-0202-020202020202", None)
 
 
-@pytest.mark.parametrize("onednn", first_only("1", "0"))
+@pytest.mark.slow
+@pytest.mark.parametrize("onednn", ["1", "0"])
 def test_tensorflow_is_not_started_and_its_host_tensors_move_the_counters(onednn):
     """With oneDNN they come from a pool, which they first enlarge and then only refill."""
     pytest.importorskip("tensorflow")
