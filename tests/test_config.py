@@ -140,17 +140,16 @@ def test_an_unknown_option_is_refused_with_the_nearest_one():
 
 
 @pytest.mark.parametrize(
-    ("fix", "names", "aggressive"),
+    ("fix", "names"),
     [
-        ("off", set(), False),
-        ("safe", SAFE, False),
-        ("aggressive", SAFE | {"drop", "clear_session"}, True),
-        (["detach", "drop"], {"detach", "drop"}, False),
+        ("off", set()),
+        ("safe", SAFE),
+        ("aggressive", SAFE | {"drop", "clear_session"}),
+        (["detach", "drop"], {"detach", "drop"}),
     ],
 )
-def test_fix_names_the_enabled_fixes(fix, names, aggressive):
+def test_fix_names_the_enabled_fixes(fix, names):
     assert Config(fix=fix).fixes == names
-    assert Config(fix=fix).aggressive is aggressive
 
 
 def test_a_config_is_an_immutable_value():

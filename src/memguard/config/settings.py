@@ -122,11 +122,6 @@ class Config(BaseModel):
         """The names of the fixes that ``fix`` enables."""
         return frozenset(values.FIX_LEVELS[self.fix] if isinstance(self.fix, str) else self.fix)
 
-    @property
-    def aggressive(self) -> bool:
-        """Whether a fix may go beyond its safe conditions. A list of names never allows that."""
-        return self.fix == "aggressive"
-
 
 def _check_names(names: Iterable[str]) -> None:
     for name in names:
