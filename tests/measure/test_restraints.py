@@ -45,6 +45,7 @@ def releases(usage):
         (STORE + "if len(self.kept) > 2 * self.cfg['capacity']:\n    self.kept.clear()", 1000),
         (STORE + "if len(self.kept) >= 64:\n    self.kept = []", 64),
         (STORE + "self.kept = self.kept[-KEEP:]", 3),
+        (STORE + "tail = self.kept[-KEEP:]\nself.kept = tail", 3),
         (STORE + "self.kept[:] = self.kept[-100:]", 100),
         (STORE + "del self.kept[:-100]", 100),
         (STORE + "self.kept = sorted(self.kept)[:KEEP]", 3),
@@ -76,6 +77,8 @@ def test_a_cap_may_evict_in_another_method(usage):
         STORE + "if len(self.kept) % 100 == 0:\n    self.log(x)",
         STORE + "recent = self.kept[-100:]",
         STORE + "self.other.pop(0)",
+        STORE + "first = x[:KEEP]\nself.kept = first if x else self.kept",
+        "longer = self.kept + [x[:KEEP]]\nself.kept = longer",
         STORE + "self.kept[-1] = x.detach()",
         STORE + "if self.max_size and len(self.kept) > self.max_size:\n    self.kept.pop(0)",
         STORE + "if len(self.kept) > self.endless:\n    self.kept.pop(0)",
@@ -92,6 +95,8 @@ def test_what_limits_nothing(usage, step):
         "self.kept.pop(self.step - 10, None)",
         "while self.used > self.budget:\n    self.used -= self.kept.pop(0).nbytes",
         "self.kept = self.kept[1:]",
+        "fresh = [each for each in self.kept if each.step > x]\nself.kept = fresh",
+        "new = self.kept + [x]\nif len(new) > KEEP:\n    new = new[1:]\nself.kept = new",
     ],
 )
 def test_what_may_evict_has_no_number(usage, line):

@@ -118,9 +118,17 @@ def _assignment_acts(place: ast.expr, value: ast.expr, scope: Scope, names: Name
         elif not isinstance(place.slice, ast.UnaryOp):
             yield holder, Act.OVERWRITES, None
     else:
-        yield from _rebinding_acts(holder, value)
+        for each in _made_from(holder, value, scope, names) or [value]:
+            yield from _rebinding_acts(holder, each)
     if _is_selection(holder, value, scope, names):
         yield holder, Act.SELECTS, None
+
+
+def _made_from(holder: ast.expr, value: ast.expr, scope: Scope, names: Names) -> list[ast.expr]:
+    """All that a variable is set to, if it carries the holder's content back to it."""
+    values = names.values_of(value, scope) if isinstance(value, ast.Name) else []
+    parts = (ast.unparse(part) for each in values for part in ast.walk(each))
+    return [each for each in values if not is_blank(each)] if ast.unparse(holder) in parts else []
 
 
 def _rebinding_acts(place: ast.expr, value: ast.expr) -> _Found:
