@@ -10,7 +10,7 @@ from memguard.analysis.entry import Entry
 from memguard.analysis.evidence import Bound, Cause, Row
 from memguard.analysis.fix_trial import status_under_fix
 from memguard.analysis.growing_holders import Group
-from memguard.analysis.thresholds import KEPT, LEEWAY, SUSPICION, Rules, explains
+from memguard.analysis.thresholds import KEEPS_PACE, KEPT, LEEWAY, SUSPICION, Rules, explains
 from memguard.analysis.timeline import Growth
 from memguard.analysis.verdict import Verdict
 from memguard.records import HOST, Status, paths
@@ -55,6 +55,8 @@ class Tracker:
         for entry in untold.values():
             if entry.cause.grows and not entry.rounds and any(map(entry.cause.is_same_as, leaks)):
                 del self._entries[entry.serial]  # a part of that one, which was noted before it
+            elif heir := _heir_of(entry.cause, verdicts, last):
+                self._hand_over(entry, heir)
             else:
                 self._note_no_growth(entry, last, progress)
         for cause in waste:
@@ -143,13 +145,22 @@ class Tracker:
         elif not entry.is_followed:  # warm-up of some library. The account still has its bytes
             if trend.is_comparable_at(now):
                 del self._entries[entry.serial]
-        elif not explains(sum(h.size for h in _held(cause, last)), cause.total("size")):
+        elif not explains(last.size_at(cause.routes), cause.total("size")):
             if not _has_only_lost_its_size(cause, last):
                 self._note_emptied(entry, now)
         elif has_settled:
             self._put(replace(entry, status=Status.SETTLED))
         elif Mark.FIT in now.marks and cause.bound and cause.bound.within_pass:
             self._put(replace(entry, status=Status.SUSPECTED, cause=replace(cause, bound=None)))
+
+    def _hand_over(self, entry: Entry, heir: Verdict) -> None:
+        """The same container under a new name keeps its past. Any other has its own."""
+        old, new = entry.cause, heir.cause
+        if heir.status is None and new.largest.type_name == old.largest.type_name:
+            cause = replace(old, holdings=new.holdings, retained=new.retained)
+            self._put(replace(entry, cause=cause, ignored=self._is_ignored(cause)))
+        elif not entry.is_leak:
+            del self._entries[entry.serial]
 
     def _note_emptied(self, entry: Entry, now: Moment) -> None:
         cause = entry.cause
@@ -200,11 +211,18 @@ def _awaits_evidence(entry: Entry, now: Moment) -> bool:
     return entry.status is Status.SUSPECTED and not entry.ignored
 
 
+def _heir_of(cause: Cause, verdicts: Sequence[Verdict], last: Observation) -> Verdict | None:
+    """The holder that gained what this one has just lost, as when a function returns its list."""
+    size = cause.total("size")
+    if not (last.at.is_outside and size and cause.grows and last.knows(cause.routes)):
+        return None
+    if explains(last.size_at(cause.routes), size):
+        return None
+    risen = (v for v in verdicts if v.cause.holdings and v.cause.trend.end is last.at)
+    return next((v for v in risen if v.cause.trend.last_rise >= KEEPS_PACE * size), None)
+
+
 def _has_only_lost_its_size(cause: Cause, last: Observation) -> bool:
     """A graph is charged to the first variable that leads to it, and is unread during backward."""
-    units = sum(holding.units for holding in _held(cause, last))
-    return cause.has_graph and units >= cause.total("units") > 0
-
-
-def _held(cause: Cause, last: Observation) -> Group:
-    return tuple(last.holdings[route] for route in cause.routes if route in last.holdings)
+    held = (last.holdings[route] for route in cause.routes if route in last.holdings)
+    return cause.has_graph and sum(holding.units for holding in held) >= cause.total("units") > 0

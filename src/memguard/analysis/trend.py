@@ -37,6 +37,10 @@ class Trend:
         return self.highs[-1].level - self.highs[0].level if self.highs else 0.0
 
     @property
+    def last_rise(self) -> float:
+        return self.highs[-1].level - self.highs[-2].level
+
+    @property
     def length(self) -> int:
         """In positions."""
         return self.highs[-1].position - self.highs[0].position

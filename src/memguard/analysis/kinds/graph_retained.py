@@ -22,7 +22,9 @@ def evidence(cause: Cause) -> str:
     if cause.orphans:
         return phrases.orphans(cause, "their own gradients hold")
     what = f"in the autograd graph behind {counted(cause.total('tensors'), 'tensor')}"
-    return phrases.with_duration(what, cause) if cause.grows else f"{what}, until the epoch ends"
+    if cause.grows:
+        return phrases.with_duration(what, cause)
+    return what if cause.phase is Phase.OUTSIDE else f"{what}, until the epoch ends"
 
 
 def remedy(cause: Cause) -> str:
