@@ -54,6 +54,18 @@ def test_a_holder_that_goes_between_the_counters_and_its_count_leaves_nothing_un
     assert " in rows (suspected)" in launched(tmp_path, program)[0].stderr
 
 
+def test_a_list_that_is_returned_goes_by_its_new_name_and_was_never_emptied(tmp_path):
+    _, report = launched(tmp_path, GATHERING + "\n    kept = gather()\n    time.sleep(1.5)")
+    (note,) = report.notes
+    assert (note.holder, note.location[-2:], note.bound) == ("kept", ":7", "")
+
+
+@pytest.mark.slow
+def test_the_fullest_moment_is_walked_although_its_holder_is_followed(tmp_path):
+    _, report = launched(tmp_path, GATHERING + "\n    gather()\n    time.sleep(0.5)")
+    assert report.holders[0].bytes > 90 * 2**20
+
+
 def test_it_becomes_a_finding_when_the_limit_comes_within_reach(tmp_path):
     write_script(tmp_path, GATHERING + "\n    kept = gather()")
     done = memguard_run(tmp_path, "--set", "memory_limit=190 MiB", "train.py")

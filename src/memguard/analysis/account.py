@@ -16,11 +16,20 @@ from memguard.records import HOST, Breakdown, Gain, Status
 from memguard.records.observations import Card, Census, Reading
 
 
-def account_of(ledger: Ledger, entries: Sequence[Entry]) -> tuple[Gain, ...]:
-    """Empty if it is under the floor. What is ignored, settled or within its bound is left out."""
+def account_of(
+    ledger: Ledger, entries: Sequence[Entry], at_exit: Ledger | None = None
+) -> tuple[Gain, ...]:
+    """Empty if it is under the floor. What is ignored, settled or within its bound is left out.
+
+    So is unexplained memory that is gone ``at_exit``: the last look met a value in the making.
+    """
     suspects = [e.cause for e in entries if e.status is Status.SUSPECTED and not e.ignored]
     gains = [Gain(f"{cause.place} (suspected)", round(cause.trend.gain)) for cause in suspects]
-    gains += (Gain(row.value, round(size)) for row, size in _beyond_findings(ledger, entries))
+    rows = dict(_beyond_findings(ledger, entries))
+    if at_exit:
+        left = dict(_beyond_findings(at_exit, entries))[Row.UNEXPLAINED]
+        rows[Row.UNEXPLAINED] = min(rows[Row.UNEXPLAINED], left)
+    gains += (Gain(row.value, round(size)) for row, size in rows.items())
     gains = sorted((g for g in gains if g.bytes >= ledger.rules.notable), key=lambda g: -g.bytes)
     is_clear = sum(gain.bytes for gain in gains) < SUSPICION * ledger.rules.substantial
     return () if is_clear else tuple(gains)

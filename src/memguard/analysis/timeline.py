@@ -154,7 +154,7 @@ class Timeline:
             self._thin_at = len(self.observations) + KEPT // 2
 
     def retract(self) -> None:
-        """The latest observation."""
+        """Take the latest observation back."""
         self.observations.pop()
 
     def forget(self) -> None:

@@ -120,6 +120,18 @@ class Cycle:
         ledger = Ledger(history.timeline.observations, history.rules)
         history.gains = account_of(ledger, history.tracker.entries)
 
+    def close_the_account(self) -> None:
+        """As the program ends. Nothing is judged, since its functions' variables are gone."""
+        history = self._history
+        self.draw_up_the_account()
+        if history.gains:
+            before = Ledger(list(history.timeline.observations), history.rules)
+            self.read(thorough=True)
+            self._enter_in_the_timeline(Mark.NONE)
+            self._grant([WalkOwners()])
+            at_exit = Ledger(history.timeline.observations, history.rules)
+            history.gains = account_of(before, history.tracker.entries, at_exit)
+
     def record(self) -> None:
         """Write the latest reading out now."""
         if self._history.run_log.amend(self._history.readings.latest, is_news=True):
@@ -190,7 +202,7 @@ class Cycle:
         if ledger.last.census:
             walks = [o.census for o in ledger.series if o.census][-2:]
             history.routes.follow(tracker.leads, walks, self._count)
-        if ledger.last.census or Mark.FIT in ledger.last.at.marks:
+        if ledger.last.census or Mark.FIT in ledger.last.at.marks or self._fit.is_outside:
             self.draw_up_the_account()
 
     def _grant(self, requests: Iterable[Request]) -> bool:

@@ -102,7 +102,7 @@ class Program:
                 resident = anonymous_rss(self._process)
                 if resident > self._resident + history.rules.resident_floor:
                     self._observe(now, resident, is_news=True)
-                self._cycle.draw_up_the_account()
+                self._cycle.close_the_account()
         failed = Outcome.OUT_OF_MEMORY if history.death else Outcome.FAILED
         history.end_fit(failed if error else Outcome.FINISHED)
 

@@ -97,6 +97,8 @@ class Walks:
         at, walked = self.series[-1].at, [o.at for o in self.series if o.census]
         if Mark.START in at.marks:
             return Need.NEEDED if is_open or not walked else Need.NONE
+        if at.is_outside and self._is_fuller_than_at_any_walk:  # a report lists the fullest
+            return Need.WELCOME
 
         def is_next_power(count: int, earlier: Iterator[int]) -> bool:
             return count.bit_length() > max(earlier, default=0).bit_length()
@@ -154,6 +156,11 @@ class Walks:
     def _levels(self, counter: Callable[[Reading], int], like: list[Observation]) -> list[int]:
         """At those, and now."""
         return [counter(o.reading) - o.size_at(self.followed) for o in (*like, self.series[-1])]
+
+    @property
+    def _is_fuller_than_at_any_walk(self) -> bool:
+        fullest = max((o.reading.total for o in self.series if o.census), default=0)
+        return self.series[-1].reading.total >= (1 + 1 / thresholds.SHORT_ROOM) * fullest
 
     @property
     def _walked_or_warm(self) -> list[Observation]:
