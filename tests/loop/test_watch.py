@@ -341,3 +341,23 @@ def test_a_cap_in_an_attribute_is_read_from_the_live_object():
             replay.push(torch.ones(2**18))
     (note,) = guard.report.notes
     assert (note.status, "caps it at 500 entries" in note.bound) == ("bounded", True)
+
+
+class Lru(dict):
+    def __init__(self, most):
+        self.most = most
+
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value)
+        if len(self) > self.most:
+            del self[next(iter(self))]
+
+
+def test_a_container_may_have_its_cap_in_its_own_class():
+    small, cache = Lru(2), Lru(30)
+    with memguard.watch(None) as guard:
+        for epoch in guard.epochs(range(12)):
+            small[epoch], cache[f"row {epoch}"] = 0, bytearray(2**20)
+    (note,) = guard.report.notes
+    assert (note.holder, note.status, guard.report.findings) == ("cache", "bounded", [])
+    assert "caps it at 30 entries" in note.bound

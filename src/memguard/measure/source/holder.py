@@ -24,6 +24,7 @@ class Sought:
     owners: Sequence[str] = ()  # the nearest user-defined object's class, then that one's bases
     scope: str | None = None  # the function whose local or closure variable ``names[0]`` is
     keys: Collection[str] = ()  # those of the names that are dict keys
+    classes: Sequence[str] = ()  # its own, whose methods know it as ``self``
 
     def match(self, write: Write, level: int, source: Names) -> Match:
         """How surely a write goes to ``names[level]``, or to the holder's part of it."""

@@ -27,7 +27,7 @@ _ARRAY_LIBRARIES = ("numpy", "jax", "jaxlib")
 
 
 def nearby(resolver: Resolver, trail: Trail) -> list[Edge]:
-    """The attributes of the holder's owners, the program's variables, and their attributes."""
+    """The attributes of the holder and its owners, the program's variables, and theirs."""
     near = [obj for objects in reversed(trail[:-1]) for obj in objects[:1]]
     variables = [edge for tier in resolver.roots.tiers for edge in tier]
 
@@ -35,7 +35,8 @@ def nearby(resolver: Resolver, trail: Trail) -> list[Edge]:
         """A walk passes over a layer's settings."""
         return [*resolver.edges(obj, _SETTINGS_READ), *attributes(obj)]
 
-    own = [edge for obj in near for edge in parts(obj)]
+    own = [edge for obj in trail[-1][:1] for edge in attributes(obj)]
+    own += (edge for obj in near for edge in parts(obj))
     settings = (  # in ``self.config`` or ``args``
         edge
         for _, obj in (*own, *variables)[:_MOST_OWNERS]

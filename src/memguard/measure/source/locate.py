@@ -15,7 +15,7 @@ from memguard.measure.source.live import Trail
 from memguard.measure.source.program import Program
 from memguard.measure.source.registries import filling_calls
 from memguard.measure.source.restraints import LiveFacts, find_usage
-from memguard.measure.source.search import find_store
+from memguard.measure.source.search import Store, find_store
 from memguard.measure.user_code import is_user_class, is_user_file, methods
 from memguard.measure.walk.fields import fields_in
 from memguard.measure.walk.resolve import Resolver
@@ -34,6 +34,7 @@ def usage_search(resolver: Resolver, route: Route, phase: Phase) -> Callable[[],
     files = list(filter(is_user_file, dict.fromkeys([*defining, *resolver.roots.files()])))
     library_files = [f for f in (*defining[:1], *_files_of_owner(trail)) if not is_user_file(f)]
     library_owners = [name for obj in _owner(trail) for name in class_names(type(obj))]
+    own_classes = [class_name(cls) for obj in trail[-1][:1] for cls in _user_classes(obj)]
     classes, has_only_arrays = live.contents(resolver, trail)
     fields = fields_in(resolver, trail[-1])
     calls = filling_calls(route, trail, classes)
@@ -45,10 +46,11 @@ def usage_search(resolver: Resolver, route: Route, phase: Phase) -> Callable[[],
         program = Program(files)
         store = find_store(program, holder, phase=phase, calls=calls, running=running)
         usage = find_usage(program, holder, store, container, running)
-        restraints = usage.restraints
+        restraints = usage.restraints + _caps(program, Sought((), classes=own_classes), container)
         if library_files and holder.names and not calls:
             inner = Sought(holder.names[-1:], library_owners, holder.scope)
-            restraints += _library_caps(Program(library_files), inner, container)
+            library = Program(library_files)
+            restraints += _caps(library, inner, container, find_store(library, inner))
         return replace(
             usage,
             restraints=restraints,
@@ -94,9 +96,11 @@ def _is_list(route: Route, trail: Trail) -> bool:
     return any(is_a(obj, list) for obj in trail[last_named])
 
 
-def _library_caps(library: Program, holder: Sought, container: LiveFacts) -> tuple[Restraint, ...]:
-    """A library's own buffer has its cap in the library, though the user cannot change that."""
-    usage = find_usage(library, holder, find_store(library, holder), container)
+def _caps(
+    program: Program, holder: Sought, container: LiveFacts, store: Store | None = None
+) -> tuple[Restraint, ...]:
+    """A buffer may have its cap in its own class, or in the library that it belongs to."""
+    usage = find_usage(program, holder, store, container)
     return tuple(each for each in usage.restraints if each.release is Release.CAPS)
 
 

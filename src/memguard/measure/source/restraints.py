@@ -98,6 +98,10 @@ def _uses(
             least = Match.DOUBTFUL if is_near else Match.PLAUSIBLE
             if named[-1] == name and holder.match(use, level, file.names) >= least:
                 yield file, use, level == len(holder.names) - 1
+    for cls in holder.classes:
+        for file in program.mentioning(f"class {cls}"):
+            of_self = (u for u in file.uses if u.target.cls == cls and not u.target.steps)
+            yield from ((file, use, True) for use in of_self)
 
 
 def _caps(
