@@ -66,6 +66,22 @@ def test_the_fullest_moment_is_walked_although_its_holder_is_followed(tmp_path):
     assert report.holders[0].bytes > 90 * 2**20
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs malloc's counters")
+def test_a_teardown_does_not_clear_a_native_climb_that_lasted_until_then(tmp_path):
+    program = """
+    import sqlite3, time
+    database = sqlite3.connect(":memory:")
+    database.execute("create table rows (data)")
+    for _ in range(200):
+        database.execute("insert into rows values (randomblob(1000000))")
+        time.sleep(0.015)
+    database.close()
+    time.sleep(0.4)
+    """
+    assert " unexplained (suspected)" in launched(tmp_path, program)[0].stderr
+
+
 def test_it_becomes_a_finding_when_the_limit_comes_within_reach(tmp_path):
     write_script(tmp_path, GATHERING + "\n    kept = gather()")
     done = memguard_run(tmp_path, "--set", "memory_limit=190 MiB", "train.py")

@@ -143,7 +143,8 @@ class Tracker:
         if entry.confirmed_in:
             self._put(replace(entry, status=Status.SETTLED) if has_settled else entry)
         elif not entry.is_followed:  # warm-up of some library. The account still has its bytes
-            if trend.is_comparable_at(now):
+            # Outside a fit, the end may be the teardown of a program that leaked all along.
+            if has_settled if now.is_outside else trend.is_comparable_at(now):
                 del self._entries[entry.serial]
         elif not explains(last.size_at(cause.routes), cause.total("size")):
             if not _has_only_lost_its_size(cause, last):
