@@ -64,6 +64,20 @@ def test_a_clearing_line_no_longer_counts_once_its_moment_has_passed():
     assert 200 < run.warned_at[0] <= 400
 
 
+def test_a_clearing_line_is_only_a_doubt_where_no_epoch_will_end_to_refute_it():
+    seen = []
+
+    def step(run):
+        keep(run)
+        if run.step == 790:  # an unedited loop gets no look at its end
+            seen.append(run.history.summary())
+
+    Run(usage=source(Release.CLEARS)).fit(1, 800, step, sized=False, endless=True)
+    (summary,) = seen
+    assert [finding.status for finding in summary.findings] == ["suspected"]
+    assert min(summary.gains[0].bytes, summary.holders[0].bytes) > 500 * MIB
+
+
 def test_a_list_that_is_cleared_every_few_epochs_is_no_leak():
     def clear(run):
         if run.epoch % 4 == 3:

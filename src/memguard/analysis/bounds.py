@@ -49,6 +49,8 @@ def _by_source(cause: Cause, restraint: Restraint, now: Moment, progress: Progre
     if restraint.release is Release.CLEARS:
         if _has_had_its_moment(restraint, cause.trend.highs[1].at, now):
             return None
+        if progress.endless and restraint.every is None and cause.phase is Phase.TRAIN:
+            return Bound(f"{line} may empty it, and has yet to")  # no epoch will end to refute it
         size = cause.retained + _until_cleared(cause, restraint, progress)
         return Bound(f"{line} empties it", size, within_pass=restraint.every is None)
     if restraint.entries is None or not largest.entries:

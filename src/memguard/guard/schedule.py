@@ -97,8 +97,6 @@ class Walks:
         at, walked = self.series[-1].at, [o.at for o in self.series if o.census]
         if Mark.START in at.marks:
             return Need.NEEDED if is_open or not walked else Need.NONE
-        if at.is_outside and self._is_fuller_than_at_any_walk:  # a report lists the fullest
-            return Need.WELCOME
 
         def is_next_power(count: int, earlier: Iterator[int]) -> bool:
             return count.bit_length() > max(earlier, default=0).bit_length()
@@ -114,7 +112,10 @@ class Walks:
             each.epoch < at.epoch or each.is_boundary for each in walked
         )
         is_awaited = awaits_waste and (Mark.PASS in at.marks or (is_early and at.index > 0))
-        return Need.NEEDED if is_routine or is_awaited else Need.NONE
+        if is_routine or is_awaited:
+            return Need.NEEDED
+        # A report lists the holders of a walk, and here none may come at the end.
+        return Need.WELCOME if self.followed and self._is_fuller_than_at_any_walk else Need.NONE
 
     def by_counters(self) -> Need:
         """Whether what no followed route explains has moved since the walks at like moments."""
