@@ -146,7 +146,7 @@ class Tracker:
             # Outside a fit, the end may be the teardown of a program that leaked all along.
             if has_settled if now.is_outside else trend.is_comparable_at(now):
                 del self._entries[entry.serial]
-        elif not explains(last.size_at(cause.routes), cause.total("size")):
+        elif _has_shrunk(cause, last):
             if not _has_only_lost_its_size(cause, last):
                 self._note_emptied(entry, now)
         elif has_settled:
@@ -215,12 +215,15 @@ def _awaits_evidence(entry: Entry, now: Moment) -> bool:
 def _heir_of(cause: Cause, verdicts: Sequence[Verdict], last: Observation) -> Verdict | None:
     """The holder that gained what this one has just lost, as when a function returns its list."""
     size = cause.total("size")
-    if not (last.at.is_outside and size and cause.grows and last.knows(cause.routes)):
-        return None
-    if explains(last.size_at(cause.routes), size):
+    is_seen = last.at.is_outside and cause.grows and last.knows(cause.routes)
+    if not (is_seen and _has_shrunk(cause, last)):
         return None
     risen = (v for v in verdicts if v.cause.holdings and v.cause.trend.end is last.at)
     return next((v for v in risen if v.cause.trend.last_rise >= KEEPS_PACE * size), None)
+
+
+def _has_shrunk(cause: Cause, last: Observation) -> bool:
+    return not explains(last.size_at(cause.routes), cause.total("size"))
 
 
 def _has_only_lost_its_size(cause: Cause, last: Observation) -> bool:

@@ -204,7 +204,11 @@ class Census:
         return sum(b.parameters + b.gradients + b.optimizer_state for b in self.breakdown.values())
 
     def size_at(self, routes: Iterable[Route]) -> int:
-        return sum(self.holdings[route].size for route in routes if route in self.holdings)
+        return _size_at(self.holdings, routes)
+
+
+def _size_at(holdings: Mapping[Route, Holding], routes: Iterable[Route]) -> int:
+    return sum(holdings[route].size for route in routes if route in holdings)
 
 
 class Mark(Flag):
@@ -273,7 +277,7 @@ class Observation:
         return self.census is not None or all(route in self.followed for route in routes)
 
     def size_at(self, routes: Iterable[Route]) -> int:
-        return sum(holding.size for route in routes if (holding := self.holdings.get(route)))
+        return _size_at(self.holdings, routes)
 
     @property
     def garbage(self) -> Garbage | None:

@@ -127,8 +127,9 @@ def _assignment_acts(place: ast.expr, value: ast.expr, scope: Scope, names: Name
 def _made_from(holder: ast.expr, value: ast.expr, scope: Scope, names: Names) -> list[ast.expr]:
     """All that a variable is set to, if it carries the holder's content back to it."""
     values = names.values_of(value, scope) if isinstance(value, ast.Name) else []
-    parts = (ast.unparse(part) for each in values for part in ast.walk(each))
-    return [each for each in values if not is_blank(each)] if ast.unparse(holder) in parts else []
+    alike = (part for each in values for part in ast.walk(each) if type(part) is type(holder))
+    is_carried = any(ast.unparse(part) == ast.unparse(holder) for part in alike)
+    return [each for each in values if not is_blank(each)] if is_carried else []
 
 
 def _rebinding_acts(place: ast.expr, value: ast.expr) -> _Found:
